@@ -1,0 +1,62 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The channel between memlego-guestd and memlego-agent: see docs/formats.md.
+ * Its twin is memlego_plugin/host/protocol.py. Integers are little-endian.
+ */
+#ifndef MEMLEGO_WIRE_H
+#define MEMLEGO_WIRE_H
+
+#include <stdint.h>
+
+#define MEMLEGO_PORT_NAME	"org.memlego.agent.0"
+#define MEMLEGO_WIRE_MAGIC	"MLGO"
+#define MEMLEGO_WIRE_VERSION	1
+#define MEMLEGO_MAX_PAYLOAD	8192
+
+struct memlego_header {
+	char magic[4];
+	uint32_t crc;		/* CRC-32 of all that follows, payload included */
+	uint8_t version;
+	uint8_t type;		/* a receiver skips types that it does not know */
+	uint16_t length;	/* of the payload */
+};
+
+enum memlego_type {
+	MEMLEGO_OFFER = 1,
+	MEMLEGO_REPORT = 2,
+};
+
+/* Host to guest, followed by a map of the chunks newly granted. */
+struct memlego_offer {
+	uint64_t token;		/* never zero */
+	uint32_t window_mb;	/* zero if the guest has no window */
+	uint32_t swap_chunks;	/* zero if it is not to start swapping there */
+	uint32_t limit;
+	uint32_t reserved;
+};
+
+enum memlego_swap_status {
+	MEMLEGO_SWAP_OFF = 0,
+	MEMLEGO_SWAP_ON = 1,
+	MEMLEGO_SWAP_STARTING = 2,
+	MEMLEGO_SWAP_NO_MODULE = 3,
+	MEMLEGO_SWAP_NO_WINDOW = 4,
+	MEMLEGO_SWAP_NO_DISK = 5,
+	MEMLEGO_SWAP_DISK_IN_USE = 6,
+	MEMLEGO_SWAP_TAKEOVER_FAILED = 7,
+	/* The module is loaded but does not answer: the map means nothing. */
+	MEMLEGO_SWAP_UNKNOWN = 8,
+};
+
+/* Guest to host, followed by a map of all the chunks held. */
+struct memlego_report {
+	uint64_t token;		/* of the last offer applied; zero if none */
+	uint32_t status;	/* enum memlego_swap_status */
+	uint32_t error;		/* the errno behind that status, or zero */
+	uint32_t want;
+	uint32_t stored_pages;
+	uint64_t written_through_pages;
+	uint64_t demoted_pages;
+};
+
+#endif

@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* The module's life, and /dev/memlego, through which the daemon drives it. */
+
+#include <linux/capability.h>
+#include <linux/fs.h>
+#include <linux/miscdevice.h>
+#include <linux/module.h>
+#include <linux/poll.h>
+#include <linux/sizes.h>
+#include <linux/uaccess.h>
+#include <memlego/ioctl.h>
+
+#include "control.h"
+#include "swap.h"
+#include "window.h"
+
+static DEFINE_MUTEX(control_lock);
+
+/* All under control_lock. */
+static void *window_base;
+static size_t window_bytes;
+static struct memlego_swap *swap;
+/* Not allocated per call: the daemon calls most when memory is shortest. */
+static union {
+	struct memlego_state state;
+	struct memlego_swap_offer offer;
+} argument;
+
+static DECLARE_WAIT_QUEUE_HEAD(changed_wait);
+static atomic_t changed;
+
+void memlego_control_notify(void)
+{
+	if (!atomic_xchg(&changed, 1))
+		wake_up_interruptible(&changed_wait);
+}
+
+int memlego_control_add_window(void *base, size_t bytes)
+{
+	int err = -EBUSY;
+
+	mutex_lock(&control_lock);
+	/* A swap device that lost its window stays a plain pass-through. */
+	if (!window_base && !swap) {
+		window_base = base;
+		window_bytes = bytes;
+		err = 0;
+	}
+	mutex_unlock(&control_lock);
+	return err;
+}
+
+void memlego_control_remove_window(void)
+{
+	mutex_lock(&control_lock);
+	if (swap)
+		memlego_swap_drain(swap);
+	window_base = NULL;
+	window_bytes = 0;
+	mutex_unlock(&control_lock);
+	memlego_control_notify();
+}
+
+static int control_get_state(void __user *user)
+{
+	struct memlego_state *state = &argument.state;
+
+	/* Cleared first, so that a change from here on wakes the daemon again. */
+	atomic_xchg(&changed, 0);
+	memset(state, 0, sizeof(*state));
+	state->window_mb = window_bytes / SZ_1M;
+	if (swap)
+		memlego_swap_get_state(swap, state);
+	return copy_to_user(user, state, sizeof(*state)) ? -EFAULT : 0;
+}
+
+static int control_swap_attach(const void __user *user)
+{
+	struct memlego_swap_attach attach;
+	struct memlego_swap *created;
+
+	if (copy_from_user(&attach, user, sizeof(attach)))
+		return -EFAULT;
+	if (!window_base)
+		return -ENODEV;
+	if (swap)
+		return -EEXIST;
+	if (attach.reserved || !attach.chunks ||
+	    attach.chunks > MEMLEGO_MAX_CHUNKS ||
+	    attach.chunks > window_bytes >> MEMLEGO_CHUNK_SHIFT)
+		return -EINVAL;
+
+	created = memlego_swap_create(MKDEV(attach.disk_major, attach.disk_minor),
+				      window_base, attach.chunks);
+	if (IS_ERR(created))
+		return PTR_ERR(created);
+	swap = created;
+	memlego_control_notify();
+	return 0;
+}
+
+static int control_swap_detach(void)
+{
+	int err;
+
+	if (!swap)
+		return -ENXIO;
+	err = memlego_swap_destroy(swap);
+	if (err)
+		return err;
+	swap = NULL;
+	memlego_control_notify();
+	return 0;
+}
+
+static int control_swap_offer(const void __user *user)
+{
+	struct memlego_swap_offer *offer = &argument.offer;
+
+	if (copy_from_user(offer, user, sizeof(*offer)))
+		return -EFAULT;
+	if (offer->reserved)
+		return -EINVAL;
+	if (!swap || !window_base)
+		return -ENXIO;
+	memlego_swap_offer(swap, offer);
+	return 0;
+}
+
+static long control_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
+{
+	void __user *user = (void __user *)arg;
+	int err;
+
+	if (mutex_lock_killable(&control_lock))
+		return -EINTR;
+	switch (cmd) {
+	case MEMLEGO_GET_STATE:
+		err = control_get_state(user);
+		break;
+	case MEMLEGO_SWAP_ATTACH:
+		err = control_swap_attach(user);
+		break;
+	case MEMLEGO_SWAP_DETACH:
+		err = control_swap_detach();
+		break;
+	case MEMLEGO_SWAP_OFFER:
+		err = control_swap_offer(user);
+		break;
+	default:
+		err = -ENOTTY;
+	}
+	mutex_unlock(&control_lock);
+	return err;
+}
+
+static __poll_t control_poll(struct file *file, poll_table *wait)
+{
+	poll_wait(file, &changed_wait, wait);
+	return atomic_read(&changed) ? EPOLLIN | EPOLLRDNORM : 0;
+}
+
+static int control_open(struct inode *inode, struct file *file)
+{
+	return capable(CAP_SYS_ADMIN) ? nonseekable_open(inode, file) : -EPERM;
+}
+
+static const struct file_operations control_fops = {
+	.owner = THIS_MODULE,
+	.open = control_open,
+	.poll = control_poll,
+	.unlocked_ioctl = control_ioctl,
+	.compat_ioctl = compat_ptr_ioctl,
+};
+
+static struct miscdevice control_device = {
+	.minor = MISC_DYNAMIC_MINOR,
+	.name = MEMLEGO_CONTROL_NAME,
+	.fops = &control_fops,
+	.mode = 0600,
+};
+
+static int __init memlego_init(void)
+{
+	int err;
+
+	err = memlego_window_register();
+	if (err)
+		return err;
+	err = misc_register(&control_device);
+	if (err)
+		memlego_window_unregister();
+	return err;
+}
+
+static void __exit memlego_exit(void)
+{
+	misc_deregister(&control_device);
+	/* An open swap device pins the module, so this cannot be busy. */
+	mutex_lock(&control_lock);
+	control_swap_detach();
+	mutex_unlock(&control_lock);
+	memlego_window_unregister();
+}
+
+module_init(memlego_init);
+module_exit(memlego_exit);
+
+MODULE_DESCRIPTION("Swap into memory that the host lends");
+MODULE_LICENSE("GPL");

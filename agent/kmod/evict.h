@@ -1,0 +1,35 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+#ifndef MEMLEGO_EVICT_H
+#define MEMLEGO_EVICT_H
+
+#include <linux/blkdev.h>
+#include <linux/completion.h>
+#include <linux/workqueue.h>
+
+#include "store.h"
+
+#define MEMLEGO_EVICT_BATCH 64
+
+struct memlego_evictor {
+	struct memlego_store *store;
+	struct block_device *disk;
+	/* Ordered, so the two works never overlap; they alone use the batch. */
+	struct workqueue_struct *queue;
+	struct work_struct demote;
+	struct delayed_work tidy;
+
+	u32 slots[MEMLEGO_EVICT_BATCH];
+	/* The window has no struct pages, so the disk reads from copies. */
+	struct page *pages[MEMLEGO_EVICT_BATCH];
+	struct bio *bios[MEMLEGO_EVICT_BATCH];
+	atomic_t in_flight;
+	struct completion done;
+};
+
+int memlego_evictor_start(struct memlego_evictor *evictor,
+			  struct memlego_store *store, struct block_device *disk);
+void memlego_evictor_stop(struct memlego_evictor *evictor);
+void memlego_evictor_wake(struct memlego_evictor *evictor);
+void memlego_evictor_drain(struct memlego_evictor *evictor);
+
+#endif
