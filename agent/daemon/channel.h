@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#ifndef GUESTD_CHANNEL_H
+#define GUESTD_CHANNEL_H
+
+#include "frame.h"
+
+struct channel {
+	int fd;			/* -1 while there is no port */
+	struct frame_reader reader;
+};
+
+/* None of these blocks. An unplugged port is closed, to be opened again. */
+bool channel_open(struct channel *channel);
+bool channel_receive(struct channel *channel, struct offer *offer);
+void channel_send(struct channel *channel, const struct memlego_report *report,
+		  const uint8_t held[MEMLEGO_MAP_BYTES]);
+
+#endif

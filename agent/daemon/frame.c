@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Messages to and from bytes. No I/O. */
+
+#include <string.h>
+
+#include "frame.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+	       "the wire structures are copied as they are");
+
+#define HEADER sizeof(struct memlego_header)
+
+/* zlib's CRC-32, over the part of a frame that follows the crc field. */
+static uint32_t frame_crc(const uint8_t *frame, size_t length)
+{
+	uint32_t crc = ~0u;
+
+	for (size_t i = offsetof(struct memlego_header, version); i < length; i++) {
+		crc ^= frame[i];
+		for (int bit = 0; bit < 8; bit++)
+			crc = (crc >> 1) ^ (crc & 1 ? 0xEDB88320u : 0);
+	}
+	return ~crc;
+}
+
+static bool parse_offer(const struct memlego_header *header, const uint8_t *payload,
+			struct offer *offer)
+{
+	if (header->version != MEMLEGO_WIRE_VERSION || header->type != MEMLEGO_OFFER ||
+	    header->length < sizeof(offer->fields) ||
+	    header->length > sizeof(offer->fields) + sizeof(offer->grant))
+		return false;
+
+	memset(offer, 0, sizeof(*offer));
+	memcpy(&offer->fields, payload, sizeof(offer->fields));
+	memcpy(offer->grant, payload + sizeof(offer->fields),
+	       header->length - sizeof(offer->fields));
+	return true;
+}
+
+bool frame_take_offer(struct frame_reader *reader, struct offer *offer)
+{
+	bool found = false;
+	size_t at = 0;
+
+	while (!found && reader->length - at >= HEADER) {
+		const uint8_t *frame = reader->bytes + at;
+		struct memlego_header header;
+
+		memcpy(&header, frame, HEADER);
+		if (memcmp(header.magic, MEMLEGO_WIRE_MAGIC, sizeof(header.magic)) ||
+		    header.length > MEMLEGO_MAX_PAYLOAD) {
+			at++;
+		} else if (reader->length - at < HEADER + header.length) {
+			break;
+		} else if (frame_crc(frame, HEADER + header.length) != header.crc) {
+			at++;
+		} else {
+			found = parse_offer(&header, frame + HEADER, offer);
+			at += HEADER + header.length;
+		}
+	}
+	reader->length -= at;
+	memmove(reader->bytes, reader->bytes + at, reader->length);
+	return found;
+}
+
+size_t frame_put_report(uint8_t out[FRAME_MAX], const struct memlego_report *report,
+			const uint8_t held[MEMLEGO_MAP_BYTES])
+{
+	struct memlego_header header = {
+		.version = MEMLEGO_WIRE_VERSION,
+		.type = MEMLEGO_REPORT,
+	};
+	size_t map_bytes = MEMLEGO_MAP_BYTES;
+
+	while (map_bytes && !held[map_bytes - 1])
+		map_bytes--;
+	memcpy(header.magic, MEMLEGO_WIRE_MAGIC, sizeof(header.magic));
+	header.length = sizeof(*report) + map_bytes;
+
+	memcpy(out, &header, HEADER);
+	memcpy(out + HEADER, report, sizeof(*report));
+	memcpy(out + HEADER + sizeof(*report), held, map_bytes);
+	header.crc = frame_crc(out, HEADER + header.length);
+	memcpy(out, &header, HEADER);
+	return HEADER + header.length;
+}

@@ -1,0 +1,32 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#ifndef GUESTD_FRAME_H
+#define GUESTD_FRAME_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <memlego/ioctl.h>
+#include <memlego/wire.h>
+
+#define FRAME_MAX (sizeof(struct memlego_header) + MEMLEGO_MAX_PAYLOAD)
+
+struct frame_reader {
+	size_t length;
+	uint8_t bytes[FRAME_MAX];
+};
+
+struct offer {
+	struct memlego_offer fields;
+	uint8_t grant[MEMLEGO_MAP_BYTES];
+};
+
+/*
+ * Take the next whole offer out of the reader, skipping whatever else comes
+ * before it. When there is none, the reader is left with room for more bytes.
+ */
+bool frame_take_offer(struct frame_reader *reader, struct offer *offer);
+
+/* Returns the length of the frame written to out. */
+size_t frame_put_report(uint8_t out[FRAME_MAX], const struct memlego_report *report,
+			const uint8_t held[MEMLEGO_MAP_BYTES]);
+
+#endif

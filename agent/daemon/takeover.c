@@ -1,0 +1,152 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Putting the swap device in front of the swap disk, and taking it away.
+ *
+ * This runs in a child of the daemon. So the daemon stays responsive, killing
+ * it cannot leave the guest between a swapoff and a swapon, and if swapoff
+ * runs out of memory the kernel kills the child and leaves the disk on.
+ */
+
+#include <err.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
+#include <sys/swap.h>
+#include <sys/sysmacros.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "swaps.h"
+#include "takeover.h"
+
+#define LOCK_PATH "/run/memlego-guestd.lock"
+
+/* udev and its like hold a disk for a moment when it changes hands. */
+#define BUSY_TRIES	50
+#define BUSY_PAUSE_US	100000
+
+static bool again(int result, int *tries)
+{
+	if (!result || errno != EBUSY || ++*tries == BUSY_TRIES)
+		return false;
+	usleep(BUSY_PAUSE_US);
+	return true;
+}
+
+static int ioctl_patiently(int control, unsigned long request, void *argument)
+{
+	int result, tries = 0;
+
+	do
+		result = ioctl(control, request, argument);
+	while (again(result, &tries));
+	return result;
+}
+
+static int swapon_patiently(const char *path, int priority)
+{
+	int flags = priority < 0 ? 0 : SWAP_FLAG_PREFER | priority;
+	int result, tries = 0;
+
+	do
+		result = swapon(path, flags);
+	while (again(result, &tries));
+	return result;
+}
+
+/* modprobe says on our standard error why it failed, if it does. */
+static void load_module(unsigned int window_mb)
+{
+	char parameter[32];
+	char *argv[] = { "modprobe", "memlego", parameter, NULL };
+	char *envp[] = { "PATH=/usr/sbin:/usr/bin:/sbin:/bin", NULL };
+	pid_t pid;
+
+	snprintf(parameter, sizeof(parameter), "window_mb=%u", window_mb);
+	errno = posix_spawn(&pid, "/sbin/modprobe", NULL, NULL, argv, envp);
+	if (errno)
+		warn("/sbin/modprobe");
+	else
+		waitpid(pid, NULL, 0);
+}
+
+static unsigned long available_kb(void)
+{
+	FILE *meminfo = fopen("/proc/meminfo", "re");
+	unsigned long kb = 0;
+	char line[128];
+
+	if (!meminfo)
+		return 0;
+	while (fgets(line, sizeof(line), meminfo))
+		if (sscanf(line, "MemAvailable: %lu", &kb) == 1)
+			break;
+	fclose(meminfo);
+	return kb;
+}
+
+static struct outcome take_disk(int control, const struct swaps *disk,
+				unsigned int chunks)
+{
+	struct memlego_swap_attach attach = {
+		.disk_major = major(disk->device),
+		.disk_minor = minor(disk->device),
+		.chunks = chunks,
+	};
+	struct outcome failed = { MEMLEGO_SWAP_TAKEOVER_FAILED, 0 };
+
+	/* swapoff reads it all back; the guest must have plenty left after. */
+	if (disk->used_kb > available_kb() / 2)
+		return (struct outcome){ MEMLEGO_SWAP_DISK_IN_USE, 0 };
+	if (swapoff(disk->path))
+		return (struct outcome){ MEMLEGO_SWAP_DISK_IN_USE, errno };
+
+	if (ioctl_patiently(control, MEMLEGO_SWAP_ATTACH, &attach)) {
+		failed.error = errno;
+	} else if (swapon_patiently(OUR_SWAP_PATH, disk->priority)) {
+		failed.error = errno;
+		if (ioctl_patiently(control, MEMLEGO_SWAP_DETACH, NULL))
+			warn("letting go of %s", disk->path);
+	} else {
+		warnx("swapping to the pool, in front of %s", disk->path);
+		return (struct outcome){ MEMLEGO_SWAP_ON, 0 };
+	}
+
+	if (swapon_patiently(disk->path, disk->priority))
+		warn("turning %s back on", disk->path);
+	return failed;
+}
+
+/* The descriptors opened here, the lock too, last until the child exits. */
+struct outcome takeover_run(const struct memlego_offer *offer)
+{
+	static struct memlego_state state;
+	static int lock, control;
+	struct swaps swaps;
+
+	/* The child of a daemon that was killed may still be at work. */
+	lock = open(LOCK_PATH, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+	if (lock < 0 || flock(lock, LOCK_EX) || !swaps_read(&swaps))
+		return (struct outcome){ MEMLEGO_SWAP_TAKEOVER_FAILED, errno };
+	if (swaps.ours_on)
+		return (struct outcome){ MEMLEGO_SWAP_ON, 0 };
+
+	if (access(CONTROL_PATH, F_OK))
+		load_module(offer->window_mb);
+	control = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
+	if (control < 0 || ioctl(control, MEMLEGO_GET_STATE, &state))
+		return (struct outcome){ MEMLEGO_SWAP_NO_MODULE, 0 };
+
+	if (state.swap_chunks && ioctl_patiently(control, MEMLEGO_SWAP_DETACH, NULL))
+		return (struct outcome){ MEMLEGO_SWAP_TAKEOVER_FAILED, errno };
+	if (!offer->swap_chunks)
+		return (struct outcome){ MEMLEGO_SWAP_OFF, 0 };
+	if (state.window_mb != offer->window_mb)
+		return (struct outcome){ MEMLEGO_SWAP_NO_WINDOW, 0 };
+	if (!swaps.has_disk)
+		return (struct outcome){ MEMLEGO_SWAP_NO_DISK, 0 };
+	return take_disk(control, &swaps, offer->swap_chunks);
+}
