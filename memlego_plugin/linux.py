@@ -1,0 +1,81 @@
+# SPDX-License-Identifier: Apache-2.0
+"""System calls that Python's library lacks, and small uses of those it has."""
+
+import ctypes
+import fcntl
+import os
+from pathlib import Path
+
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_REMOUNT = 0x20
+MS_BIND = 0x1000
+MS_REC = 0x4000
+
+_MNT_DETACH = 0x2
+_FALLOC_FL_KEEP_SIZE = 0x1
+_FALLOC_FL_PUNCH_HOLE = 0x2
+_FAN_CLOEXEC = 0x1
+_FAN_CLASS_CONTENT = 0x4
+_FAN_MARK_ADD = 0x1
+_FAN_OPEN_PERM = 0x10000
+_FAN_EVENT_ON_CHILD = 0x8000000
+_AT_FDCWD = -100
+_PR_SET_THP_DISABLE = 41
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(name: str, *arguments: object, about: object = None) -> int:
+    result: int = getattr(_libc, name)(*arguments)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{name}: {os.strerror(code)}", str(about) if about else None)
+    return result
+
+
+def mount(source: Path | str, target: Path | str, kind: str, flags: int, options: str = "") -> None:
+    _call(
+        "mount",
+        os.fsencode(source),
+        os.fsencode(target),
+        kind.encode(),
+        ctypes.c_ulong(flags),
+        options.encode(),
+        about=target,
+    )
+
+
+def unmount(target: Path) -> None:
+    _call("umount2", os.fsencode(target), _MNT_DETACH, about=target)
+
+
+def punch_hole(fd: int, offset: int, length: int) -> None:
+    mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
+    _call("fallocate", fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
+
+
+def intercept_opens(directory: Path) -> int:
+    """A fanotify descriptor that must approve each open of a file in `directory`."""
+    fd = _call("fanotify_init", _FAN_CLOEXEC | _FAN_CLASS_CONTENT, os.O_RDONLY | os.O_CLOEXEC)
+    mask = ctypes.c_uint64(_FAN_OPEN_PERM | _FAN_EVENT_ON_CHILD)
+    path = os.fsencode(directory)
+    _call("fanotify_mark", fd, _FAN_MARK_ADD, mask, _AT_FDCWD, path, about=directory)
+    return fd
+
+
+def disable_huge_pages() -> None:
+    """For this process and all that it starts."""
+    _call("prctl", _PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def try_lock(path: Path) -> int | None:
+    """A descriptor that holds the lock until it is closed, or None if another does."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        return None
+    return fd

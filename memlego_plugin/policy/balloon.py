@@ -1,0 +1,165 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Who should have how much RAM, and which moves towards that are safe now.
+
+The plan is a ladder. Every guest gets one rung before any gets the next, and
+the room runs out somewhere on the way up:
+
+1. its floor;
+2. its demand and a cushion;
+3. what it has now, up to comfort;
+4. comfort, if it is Critical or Warn;
+5. the rest of what it has now;
+6. its whole RAM.
+
+So Normal guests give first (5) and Warn guests next (3), each in proportion to
+its slack, and shares decide when there is not enough for every cushion (2).
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from memlego_plugin.policy import history
+from memlego_plugin.policy.history import History
+from memlego_plugin.policy.model import Grade, Guest, Host, Resize, Tuning
+from memlego_plugin.policy.shares import Claim, split
+
+
+@dataclass(frozen=True)
+class Decision:
+    resizes: tuple[Resize, ...]
+    """Shrinks come first. A growth counts only on memory that is free already."""
+    histories: Mapping[str, History]
+    grades: Mapping[str, Grade]
+    starved: tuple[str, ...]
+    """Critical guests whose demand the donors cannot cover."""
+
+
+@dataclass(frozen=True)
+class _Needs:
+    guest: Guest
+    grade: Grade
+    demand_mb: int
+    stuck: bool
+    least_mb: int
+    cushion_mb: int
+    comfort_mb: int
+
+
+def decide(host: Host, histories: Mapping[str, History], tuning: Tuning) -> Decision:
+    histories = {
+        guest.id: history.update(histories.get(guest.id), guest, host.now, tuning)
+        for guest in host.guests
+    }
+    needs = [_assess(guest, histories[guest.id], host.now, tuning) for guest in host.guests]
+    # A little is kept back, or each wobble in a QEMU's overhead would move a balloon.
+    plan = _plan(needs, host.room_mb - tuning.dead_band_mb // 2)
+    worthwhile = sum(guest.target_mb for guest in host.guests) > host.room_mb or any(
+        _gains(need, plan[need.guest.id], tuning) for need in needs
+    )
+    return Decision(
+        resizes=_move(needs, plan, host.room_mb) if worthwhile else (),
+        histories=histories,
+        grades={need.guest.id: need.grade for need in needs},
+        starved=tuple(
+            need.guest.id
+            for need in needs
+            if need.grade is Grade.CRITICAL
+            and plan[need.guest.id] < min(need.demand_mb, need.guest.ram_mb - tuning.dead_band_mb)
+        ),
+    )
+
+
+def _assess(guest: Guest, past: History, now: float, tuning: Tuning) -> _Needs:
+    grade = history.grade(past, guest, now, tuning)
+    # A guest whose pressure cannot be seen may be under any.
+    demand = guest.ram_mb if grade is Grade.SILENT else past.demand_mb
+    stuck = now < past.stuck_until
+    least = guest.min_mb
+    if stuck:
+        least = max(least, guest.current_mb)
+    if grade is Grade.SILENT:
+        least = max(least, guest.current_mb, guest.target_mb)
+    cushion = math.ceil(demand / (1 - tuning.cushion_free))
+    comfort = math.ceil(demand / (1 - tuning.comfort_free))
+    # A guest defends each line, but climbs back to it only from the grade below.
+    if grade in (Grade.NORMAL, Grade.WARN):
+        cushion = min(cushion, guest.target_mb)
+    if grade is Grade.NORMAL:
+        comfort = min(comfort, guest.target_mb)
+    return _Needs(guest, grade, round(demand), stuck, min(least, guest.ram_mb), cushion, comfort)
+
+
+def _plan(needs: Sequence[_Needs], room_mb: int) -> dict[str, int]:
+    sizes = {need.guest.id: need.least_mb for need in needs}
+    sizes = _by_shares(needs, sizes, room_mb, lambda need: need.cushion_mb)
+    sizes = _by_slack(needs, sizes, room_mb, lambda n: min(n.comfort_mb, n.guest.target_mb))
+    sizes = _by_shares(needs, sizes, room_mb, lambda need: need.comfort_mb)
+    sizes = _by_slack(needs, sizes, room_mb, lambda need: need.guest.target_mb)
+    return _by_shares(needs, sizes, room_mb, lambda need: need.guest.ram_mb)
+
+
+def _by_shares(
+    needs: Sequence[_Needs], sizes: Mapping[str, int], room_mb: int, rung: Callable[[_Needs], int]
+) -> dict[str, int]:
+    """Raise sizes towards a rung. Shares weigh what guests have above their floors."""
+    floors = {need.guest.id: need.guest.min_mb for need in needs}
+    claims = {
+        need.guest.id: Claim(
+            least=sizes[need.guest.id] - need.guest.min_mb,
+            most=min(rung(need), need.guest.ram_mb) - need.guest.min_mb,
+            weight=need.guest.shares,
+        )
+        for need in needs
+    }
+    above = split(room_mb - sum(floors.values()), claims)
+    return {key: floors[key] + mb for key, mb in above.items()}
+
+
+def _by_slack(
+    needs: Sequence[_Needs], sizes: Mapping[str, int], room_mb: int, rung: Callable[[_Needs], int]
+) -> dict[str, int]:
+    """Raise sizes towards a rung, each by the same fraction of the way."""
+    slack = {need.guest.id: rung(need) - sizes[need.guest.id] for need in needs}
+    kept = split(room_mb - sum(sizes.values()), {k: Claim(0, mb, mb) for k, mb in slack.items()})
+    return {key: sizes[key] + mb for key, mb in kept.items()}
+
+
+def _gains(need: _Needs, planned_mb: int, tuning: Tuning) -> bool:
+    """The dead band applies to the gain, as many donors may each owe only a little."""
+    target_mb = need.guest.target_mb
+    return planned_mb > target_mb and (
+        planned_mb - target_mb >= tuning.dead_band_mb
+        or planned_mb == need.guest.ram_mb
+        or target_mb < need.least_mb
+    )
+
+
+def _move(needs: Sequence[_Needs], plan: Mapping[str, int], room_mb: int) -> tuple[Resize, ...]:
+    """Shrink at once. Grow only into what is free now, floors first."""
+    sizes = {need.guest.id: need.guest.charged_mb for need in needs}
+    sizes = _by_slack(needs, sizes, room_mb, lambda need: need.guest.min_mb)
+    sizes = _by_shares(needs, sizes, room_mb, lambda need: plan[need.guest.id])
+    moves = [(min(plan[need.guest.id], sizes[need.guest.id]), need) for need in needs]
+    moves.sort(key=lambda move: move[0] - move[1].guest.target_mb)
+    return tuple(
+        Resize(need.guest.id, target_mb, _explain(need, plan[need.guest.id], room_mb))
+        for target_mb, need in moves
+        if target_mb != need.guest.target_mb
+    )
+
+
+def _explain(need: _Needs, planned_mb: int, room_mb: int) -> str:
+    guest = need.guest
+    if planned_mb < guest.target_mb:
+        why = "gives slack" if planned_mb >= need.cushion_mb else "is held to its share"
+    elif guest.target_mb < guest.min_mb:
+        why = "is below its floor"
+    elif need.stuck and planned_mb <= guest.current_mb:
+        why = "keeps what it will not give"
+    else:
+        why = "gets spare memory" if need.grade is Grade.NORMAL else "needs memory"
+    return (
+        f"{why} ({need.grade}, demand {need.demand_mb}, holds {guest.current_mb}, "
+        f"planned {planned_mb}, room {room_mb} MiB)"
+    )

@@ -1,0 +1,80 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the balloon policy sees, and what it answers."""
+
+import enum
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Fractions are of a guest's size, and say how much of it is free."""
+
+    critical_free: float = 0.15
+    cushion_free: float = 0.20
+    warn_free: float = 0.30
+    comfort_free: float = 0.35
+    """Past the line for Warn, so that a guest that was served does not ask again at once."""
+    fall_weight: float = 0.125
+    """Of a new sample in the moving average, when demand falls. It rises at once."""
+    paging_mb_s: float = 1.0
+    paging_ahead_s: float = 2.0
+    hot_cache_s: float = 300.0
+    dead_band_mb: int = 16
+    hold_off_s: float = 5.0
+    stuck_window_s: float = 5.0
+    stuck_progress_mb: int = 32
+    stuck_rest_s: float = 20.0
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A guest's own word on its memory: a hint, never a fact."""
+
+    taken_at: float
+    size_mb: int
+    available_mb: int
+    """Free memory and reclaimable cache, less the watermarks."""
+    free_mb: int
+    fault_mb_s: float = 0.0
+    """Pages read back from swap or from files because a program touched them."""
+    swap_out_mb_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Guest:
+    id: str
+    ram_mb: int
+    min_mb: int
+    shares: int
+    current_mb: int
+    target_mb: int
+    reach_mb: int
+    """The largest target that the guest may still be acting on."""
+    sample: Sample | None
+    """None while it has no fresh figures."""
+
+    @property
+    def charged_mb(self) -> int:
+        return max(self.current_mb, self.reach_mb)
+
+
+@dataclass(frozen=True)
+class Host:
+    now: float
+    room_mb: int
+    """What the budget leaves for the RAM of `guests`."""
+    guests: tuple[Guest, ...]
+
+
+class Grade(enum.StrEnum):
+    NORMAL = "normal"
+    WARN = "warn"
+    CRITICAL = "critical"
+    SILENT = "silent"
+
+
+@dataclass(frozen=True)
+class Resize:
+    id: str
+    target_mb: int
+    reason: str

@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A guest's settings: parsed and checked once, for every caller."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from memlego_plugin.chunks import CHUNK_MB, MAX_CHUNKS
+from memlego_plugin.errors import InvalidError
+from memlego_plugin.values import parse_keys, parse_number, parse_switch
+
+KEYS = ("min_mb", "shares", "swap_mb", "burst_mb", "cache_mb", "pipe")
+DEFAULT_SHARES = 1000
+MAX_SHARES = 1_000_000
+LEAST_FLOOR_MB = 32
+MAX_SWAP_MB = MAX_CHUNKS * CHUNK_MB
+
+
+@dataclass(frozen=True)
+class Spec:
+    min_mb: int
+    shares: int = DEFAULT_SHARES
+    swap_mb: int = 0
+
+    @classmethod
+    def parse(cls, pairs: Iterable[tuple[str, str]]) -> Self:
+        """Read flavor keys, without their prefix."""
+        keys = parse_keys(pairs, KEYS)
+        if "min_mb" not in keys:
+            raise InvalidError("min_mb is missing: give the guest's floor in MiB")
+        for key, parse in (
+            ("burst_mb", parse_number),
+            ("cache_mb", parse_number),
+            ("pipe", parse_switch),
+        ):
+            if key in keys and parse(key, keys[key]):
+                raise InvalidError(
+                    f"{key}={keys[key]!r} asks for a brick that this release lacks: leave it out"
+                )
+        spec = cls(
+            min_mb=parse_number("min_mb", keys["min_mb"], least=LEAST_FLOOR_MB),
+            shares=parse_number("shares", keys.get("shares", str(DEFAULT_SHARES)), 1, MAX_SHARES),
+            swap_mb=parse_number("swap_mb", keys.get("swap_mb", "0"), most=MAX_SWAP_MB),
+        )
+        if 0 < spec.swap_mb < CHUNK_MB:
+            raise InvalidError(
+                f"swap_mb={spec.swap_mb} is less than one chunk: use 0, or {CHUNK_MB} or more"
+            )
+        return spec
+
+    def to_keys(self) -> dict[str, str]:
+        return {key: str(value) for key, value in vars(self).items()}
+
+    @property
+    def swap_chunks(self) -> int:
+        return self.swap_mb // CHUNK_MB
+
+    @property
+    def window_mb(self) -> int:
+        """A PCI BAR's size is a power of two. Zero means no window."""
+        return CHUNK_MB << (self.swap_chunks - 1).bit_length() if self.swap_chunks else 0
+
+    def check_ram(self, ram_mb: int) -> None:
+        if self.min_mb > ram_mb:
+            raise InvalidError(
+                f"min_mb={self.min_mb} is above the guest's RAM: use {ram_mb} or less"
+            )
+
+    def check_swap_disk(self, disk_mb: int, how_to_add: str) -> None:
+        if self.swap_mb and not disk_mb:
+            raise InvalidError(f"swap_mb={self.swap_mb} needs a swap disk behind it: {how_to_add}")
+        if self.swap_mb > disk_mb:
+            raise InvalidError(
+                f"swap_mb={self.swap_mb} is more than the swap disk holds: use {disk_mb} or less"
+            )
