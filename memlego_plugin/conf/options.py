@@ -1,0 +1,100 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Every option, for oslo.config and its sample generator."""
+
+from oslo_config import cfg
+
+from memlego_plugin.policy.model import Tuning
+from memlego_plugin.values import MAX_MB
+
+DEFAULT_OVERHEAD_MB = 64
+
+GROUPS: dict[str, list[cfg.Opt]] = {
+    "host": [
+        cfg.IntOpt(
+            "budget_mb",
+            min=1,
+            max=MAX_MB,
+            help="Memory for the guests' RAM, the pool and each QEMU's overhead. "
+            "If unset, the host's RAM less reserved_mb.",
+        ),
+        cfg.IntOpt(
+            "reserved_mb",
+            default=2048,
+            min=0,
+            max=MAX_MB,
+            help="RAM kept for the host itself. Used only if budget_mb is unset.",
+        ),
+        cfg.IntOpt(
+            "overhead_mb",
+            default=DEFAULT_OVERHEAD_MB,
+            min=0,
+            max=MAX_MB,
+            help="What each QEMU is expected to hold besides its guest's RAM. "
+            "One that holds more is charged what it holds.",
+        ),
+        cfg.BoolOpt(
+            "require_swap",
+            default=True,
+            help="Admit a guest only if the host's swap covers all the RAM that guests could "
+            "take back unasked. Without that swap, the host's kernel may kill a guest.",
+        ),
+        cfg.IntOpt(
+            "make_room_timeout_s",
+            default=120,
+            min=1,
+            max=3600,
+            help="How long a start or a save waits for donors before it is refused.",
+        ),
+        cfg.StrOpt("state_dir", default="/var/lib/memlego", help="Where the ledger is kept."),
+    ],
+    "pool": [
+        cfg.IntOpt(
+            "size_mb",
+            default=0,
+            min=0,
+            max=MAX_MB,
+            help="The part of the budget that serves as guests' swap.",
+        ),
+        cfg.StrOpt(
+            "dir",
+            default="/run/memlego/pool",
+            help="Where windows are mounted. QEMU's user must be able to reach it.",
+        ),
+    ],
+    "policy": [
+        cfg.IntOpt(
+            "dead_band_mb",
+            default=Tuning.dead_band_mb,
+            min=1,
+            max=MAX_MB,
+            help="No balloon moves unless some guest would gain this much.",
+        ),
+        cfg.IntOpt(
+            "hold_off_s",
+            default=int(Tuning.hold_off_s),
+            min=0,
+            max=3600,
+            help="How long after a guest was last short of memory its demand is not lowered.",
+        ),
+    ],
+    "libvirt": [
+        cfg.StrOpt("uri", default="qemu:///system", help="The libvirt daemon of this host."),
+        cfg.StrOpt(
+            "save_dir",
+            default="/var/lib/libvirt/qemu/save",
+            help="Where libvirt writes the images of 'virsh managedsave'.",
+        ),
+    ],
+    "api": [
+        cfg.StrOpt("socket", default="/run/memlego/agent.sock", help="The agent's local socket."),
+        cfg.StrOpt(
+            "group",
+            help="A group whose members may use the socket, and so set any domain's spec. "
+            "If unset, only the agent's own user may.",
+        ),
+    ],
+}
+
+
+def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
+    return list(GROUPS.items())

@@ -1,0 +1,112 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The configuration, checked and frozen, as the rest of the code takes it."""
+
+import grp
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from oslo_config import cfg
+from oslo_log import log
+from oslo_service import opts as service_opts
+
+from memlego_plugin.conf.lint import lint
+from memlego_plugin.conf.options import GROUPS
+from memlego_plugin.errors import InvalidError
+from memlego_plugin.host import procfs
+from memlego_plugin.policy.model import Tuning
+
+MAX_SOCKET_PATH = 107
+
+
+@dataclass(frozen=True)
+class Settings:
+    budget_mb: int
+    overhead_mb: int
+    require_swap: bool
+    make_room_timeout_s: int
+    state_dir: Path
+    pool_mb: int
+    pool_dir: Path
+    tuning: Tuning
+    libvirt_uri: str
+    save_dir: Path
+    socket: Path
+    socket_gid: int | None
+
+    @property
+    def ledger_dir(self) -> Path:
+        return self.state_dir / "ledger"
+
+
+def load(
+    files: Sequence[Path] = (), argv: Sequence[str] = (), conf: cfg.ConfigOpts | None = None
+) -> Settings:
+    """Read `files`, or else memlego.conf from the usual places. `argv` has oslo's flags."""
+    conf = cfg.ConfigOpts() if conf is None else conf
+    log.register_options(conf)
+    service_opts.register_service_opts(conf)
+    default_keys = set(conf)
+    for group, options in GROUPS.items():
+        conf.register_opts(options, group)
+
+    for path in files:
+        lint(path, default_keys)
+    try:
+        flags = [f"--config-file={path}" for path in files]
+        conf([*flags, *argv], project="memlego", default_config_dirs=[] if files else None)
+        for path in set(files_read(conf)) - set(files):
+            lint(path, default_keys)
+        return _check(conf)
+    except cfg.Error as error:
+        raise InvalidError(str(error)) from None
+
+
+def files_read(conf: cfg.ConfigOpts) -> list[Path]:
+    in_dirs = [path for name in conf.config_dirs for path in sorted(Path(name).glob("*.conf"))]
+    return [*map(Path, conf.config_file), *in_dirs]
+
+
+def _check(conf: cfg.ConfigOpts) -> Settings:
+    ram_mb = procfs.ram_mb()
+    budget_mb = conf.host.budget_mb or ram_mb - conf.host.reserved_mb
+    if budget_mb <= 0:
+        raise InvalidError(
+            f"[host] reserved_mb={conf.host.reserved_mb} leaves nothing of the host's "
+            f"{ram_mb} MiB: lower it, or set budget_mb"
+        )
+    if budget_mb > ram_mb:
+        raise InvalidError(
+            f"[host] budget_mb={budget_mb} is more than the host has: use less than {ram_mb}"
+        )
+    if budget_mb <= conf.pool.size_mb + conf.host.overhead_mb:
+        raise InvalidError(
+            f"a budget of {budget_mb} MiB has no room for a guest beside a pool of "
+            f"{conf.pool.size_mb} MiB and QEMU's {conf.host.overhead_mb}: "
+            "raise [host] budget_mb, or lower [pool] size_mb"
+        )
+    if len(os.fsencode(conf.api.socket)) > MAX_SOCKET_PATH:
+        raise InvalidError(
+            f"[api] socket={conf.api.socket!r} is too long: use {MAX_SOCKET_PATH} bytes or fewer"
+        )
+    try:
+        gid = grp.getgrnam(conf.api.group).gr_gid if conf.api.group else None
+    except KeyError:
+        raise InvalidError(
+            f"[api] group={conf.api.group!r} is not a group here: create it with groupadd"
+        ) from None
+    return Settings(
+        budget_mb=budget_mb,
+        overhead_mb=conf.host.overhead_mb,
+        require_swap=conf.host.require_swap,
+        make_room_timeout_s=conf.host.make_room_timeout_s,
+        state_dir=Path(conf.host.state_dir),
+        pool_mb=conf.pool.size_mb,
+        pool_dir=Path(conf.pool.dir),
+        tuning=Tuning(dead_band_mb=conf.policy.dead_band_mb, hold_off_s=conf.policy.hold_off_s),
+        libvirt_uri=conf.libvirt.uri,
+        save_dir=Path(conf.libvirt.save_dir),
+        socket=Path(conf.api.socket),
+        socket_gid=gid,
+    )

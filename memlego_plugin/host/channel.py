@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The host's end of one guest's virtio-serial port."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from memlego_plugin.host.protocol import Decoder, Offer, ProtocolError, Report
+
+# The daemon sends at most 50 a second. The burst covers what QEMU and the socket
+# queue up while the agent is busy or stopped.
+MESSAGES_PER_SECOND = 100
+MESSAGE_BURST = 1000
+_READ_BYTES = 16 << 10
+_MOST_UNSENT_BYTES = 64 << 10
+
+
+class Channel(asyncio.BufferedProtocol):
+    """Keeps only the guest's latest report: each one says everything."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, on_news: Callable[[], None]) -> None:
+        self.report: Report | None = None
+        self.heard_at = 0.0
+        self._on_news = on_news
+        self._failure: Exception | None = None
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._decoder = Decoder()
+        self._allowance = float(MESSAGE_BURST)
+        self._read_at = time.monotonic()
+
+    async def connect(self, path: Path) -> None:
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_unix_connection(lambda: self, str(path))
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def check(self) -> None:
+        """Raises ProtocolError or ConnectionError once the channel has ended."""
+        if self._failure:
+            raise self._failure
+
+    def send(self, offer: Offer) -> None:
+        if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+            raise ProtocolError("reports without reading the answers")
+        self._transport.write(offer.encode())
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        now = time.monotonic()
+        earned = (now - self._read_at) * MESSAGES_PER_SECOND
+        self._allowance = min(self._allowance + earned, MESSAGE_BURST)
+        self._read_at = now
+        try:
+            # Reads count as well as messages, or a guest could flood a byte at a time.
+            reports = list(self._decoder.feed(bytes(self._buffer[:nbytes])))
+            self._allowance -= max(len(reports), 1)
+            if self._allowance < 0:
+                raise ProtocolError(f"more than {MESSAGES_PER_SECOND} messages a second")
+        except ProtocolError as error:
+            self._failure = error
+            self.close()
+            return
+        for report in filter(None, reports):
+            self.report, self.heard_at = report, now
+            self._on_news()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._failure = self._failure or ConnectionError("QEMU closed the channel")
+        self._on_news()

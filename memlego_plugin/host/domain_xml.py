@@ -1,0 +1,210 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reading a domain's XML, and writing a spec and its devices into it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from uuid import UUID
+
+from lxml import etree
+
+from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.errors import InvalidError
+from memlego_plugin.host.protocol import PORT_NAME
+from memlego_plugin.spec import MAX_SWAP_MB, Spec
+
+NAMESPACE = "urn:memlego:spec"
+PREFIX = "memlego"
+VERSION = "1"
+
+_SPEC = f"metadata/{{{NAMESPACE}}}spec"
+_CHANNEL = f"devices/channel/target[@name='{PORT_NAME}']/.."
+_WINDOW_PREFIX = "memlego-"
+_BYTES_PER_UNIT = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+_PINS_MEMORY = {
+    "memoryBacking/hugepages": "huge pages",
+    "memoryBacking/locked": "locked memory",
+    "launchSecurity": "encrypted memory",
+    "devices/hostdev[@type='pci']": "PCI passthrough",
+    "devices/hostdev[@type='mdev']": "a mediated device",
+    "devices/interface[@type='hostdev']": "PCI passthrough",
+}
+
+
+@dataclass(frozen=True)
+class Domain:
+    uuid: str
+    name: str
+    ram_mb: int
+    current_mb: int
+    spec: Spec | None
+    """None if it has none, or none that can work."""
+    problem: str | None
+    """Why its spec cannot work."""
+    window_mb: int
+    channel: Path | None
+    """Known only while it runs."""
+    owner: tuple[int, int] | None
+    """QEMU's user and group, if the XML names them."""
+
+
+def window_link(uuid: str) -> Path:
+    """Where libvirt tells QEMU to look."""
+    return Path("/dev/shm") / f"{_WINDOW_PREFIX}{uuid}"
+
+
+def parse(xml: str) -> Domain:
+    root = _read(xml)
+    try:
+        uuid = str(UUID(root.findtext("uuid", "")))
+        ram_mb = _mb(root.find("memory"))
+    except (ValueError, KeyError) as error:
+        raise InvalidError(f"not a domain as libvirt writes it: {error}") from None
+    window_mb = _mb(root.find(f"devices/shmem[@name='{window_link(uuid).name}']/size"))
+    try:
+        spec, problem = _read_spec(root), None
+    except InvalidError as error:
+        spec, problem = None, str(error)
+    source = root.find(f"{_CHANNEL}/source[@path]")
+    return Domain(
+        uuid=uuid,
+        name=root.findtext("name", ""),
+        ram_mb=ram_mb,
+        current_mb=_mb(root.find("currentMemory")) or ram_mb,
+        spec=spec,
+        problem=problem,
+        window_mb=window_mb if CHUNK_MB <= window_mb <= MAX_SWAP_MB else 0,
+        channel=None if source is None else Path(source.get("path", "")),
+        owner=_owner(root.findtext("seclabel[@model='dac']/label")),
+    )
+
+
+def default_owner(capabilities_xml: str) -> tuple[int, int]:
+    """The user and group that the host runs QEMU as."""
+    label = _read(capabilities_xml).findtext("host/secmodel[model='dac']/baselabel")
+    return _owner(label) or (0, 0)
+
+
+def disks(xml: str) -> dict[str, bool]:
+    """Each disk's target, and whether its serial or file name says that it is for swap."""
+    found = {}
+    for disk in _read(xml).iterfind("devices/disk[@device='disk']"):
+        names = [disk.findtext("serial", "")]
+        names += [PurePath(v).name for source in disk.iterfind("source") for v in source.values()]
+        for target in disk.iterfind("target"):
+            found[target.get("dev", "")] = any("swap" in name.lower() for name in names)
+    return found
+
+
+def check(xml: str, spec: Spec) -> None:
+    _check(_read(xml), spec)
+
+
+def spec_element(spec: Spec) -> str:
+    """As virDomainSetMetadata takes it: libvirt adds the namespace."""
+    return etree.tostring(etree.Element("spec", _attributes(spec)), encoding="unicode")
+
+
+def with_spec(xml: str, spec: Spec | None) -> str:
+    """The domain with this spec and the devices that it needs, or with neither."""
+    root = _read(xml)
+    name = window_link(root.findtext("uuid", "")).name
+    # Devices that stay are left in place, so that the guest finds them where they were.
+    for shmem in root.findall("devices/shmem"):
+        stays = spec and shmem.get("name") == name and _mb(shmem.find("size")) == spec.window_mb
+        if shmem.get("name", "").startswith(_WINDOW_PREFIX) and not stays:
+            _remove(shmem)
+    _remove(root.find(_SPEC))
+    if spec is None:
+        _remove(root.find(_CHANNEL))
+        return etree.tostring(root, encoding="unicode")
+
+    _check(root, spec)
+    tag = f"{{{NAMESPACE}}}spec"
+    etree.SubElement(_child(root, "metadata"), tag, _attributes(spec), nsmap={PREFIX: NAMESPACE})
+    devices = _child(root, "devices")
+    if root.find(_CHANNEL) is None:
+        channel = etree.SubElement(devices, "channel", type="unix")
+        etree.SubElement(channel, "source", mode="bind")
+        etree.SubElement(channel, "target", type="virtio", name=PORT_NAME)
+    if spec.window_mb and devices.find(f"shmem[@name='{name}']") is None:
+        # Only a master's contents are saved and migrated with the guest.
+        window = etree.SubElement(devices, "shmem", name=name, role="master")
+        etree.SubElement(window, "model", type="ivshmem-plain")
+        etree.SubElement(window, "size", unit="M").text = str(spec.window_mb)
+    return etree.tostring(root, encoding="unicode")
+
+
+def _read(xml: str) -> etree._Element:
+    parser = etree.XMLParser(resolve_entities=False, no_network=True)
+    try:
+        return etree.fromstring(xml.encode(errors="replace"), parser)
+    except etree.XMLSyntaxError as error:
+        raise InvalidError(f"not XML: {error}") from None
+
+
+def _read_spec(root: etree._Element) -> Spec | None:
+    element = root.find(_SPEC)
+    if element is None:
+        return None
+    keys = dict(element.items())
+    version = keys.pop("version", None)
+    if version != VERSION:
+        raise InvalidError(
+            f"its spec has version {version!r}, and this release reads {VERSION!r}: "
+            "write it again with 'memlego domain set'"
+        )
+    spec = Spec.parse(keys.items())
+    _check(root, spec)
+    return spec
+
+
+def _check(root: etree._Element, spec: Spec) -> None:
+    spec.check_ram(_mb(root.find("memory")))
+    for path, what in _PINS_MEMORY.items():
+        if root.find(path) is not None:
+            raise InvalidError(
+                f"the domain has {what}, so a balloon would free nothing: "
+                "remove that, or leave the domain unmanaged"
+            )
+    if not any(b.get("model", "").startswith("virtio") for b in root.iterfind("devices/memballoon")):
+        raise InvalidError("the domain has no balloon: add <memballoon model='virtio'/>")
+    for shmem in root.iterfind("devices/shmem/model[@type='ivshmem-plain']/.."):
+        name = shmem.get("name", "")
+        if name.startswith(_WINDOW_PREFIX):
+            if name != window_link(root.findtext("uuid", "")).name:
+                raise InvalidError(
+                    f"shmem {name!r} is another guest's window, as in a clone: "
+                    "run 'memlego domain set' on this one"
+                )
+        elif spec.window_mb and _mb(shmem.find("size")) == spec.window_mb:
+            raise InvalidError(
+                f"the guest could not tell its window from shmem {name!r}, as both would have "
+                f"{spec.window_mb} MiB: change swap_mb or that device's size"
+            )
+
+
+def _attributes(spec: Spec) -> dict[str, str]:
+    return {"version": VERSION, **spec.to_keys()}
+
+
+def _mb(element: etree._Element | None) -> int:
+    if element is None:
+        return 0
+    unit = element.get("unit", "KiB")[:1].lower()
+    return int(element.text or "") * _BYTES_PER_UNIT[unit] >> 20
+
+
+def _owner(label: str | None) -> tuple[int, int] | None:
+    ids = re.fullmatch(r"\+(\d+):\+(\d+)", label or "")
+    return (int(ids[1]), int(ids[2])) if ids else None
+
+
+def _child(root: etree._Element, tag: str) -> etree._Element:
+    child = root.find(tag)
+    return etree.SubElement(root, tag) if child is None else child
+
+
+def _remove(element: etree._Element | None) -> None:
+    if element is not None and (parent := element.getparent()) is not None:
+        parent.remove(element)

@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: Apache-2.0
+"""libvirt's events, over a connection that mends itself."""
+
+import enum
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import libvirt
+
+from memlego_plugin.errors import MemLegoError
+from memlego_plugin.host import domain_xml
+from memlego_plugin.host.hypervisor import translated_errors
+
+LOG = logging.getLogger(__name__)
+
+_RETRY_S = 1.0
+_RELIST_S = 30.0
+
+
+class Event(enum.Enum):
+    CHANGED = enum.auto()
+    PAUSED = enum.auto()
+    REBOOTED = enum.auto()
+
+
+class EventFeed:
+    """Calls back from threads of its own. An event only says where to look.
+
+    `on_listing` gets every domain's UUID, and the user and group that QEMU runs as.
+    """
+
+    def __init__(
+        self,
+        uri: str,
+        on_event: Callable[[str, Event], None],
+        on_listing: Callable[[list[str], tuple[int, int]], None],
+    ) -> None:
+        self._uri = uri
+        self._on_event = on_event
+        self._on_listing = on_listing
+        self.connected = False
+
+    def start(self) -> None:
+        libvirt.virEventRegisterDefaultImpl()
+        for target in (self._dispatch, self._stay_connected):
+            threading.Thread(target=target, name=target.__name__, daemon=True).start()
+
+    def _dispatch(self) -> None:
+        while True:
+            libvirt.virEventRunDefaultImpl()
+
+    def _stay_connected(self) -> None:
+        complaint = None
+        while True:
+            try:
+                with translated_errors():
+                    self._follow()
+            except MemLegoError as error:
+                if str(error) != complaint:
+                    LOG.warning("No events from %s, trying again: %s", self._uri, error)
+                complaint = str(error)
+            self.connected = False
+            time.sleep(_RETRY_S)
+
+    def _follow(self) -> None:
+        closed = threading.Event()
+        connection = libvirt.open(self._uri)
+        try:
+            connection.registerCloseCallback(lambda *_: closed.set(), None)
+            for kind, callback, event in (
+                (libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE, self._lifecycle, None),
+                (libvirt.VIR_DOMAIN_EVENT_ID_REBOOT, self._other, Event.REBOOTED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_METADATA_CHANGE, self._other, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, self._other, Event.CHANGED),
+            ):
+                connection.domainEventRegisterAny(None, kind, callback, event)
+            owner = domain_xml.default_owner(connection.getCapabilities())
+            LOG.info("Following the domains of %s", self._uri)
+            while not closed.is_set():
+                uuids = [domain.UUIDString() for domain in connection.listAllDomains()]
+                self._on_listing(uuids, owner)
+                self.connected = True
+                closed.wait(_RELIST_S)
+        finally:
+            with suppress(libvirt.libvirtError):
+                connection.unregisterCloseCallback()
+            with suppress(libvirt.libvirtError):
+                connection.close()
+
+    def _lifecycle(self, _: object, domain: libvirt.virDomain, kind: int, *_rest: object) -> None:
+        paused = kind == libvirt.VIR_DOMAIN_EVENT_SUSPENDED
+        self._on_event(domain.UUIDString(), Event.PAUSED if paused else Event.CHANGED)
+
+    def _other(self, _: object, domain: libvirt.virDomain, *rest: Event) -> None:
+        self._on_event(domain.UUIDString(), rest[-1])

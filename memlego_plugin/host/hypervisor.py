@@ -1,0 +1,150 @@
+# SPDX-License-Identifier: Apache-2.0
+"""libvirt's view of one domain. Every call can block for as long as its QEMU hangs."""
+
+import enum
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+
+import libvirt
+
+from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError, suggest
+from memlego_plugin.host import domain_xml
+from memlego_plugin.spec import Spec
+
+_STATS_PERIOD_S = 1
+
+# Errors are raised; libvirt would print each one as well.
+libvirt.registerErrorHandler(lambda _context, _error: None, None)
+
+
+class State(enum.StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+    SAVED = "saved"
+    STOPPED = "stopped"
+
+    @property
+    def active(self) -> bool:
+        return self in (State.RUNNING, State.PAUSED)
+
+
+@dataclass(frozen=True)
+class Presence:
+    state: State
+    run_id: int
+    """Differs for each QEMU process."""
+    current_mb: int
+
+
+@dataclass(frozen=True)
+class Figures:
+    current_mb: int
+    stats: Mapping[str, int]
+    """As virDomainMemoryStats has them. The guest wrote them."""
+    in_job: bool
+    """A migration, save or dump is under way."""
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except libvirt.libvirtError as error:
+        if error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN:
+            raise NotFoundError(str(error)) from error
+        if error.get_error_domain() in (libvirt.VIR_FROM_RPC, libvirt.VIR_FROM_REMOTE):
+            raise UnavailableError(f"cannot reach libvirt: {error}") from error
+        raise MemLegoError(f"libvirt: {error}") from error
+
+
+def find_uuid(uri: str, name: str) -> str:
+    """The domain called `name`, or with that UUID."""
+    with translated_errors(), closing(libvirt.open(uri)) as connection:
+        names = {domain.UUIDString(): domain.name() for domain in connection.listAllDomains()}
+    for uuid, known in names.items():
+        if name in (known, uuid):
+            return str(uuid)
+    fix = suggest(name, names.values()) if 0 < len(names) <= 20 else "see 'virsh list --all'"
+    raise NotFoundError(f"libvirt has no domain {name!r}: {fix}")
+
+
+class DomainHandle:
+    """Has a connection of its own, as libvirtd serves only five calls at once on each."""
+
+    def __init__(self, uri: str, uuid: str) -> None:
+        self._uri = uri
+        self._uuid = uuid
+        self._connection: libvirt.virConnect | None = None
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            with suppress(libvirt.libvirtError):
+                connection.close()
+
+    def presence(self) -> Presence:
+        with self._domain() as domain:
+            code, _, current_kb, *_ = domain.info()
+            if code == libvirt.VIR_DOMAIN_SHUTOFF:
+                state = State.SAVED if domain.hasManagedSaveImage() else State.STOPPED
+            elif code in (libvirt.VIR_DOMAIN_RUNNING, libvirt.VIR_DOMAIN_SHUTDOWN):
+                state = State.RUNNING
+            else:
+                state = State.PAUSED
+            return Presence(state, domain.ID(), current_kb >> 10)
+
+    def figures(self) -> Figures:
+        with self._domain() as domain:
+            in_job = domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
+            stats = domain.memoryStats()
+            current_kb = stats["actual"] if "actual" in stats else domain.info()[2]
+            return Figures(-(-current_kb // 1024), stats, in_job)
+
+    def xml(self) -> str:
+        with self._domain() as domain:
+            return str(domain.XMLDesc())
+
+    def definition(self) -> str | None:
+        """What the next start will use, passwords and all. None for a transient domain."""
+        flags = libvirt.VIR_DOMAIN_XML_INACTIVE | libvirt.VIR_DOMAIN_XML_SECURE
+        with self._domain() as domain:
+            return str(domain.XMLDesc(flags)) if domain.isPersistent() else None
+
+    def disk_mb(self, target: str) -> int:
+        with self._domain() as domain:
+            return int(domain.blockInfo(target)[0]) >> 20
+
+    def start_stats(self) -> None:
+        with self._domain() as domain:
+            domain.setMemoryStatsPeriod(_STATS_PERIOD_S, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
+    def set_size(self, size_mb: int) -> None:
+        with self._domain() as domain:
+            domain.setMemoryFlags(size_mb << 10, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
+    def define(self, xml: str) -> None:
+        with self._domain() as domain:
+            domain.connect().defineXML(xml)
+
+    def set_live_spec(self, spec: Spec | None) -> None:
+        with self._domain() as domain:
+            domain.setMetadata(
+                libvirt.VIR_DOMAIN_METADATA_ELEMENT,
+                domain_xml.spec_element(spec) if spec else None,
+                domain_xml.PREFIX,
+                domain_xml.NAMESPACE,
+                libvirt.VIR_DOMAIN_AFFECT_LIVE,
+            )
+
+    @contextmanager
+    def _domain(self) -> Iterator[libvirt.virDomain]:
+        try:
+            with translated_errors():
+                if self._connection and not self._connection.isAlive():
+                    self.close()
+                self._connection = self._connection or libvirt.open(self._uri)
+                yield self._connection.lookupByUUIDString(self._uuid)
+        except UnavailableError:
+            self.close()
+            raise

@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the host's kernel says, which no guest can colour."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_PROC = Path("/proc")
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
+
+
+def _sizes_kb(path: Path) -> dict[str, int]:
+    lines = (line.split() for line in path.read_text(errors="replace").splitlines())
+    return {line[0].rstrip(":"): int(line[1]) for line in lines if line[2:] == ["kB"]}
+
+
+def ram_mb() -> int:
+    return _sizes_kb(_PROC / "meminfo")["MemTotal"] >> 10
+
+
+def swap_mb() -> int:
+    return _sizes_kb(_PROC / "meminfo")["SwapTotal"] >> 10
+
+
+def pids() -> Iterator[int]:
+    return (int(entry.name) for entry in _PROC.iterdir() if entry.name.isdigit())
+
+
+def start_time(pid: int) -> int | None:
+    """In clock ticks since boot. None if the process is gone."""
+    try:
+        return int((_PROC / str(pid) / "stat").read_bytes().rpartition(b")")[2].split()[19])
+    except (OSError, IndexError):
+        return None
+
+
+def find_qemu(uuid: str) -> int | None:
+    wanted = f"\0-uuid\0{uuid}\0".encode()
+    for pid in pids():
+        try:
+            if wanted in (_PROC / str(pid) / "cmdline").read_bytes():
+                return pid
+        except OSError:
+            continue
+    return None
+
+
+def resident_mb(pid: int, window_mb: int = 0) -> int:
+    """Memory that only this process holds, less `window_mb` that the pool counts."""
+    try:
+        sizes = _sizes_kb(_PROC / str(pid) / "status")
+    except OSError:
+        return 0
+    shared_kb = max(0, sizes.get("RssShmem", 0) - (window_mb << 10))
+    return (sizes.get("RssAnon", 0) + shared_kb) >> 10
+
+
+def maps_file(pid: int, path: Path) -> bool:
+    try:
+        file = path.stat()
+        lines = (_PROC / str(pid) / "maps").read_bytes().splitlines()
+    except OSError:
+        return False
+    device = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}"
+    return any(line.split()[3:5] == [device.encode(), b"%d" % file.st_ino] for line in lines)
+
+
+def huge_pages_refill_balloons() -> bool:
+    """Whether khugepaged would put memory back behind a QEMU's ballooned pages."""
+    try:
+        return (
+            "[never]" not in (_HUGE_PAGES / "enabled").read_text()
+            and int((_HUGE_PAGES / "khugepaged/max_ptes_none").read_text()) > 0
+            and "THP_enabled:\t1" in (_PROC / "self/status").read_text()
+        )
+    except OSError:
+        return False

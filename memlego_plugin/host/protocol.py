@@ -1,0 +1,127 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Messages on the guest channel. The twin of agent/include/memlego/wire.h."""
+
+import enum
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from memlego_plugin.chunks import CHUNK_BYTES, MAX_CHUNKS
+
+PORT_NAME = "org.memlego.agent.0"
+MAGIC = b"MLGO"
+VERSION = 1
+MAX_PAYLOAD = 8192
+OFFER = 1
+REPORT = 2
+
+_PREFIX = struct.Struct("<4sI")
+_CHECKED = struct.Struct("<BBH")
+_HEADER_BYTES = _PREFIX.size + _CHECKED.size
+_OFFER = struct.Struct("<QIII4x")
+_REPORT = struct.Struct("<QIIIIQQ")
+_PAGES_PER_CHUNK = CHUNK_BYTES // 4096
+# A connection may begin in the middle of a frame. More than that is not an accident.
+_MOST_GARBAGE = _HEADER_BYTES + MAX_PAYLOAD
+
+
+class ProtocolError(Exception):
+    """The guest did what no daemon would. The message has none of the guest's text."""
+
+
+class SwapStatus(enum.IntEnum):
+    OFF = 0
+    ON = 1
+    STARTING = 2
+    NO_MODULE = 3
+    NO_WINDOW = 4
+    NO_DISK = 5
+    DISK_IN_USE = 6
+    TAKEOVER_FAILED = 7
+    UNKNOWN = 8
+
+
+@dataclass(frozen=True)
+class Offer:
+    token: int
+    window_mb: int
+    swap_chunks: int
+    limit: int
+    grant: int = 0
+
+    def encode(self) -> bytes:
+        fields = _OFFER.pack(self.token, self.window_mb, self.swap_chunks, self.limit)
+        chunk_map = self.grant.to_bytes(-(-self.grant.bit_length() // 8), "little")
+        return frame(OFFER, fields + chunk_map)
+
+
+@dataclass(frozen=True)
+class Report:
+    token: int
+    status: SwapStatus
+    error: int
+    want: int
+    stored_pages: int
+    written_through_pages: int
+    demoted_pages: int
+    held: int
+
+
+def frame(kind: int, payload: bytes, version: int = VERSION) -> bytes:
+    checked = _CHECKED.pack(version, kind, len(payload)) + payload
+    return _PREFIX.pack(MAGIC, zlib.crc32(checked)) + checked
+
+
+class Decoder:
+    """Turns a guest's bytes into reports, in bounded space and time."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+        self._garbage = 0
+
+    def feed(self, data: bytes) -> Iterator[Report | None]:
+        """Yields None for a sound message of a type that a later daemon may have added."""
+        self._buffer += data
+        while len(self._buffer) >= _HEADER_BYTES:
+            magic, crc = _PREFIX.unpack_from(self._buffer)
+            if magic != MAGIC:
+                self._skip()
+                continue
+            version, kind, length = _CHECKED.unpack_from(self._buffer, _PREFIX.size)
+            if length > MAX_PAYLOAD:
+                raise ProtocolError(f"a message of {length} bytes, over the {MAX_PAYLOAD} allowed")
+            end = _HEADER_BYTES + length
+            if len(self._buffer) < end:
+                return
+            if zlib.crc32(self._buffer[_PREFIX.size : end]) != crc:
+                self._skip()
+                continue
+            payload = bytes(self._buffer[_HEADER_BYTES:end])
+            del self._buffer[:end]
+            if version != VERSION:
+                raise ProtocolError(f"protocol version {version}, where the agent has {VERSION}")
+            yield _decode_report(payload) if kind == REPORT else None
+
+    def _skip(self) -> None:
+        start = self._buffer.find(MAGIC, 1)
+        count = start if start > 0 else len(self._buffer) - len(MAGIC) + 1
+        del self._buffer[:count]
+        self._garbage += count
+        if self._garbage > _MOST_GARBAGE:
+            raise ProtocolError(f"more than {_MOST_GARBAGE} bytes of garbage")
+
+
+def _decode_report(payload: bytes) -> Report:
+    if not _REPORT.size <= len(payload) <= _REPORT.size + MAX_CHUNKS // 8:
+        raise ProtocolError(f"a report of {len(payload)} bytes")
+    token, status, error, want, stored, written_through, demoted = _REPORT.unpack_from(payload)
+    held = int.from_bytes(payload[_REPORT.size :], "little")
+    if status > max(SwapStatus) or error > 4095:
+        raise ProtocolError(f"a report with status {status} and error {error}")
+    if want > MAX_CHUNKS or stored > held.bit_count() * _PAGES_PER_CHUNK:
+        raise ProtocolError(
+            f"absurd figures: it wants {want} chunks, "
+            f"and has {stored} pages in {held.bit_count()} chunks"
+        )
+    return Report(token, SwapStatus(status), error, want, stored, written_through, demoted, held)

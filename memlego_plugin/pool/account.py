@@ -1,0 +1,163 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One guest's part of the pool: its ledger entry and its window, kept in step.
+
+Whatever step a crash interrupts, every chunk that the guest believes it holds is
+backed and in the ledger: a grant is backed, then written, and only then told.
+
+QEMU reads or writes the whole window when it saves or loads a guest, and dies if
+tmpfs refuses it a page. For that time an account is frozen: its grants stand
+still and its quota is the whole window. The mount's size is the durable record.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+from memlego_plugin import chunks
+from memlego_plugin.pool.ledger import Entry, Ledger
+from memlego_plugin.pool.window import Window
+
+
+class Account:
+    """Methods that change it may block, and are safe to call from any thread."""
+
+    def __init__(
+        self,
+        entry: Entry,
+        window: Window,
+        ledger: Ledger,
+        reserve: Callable[["Account", int], None],
+    ) -> None:
+        self.entry = entry
+        self.window = window
+        self.frozen = False
+        self.epoch = 0
+        """Counts freezes, so that a thaw decided before the last one is ignored."""
+        self.promised = 0
+        """How many chunks it may come to have backed. The pool sets it for a grant."""
+        self.charged_whole = False
+        self._ledger = ledger
+        self._reserve = reserve
+        self._lock = threading.RLock()
+
+    def charged_chunks(self) -> int:
+        """Never blocks. An entry never holds more than was promised to it before."""
+        if self.charged_whole:
+            return self.entry.window_chunks
+        count = max(self.promised, self.entry.held.bit_count())
+        try:
+            return max(count, self.window.backed_count()) if self.frozen else count
+        except OSError:
+            return count
+
+    def recover(self) -> None:
+        """Square the entry with the window, which may be older, newer or gone."""
+        with self._lock:
+            if not self.entry.window_mb:
+                return
+            self.window.create(self.entry.window_mb, self.entry.owner)
+            self.frozen = self.window.quota() >= self.entry.window_chunks
+            if not self.frozen:
+                self.entry = replace(self.entry, held=self.entry.held | self.window.backed())
+                self.window.set_quota(self.entry.held.bit_count())
+            self.window.back(self.entry.held)
+
+    def describe(self, name: str, admitted: tuple[int, int] | None) -> None:
+        with self._lock:
+            self._write(replace(self.entry, name=name, admitted=admitted))
+
+    def provide_window(self, size_mb: int, owner: tuple[int, int]) -> None:
+        """No QEMU may be using a window of another size: its chunks are dropped."""
+        with self._lock:
+            held = self.entry.held
+            if size_mb != self.entry.window_mb:
+                self.frozen = self.charged_whole = False
+                self.window.remove()
+                held = 0
+            self._write(replace(self.entry, window_mb=size_mb, owner=owner, held=held))
+            if size_mb:
+                self.window.create(size_mb, owner)
+
+    def grant(self, count: int) -> int:
+        """Back up to `count` more chunks, and return the set."""
+        with self._lock:
+            if self.frozen:
+                return 0
+            held = self.entry.held
+            self._reserve(self, min(held.bit_count() + count, self.entry.window_chunks))
+            try:
+                unheld = chunks.first(self.entry.window_chunks) & ~held
+                new = chunks.lowest(unheld, self.promised - held.bit_count())
+                if new:
+                    self._back_and_record(new)
+                return new
+            finally:
+                self._reserve(self, 0)
+
+    def keep(self, claimed: int) -> None:
+        """Take back every chunk that is not in `claimed`."""
+        with self._lock:
+            held = self.entry.held & claimed
+            if self.frozen or held == self.entry.held:
+                return
+            self._shrink_to(held)
+            # Memory first: if the write fails, a ledger that says too much is safe.
+            self.entry = replace(self.entry, held=held)
+            self._ledger.write(self.entry)
+
+    def freeze(self) -> None:
+        with self._lock:
+            self.epoch += 1
+            if self.entry.window_mb:
+                self.window.set_quota(self.entry.window_chunks)
+                self.frozen = True
+
+    def adopt_all(self) -> None:
+        """An image that the ledger knows nothing of is coming. The guest's claims will tell."""
+        with self._lock:
+            self.freeze()
+            self._write(replace(self.entry, held=chunks.first(self.entry.window_chunks)))
+
+    def deflate(self, epoch: int) -> None:
+        """Punch out what a save filled in, but stay ready for the restore."""
+        with self._lock:
+            if self.frozen and epoch == self.epoch:
+                self.window.punch_all_but(self.entry.held)
+                self.charged_whole = False
+
+    def thaw(self, epoch: int) -> None:
+        with self._lock:
+            if self.frozen and epoch == self.epoch:
+                self._shrink_to(self.entry.held)
+                self.frozen = self.charged_whole = False
+
+    def remove(self) -> None:
+        with self._lock:
+            self.window.remove()
+            self.frozen = self.charged_whole = False
+            self.entry = Entry(self.entry.uuid)
+            self._ledger.remove(self.entry.uuid)
+
+    def _back_and_record(self, new: int) -> None:
+        held = self.entry.held
+        try:
+            self.window.set_quota((held | new).bit_count())
+            self.window.back(new)
+            self.window.mark(new)
+            self._write(replace(self.entry, held=held | new))
+        except OSError:
+            try:
+                self._shrink_to(held)
+            except OSError:
+                # The guest is filling the quota as we go, so it pays for all of it.
+                self.entry = replace(self.entry, held=held | new)
+            raise
+
+    def _shrink_to(self, held: int) -> None:
+        self.window.punch_all_but(held)
+        self.window.set_quota(held.bit_count())
+
+    def _write(self, entry: Entry) -> None:
+        if entry != self.entry:
+            self._ledger.write(entry)
+            self.entry = entry

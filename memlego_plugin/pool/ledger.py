@@ -1,0 +1,95 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The ledger on disk: one small file a guest, so that no guest waits for another's."""
+
+import json
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from memlego_plugin import chunks
+from memlego_plugin.errors import MemLegoError
+
+LOG = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    uuid: str
+    name: str = ""
+    admitted: tuple[int, int] | None = None
+    """The RAM and the floor, in MiB, that the guest was admitted with."""
+    window_mb: int = 0
+    owner: tuple[int, int] = (0, 0)
+    """QEMU's user and group."""
+    held: int = 0
+    """A set of chunks."""
+
+    @property
+    def window_chunks(self) -> int:
+        return self.window_mb // chunks.CHUNK_MB
+
+
+class Ledger:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def read(self) -> dict[str, Entry]:
+        """Damaged entries are left out, for the pool to rebuild."""
+        entries = {}
+        for path in sorted(self._directory.glob("*.json")):
+            try:
+                entries[path.stem] = _decode(path)
+            except (ValueError, KeyError, TypeError) as error:
+                LOG.warning("Ignoring the damaged ledger entry %s: %r", path, error)
+        return entries
+
+    def write(self, entry: Entry) -> None:
+        """The entry is on disk when this returns; if it fails, the old one still is."""
+        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        document = {"version": VERSION, **vars(entry), "held": chunks.to_runs(entry.held)}
+        draft = self._directory / f"{entry.uuid}.new"
+        with draft.open("w", encoding="ascii") as file:
+            json.dump(document, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(draft.with_suffix(".json"))
+        directory = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+    def remove(self, uuid: str) -> None:
+        for suffix in ("json", "new"):
+            (self._directory / f"{uuid}.{suffix}").unlink(missing_ok=True)
+
+
+def _decode(path: Path) -> Entry:
+    document = json.loads(path.read_bytes())
+    if document["version"] > VERSION:
+        raise MemLegoError(
+            f"{path} has format {document['version']}, and this release reads up to {VERSION}: "
+            "install the release that wrote it"
+        )
+    window_mb = int(document["window_mb"])
+    runs = [_pair(run) for run in document["held"]]
+    if not 0 <= window_mb <= chunks.MAX_CHUNKS * chunks.CHUNK_MB or not all(
+        0 <= start < end <= window_mb // chunks.CHUNK_MB for start, end in runs
+    ):
+        raise ValueError("chunks outside the window")
+    return Entry(
+        uuid=path.stem,
+        name=str(document["name"]),
+        admitted=_pair(document["admitted"]) if document["admitted"] else None,
+        window_mb=window_mb,
+        owner=_pair(document["owner"]),
+        held=chunks.from_runs(runs),
+    )
+
+
+def _pair(numbers: list[int]) -> tuple[int, int]:
+    first, second = numbers
+    return int(first), int(second)

@@ -1,0 +1,167 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The agent's parts, joined up on one event loop."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from memlego_plugin.conf import Settings
+from memlego_plugin.errors import MemLegoError, NotFoundError
+from memlego_plugin.host import domain_xml, hypervisor
+from memlego_plugin.host.events import Event, EventFeed
+from memlego_plugin.pool.ledger import Entry
+from memlego_plugin.pool.pool import Pool
+from memlego_plugin.service import api, save_guard, status
+from memlego_plugin.service.api import Request
+from memlego_plugin.service.balancer import Balancer
+from memlego_plugin.service.books import Books
+from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.operations import Operations
+from memlego_plugin.service.sampler import Sampler
+from memlego_plugin.service.specs import Specs
+from memlego_plugin.service.swap import SwapBroker
+from memlego_plugin.service.watcher import Watcher
+from memlego_plugin.service.windows import Windows
+
+LOG = logging.getLogger(__name__)
+
+# How long a domain that libvirt has locked may hold up the first decisions.
+_INVENTORY_S = 5.0
+_GUARD_CHECK_S = 2.0
+
+
+class Agent:
+    def __init__(self, settings: Settings, pool: Pool, config_files: Sequence[Path]) -> None:
+        self._settings = settings
+        self._pool = pool
+        self._config_files = config_files
+        self._books = Books(settings, pool)
+        self._broker = SwapBroker(pool)
+        self._windows = Windows(settings.save_dir)
+        self._operations = Operations(self._books, self._broker, self._windows)
+        self._specs = Specs(self._books, self._windows)
+        self._feed = EventFeed(settings.libvirt_uri, self._on_event, self._on_listing)
+        self._listed = asyncio.Event()
+        self._tasks = asyncio.TaskGroup()
+
+    async def run(self, listener: socket.socket) -> None:
+        self._loop = asyncio.get_running_loop()
+        handlers = {
+            "status": self._status,
+            "set_spec": self._set_spec,
+            "unset_spec": self._unset_spec,
+            "freeze": self._freeze,
+            "prepare_start": self._prepare_start,
+            "prepare_restore": self._prepare_restore,
+            "prepare_save": self._prepare_save,
+        }
+        async with self._tasks as tasks:
+            for uuid in self._pool.load():
+                self._guest(uuid)
+            self._feed.start()
+            tasks.create_task(self._take_inventory())
+            tasks.create_task(self._keep_save_guard())
+            tasks.create_task(Balancer(self._books).run())
+            tasks.create_task(api.serve(listener, handlers))
+
+    def _guest(self, uuid: str) -> Guest:
+        """The guest, watched from now on if it is new."""
+        if uuid not in self._books.guests:
+            handle = hypervisor.DomainHandle(self._settings.libvirt_uri, uuid)
+            self._books.guests[uuid] = Guest(uuid, handle, self._pool.open(Entry(uuid)))
+            self._tasks.create_task(self._watch(self._books.guests[uuid]))
+        return self._books.guests[uuid]
+
+    async def _watch(self, guest: Guest) -> None:
+        await Watcher(guest, self._books, self._broker, self._windows).run()
+        LOG.info("%r is gone", guest.name)
+        del self._books.guests[guest.uuid]
+        self._pool.forget(guest.uuid)
+        self._books.changed.set()
+        await guest.ask(guest.handle.close)
+        guest.ask.close()
+        guest.change.close()
+
+    async def _take_inventory(self) -> None:
+        await self._listed.wait()
+        deadline = time.monotonic() + _INVENTORY_S
+        guests = self._books.guests.values()
+        while not all(guest.state for guest in guests) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        self._books.complete.set()
+
+    async def _keep_save_guard(self) -> None:
+        guard = complaint = None
+        while True:
+            try:
+                if not guard or guard.poll() is not None:
+                    guard = save_guard.start(self._settings, self._config_files)
+            except OSError as error:
+                if str(error) != complaint:
+                    LOG.error(
+                        "No save guard (%s): check [libvirt] save_dir, and until then run "
+                        "'virsh managedsave' through 'memlego domain freeze'",
+                        error,
+                    )
+                complaint = str(error)
+            await asyncio.sleep(_GUARD_CHECK_S)
+
+    def _on_event(self, uuid: str, event: Event) -> None:
+        """Runs in libvirt's thread."""
+        if event is Event.PAUSED and (guest := self._books.guests.get(uuid)):
+            # A save may be milliseconds away. A paused guest cannot abuse an open window.
+            with suppress(OSError):
+                guest.account.freeze()
+        self._loop.call_soon_threadsafe(self._take_event, uuid, event)
+
+    def _take_event(self, uuid: str, event: Event) -> None:
+        guest = self._guest(uuid)
+        if event is Event.REBOOTED and guest.run:
+            guest.run.sampler, guest.run.history = Sampler(time.monotonic()), None
+        guest.look_again()
+
+    def _on_listing(self, uuids: list[str], qemu_owner: tuple[int, int]) -> None:
+        """Runs in the feed's thread."""
+        self._windows.qemu_owner = qemu_owner
+        for uuid in uuids:
+            self._loop.call_soon_threadsafe(self._take_event, uuid, Event.CHANGED)
+        self._loop.call_soon_threadsafe(self._listed.set)
+
+    async def _named(self, request: Request) -> Guest:
+        uri, name = self._settings.libvirt_uri, request.text("name")
+        return self._guest(await asyncio.to_thread(hypervisor.find_uuid, uri, name))
+
+    async def _status(self, _: Request) -> object:
+        return status.describe(self._books, self._broker, self._feed.connected)
+
+    async def _set_spec(self, request: Request) -> object:
+        pairs, disk = request.pairs("keys"), request.optional_text("swap_disk")
+        return {"needs_restart": await self._specs.set(await self._named(request), pairs, disk)}
+
+    async def _unset_spec(self, request: Request) -> object:
+        return {"needs_restart": await self._specs.unset(await self._named(request))}
+
+    async def _freeze(self, request: Request) -> None:
+        frozen = self._operations.frozen(await self._named(request))
+        await request.until_hang_up.enter_async_context(frozen)
+
+    async def _prepare_start(self, request: Request) -> None:
+        domain = domain_xml.parse(request.text("xml"))
+        try:
+            await self._operations.prepare_start(self._guest(domain.uuid), domain)
+        except MemLegoError as error:
+            LOG.warning("No start prepared for %r: %s", domain.name, error)
+            raise
+
+    async def _prepare_restore(self, request: Request) -> None:
+        self._operations.expect_image(domain_xml.parse(request.text("xml")).uuid)
+
+    async def _prepare_save(self, request: Request) -> None:
+        uuid = request.text("uuid")
+        if uuid not in self._books.guests:
+            raise NotFoundError(f"no guest has the UUID {uuid!r:.80}: see 'memlego status --json'")
+        await self._operations.prepare_save(self._books.guests[uuid])

@@ -1,0 +1,107 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The local API's socket. Who may open it is decided by its mode alone."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from memlego_plugin.errors import InvalidError, MemLegoError, suggest
+from memlego_plugin.service.client import VERSION
+
+LOG = logging.getLogger(__name__)
+
+MAX_REQUEST_BYTES = 1 << 20
+_REQUEST_S = 10.0
+
+
+@dataclass(frozen=True)
+class Request:
+    params: Mapping[str, object]
+    until_hang_up: AsyncExitStack
+    """What a handler enters here stays entered until the client hangs up."""
+
+    def text(self, key: str) -> str:
+        value = self.params.get(key)
+        if not isinstance(value, str):
+            raise InvalidError(f"the parameter {key} is {value!r:.80}: give a string")
+        return value
+
+    def optional_text(self, key: str) -> str | None:
+        return None if self.params.get(key) is None else self.text(key)
+
+    def pairs(self, key: str) -> list[tuple[str, str]]:
+        value = self.params.get(key)
+        if not isinstance(value, dict) or not all(isinstance(v, str) for v in value.values()):
+            raise InvalidError(f"the parameter {key} is {value!r:.80}: give an object of strings")
+        return list(value.items())
+
+
+Handler = Callable[[Request], Awaitable[object]]
+
+
+def listen(path: Path, gid: int | None) -> socket.socket:
+    path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+    if path.is_socket():
+        path.unlink()
+    listener = socket.socket(socket.AF_UNIX)
+    # Linux gives the file the socket's own mode, so it is never open to others.
+    os.fchmod(listener.fileno(), 0o600)
+    listener.bind(str(path))
+    if gid is not None:
+        os.chown(path, -1, gid)
+        path.chmod(0o660)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+async def serve(listener: socket.socket, handlers: Mapping[str, Handler]) -> None:
+    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(ConnectionError):
+            async with AsyncExitStack() as stack:
+                answer = await _answer(reader, handlers, stack)
+                writer.write(json.dumps({"version": VERSION, **answer}).encode() + b"\n")
+                await writer.drain()
+                await reader.read(1)
+
+    server = await asyncio.start_unix_server(
+        converse, sock=listener, limit=MAX_REQUEST_BYTES, backlog=socket.SOMAXCONN
+    )
+    await server.serve_forever()
+
+
+async def _answer(
+    reader: asyncio.StreamReader, handlers: Mapping[str, Handler], stack: AsyncExitStack
+) -> dict[str, object]:
+    try:
+        method, params = await _read(reader)
+        if method not in handlers:
+            raise InvalidError(f"unknown method {method[:80]!r}: {suggest(method, handlers)}")
+        return {"result": await handlers[method](Request(params, stack))}
+    except MemLegoError as error:
+        return {"error": {"code": error.code, "message": str(error)}}
+    except Exception as error:
+        LOG.exception("A request failed")
+        return {"error": {"code": MemLegoError.code, "message": f"the agent failed: {error}"}}
+
+
+async def _read(reader: asyncio.StreamReader) -> tuple[str, dict[str, Any]]:
+    try:
+        request = json.loads(await asyncio.wait_for(reader.readline(), _REQUEST_S))
+        version, method, params = request["version"], request["method"], request.get("params", {})
+    except (ValueError, KeyError, TypeError, RecursionError, TimeoutError):
+        version = method = params = None
+    if not isinstance(method, str) or not isinstance(params, dict):
+        raise InvalidError(
+            f"not a request: send one line of JSON, of {MAX_REQUEST_BYTES} bytes at most, "
+            'like {"version": 1, "method": "status", "params": {}}'
+        )
+    if version != VERSION:
+        raise InvalidError(f"API version {version!r:.80} is not served: use {VERSION}")
+    return method, params

@@ -1,0 +1,119 @@
+# SPDX-License-Identifier: Apache-2.0
+"""All that the agent knows of one domain. Only the event loop's thread changes it."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import ParamSpec, TypeVar
+
+from memlego_plugin.host.domain_xml import Domain
+from memlego_plugin.host.hypervisor import DomainHandle, State
+from memlego_plugin.policy.history import History
+from memlego_plugin.policy.model import Grade
+from memlego_plugin.pool.account import Account
+from memlego_plugin.service.sampler import Sampler
+from memlego_plugin.spec import Spec
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+async def wait_for(event: asyncio.Event, timeout_s: float) -> None:
+    """Return when the event is set or the time is up, and leave it clear."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    event.clear()
+
+
+class Worker:
+    """A thread for one guest's blocking calls, which it runs in order."""
+
+    def __init__(self, name: str) -> None:
+        self._executor = ThreadPoolExecutor(1, name)
+
+    async def __call__(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.wrap_future(self._executor.submit(function, *args, **kwargs))
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False)
+
+
+@dataclass
+class Run:
+    """One QEMU process. Sizes are the guest's RAM, without QEMU's own."""
+
+    id: int
+    sampler: Sampler
+    current_mb: int
+    pid: int | None = None
+    resident_mb: int = 0
+    """What QEMU really holds, its own memory included and the window not."""
+    target_mb: int | None = None
+    """None until the agent takes charge of the balloon."""
+    applied_mb: int | None = None
+    applied_at: float = 0.0
+    reach_mb: int = 0
+    seen_at: float = 0.0
+    in_job: bool = False
+    history: History | None = None
+    grade: Grade | None = None
+
+    def aim(self, target_mb: int) -> None:
+        self.target_mb = target_mb
+        self.reach_mb = max(self.reach_mb, target_mb)
+
+
+@dataclass(eq=False)
+class Guest:
+    uuid: str
+    handle: DomainHandle
+    account: Account
+    domain: Domain | None = None
+    state: State | None = None
+    run: Run | None = None
+    refusal: str | None = None
+    """Why its spec was not admitted."""
+    starting_mb: int = 0
+    """Set aside for a QEMU that is about to start."""
+    operations: int = 0
+    """How many requests are at work on it. The watcher leaves its window alone meanwhile."""
+    generation: int = 0
+    """Rises when a request changes it, which voids what the watcher was looking at."""
+    stale: bool = True
+    """Its XML must be read again."""
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    ask: Worker = field(default_factory=lambda: Worker("libvirt"))
+    change: Worker = field(default_factory=lambda: Worker("pool"))
+
+    @property
+    def name(self) -> str:
+        return self.domain.name if self.domain else self.account.entry.name or self.uuid
+
+    @property
+    def terms(self) -> tuple[int, int] | None:
+        """The RAM and floor that its XML asks to be admitted with."""
+        domain = self.domain
+        return (domain.ram_mb, domain.spec.min_mb) if domain and domain.spec else None
+
+    @property
+    def spec(self) -> Spec | None:
+        """Its spec, once admitted."""
+        admitted = self.domain and self.terms == self.account.entry.admitted
+        return self.domain.spec if self.domain and admitted else None
+
+    @property
+    def awaits_admission(self) -> bool:
+        return bool(self.terms) and not self.spec and not self.refusal
+
+    @property
+    def in_ledger(self) -> bool:
+        """Managed now, or earlier in this run, so that its balloon may hold memory."""
+        entry = self.account.entry
+        return bool(entry.name or entry.window_mb)
+
+    def look_again(self) -> None:
+        self.stale = True
+        self.wake.set()

@@ -1,0 +1,93 @@
+# SPDX-License-Identifier: Apache-2.0
+"""memlego-agent: the compute-node agent as an oslo service."""
+
+import argparse
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+
+from oslo_config import cfg
+from oslo_log import log
+from oslo_service import backend
+from oslo_service.backend.base import ServiceBase
+
+from memlego_plugin import conf
+from memlego_plugin.errors import MemLegoError
+from memlego_plugin.host import procfs
+from memlego_plugin.policy import admission
+from memlego_plugin.pool.ledger import Ledger
+from memlego_plugin.service import api, books, state
+from memlego_plugin.service.agent import Agent
+
+LOG = log.getLogger(__name__)
+
+
+class AgentService(ServiceBase):  # type: ignore[misc]
+    """Has nothing to save or undo when it stops: it must survive kill -9 as well."""
+
+    def __init__(self, run: Callable[[], Coroutine[None, None, None]]) -> None:
+        self._run = run
+        self._thread = threading.Thread(target=self._loop, name="agent", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def stop(self) -> None:
+        LOG.info("Stopping. Guests keep their sizes and their chunks.")
+
+    def reset(self) -> None:
+        LOG.info("Only logging options are read again; restart the agent for the others.")
+
+    def _loop(self) -> None:
+        try:
+            asyncio.run(self._run())
+        except BaseException:
+            LOG.exception("The agent failed")
+        # Threads that wait for a hung QEMU would hold up an ordinary exit.
+        os._exit(1)
+
+
+def main() -> int:
+    files = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    files.add_argument("--config-file", type=Path, action="append", default=[])
+    args, rest = files.parse_known_args()
+    try:
+        _serve(conf.load(args.config_file, rest, cfg.CONF))
+    except (MemLegoError, OSError) as error:
+        print(f"memlego-agent: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _serve(settings: conf.Settings) -> None:
+    promised = [e.admitted for e in Ledger(settings.ledger_dir).read().values() if e.admitted]
+    admission.check_budget(books.capacity(settings), [admission.Promise(*t) for t in promised])
+
+    with state.agent_lock(settings):
+        listener = api.listen(settings.socket, settings.socket_gid)
+        log.setup(cfg.CONF, "memlego")
+        LOG.info("Budget %d MiB, of which the pool has %d", settings.budget_mb, settings.pool_mb)
+        if procfs.huge_pages_refill_balloons():
+            LOG.warning(
+                "khugepaged will refill what balloons free, and guests are charged for that: "
+                "write 0 to /sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_none"
+            )
+        agent = Agent(settings, state.open_pool(settings), conf.files_read(cfg.CONF))
+
+        backend.init_backend(backend.BackendType.THREADING)
+        from oslo_service import service  # noqa: PLC0415 - it binds the back end on import
+
+        # One process, so that its pid is the agent's and nothing is forked under libvirt.
+        service.launch(
+            cfg.CONF, AgentService(lambda: agent.run(listener)), restart_method="mutate", no_fork=True
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

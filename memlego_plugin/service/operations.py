@@ -1,0 +1,124 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Starts and saves, for which memory must be found before they go ahead."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.errors import InvalidError, NoRoomError
+from memlego_plugin.host.domain_xml import Domain
+from memlego_plugin.service import windows
+from memlego_plugin.service.books import Books
+from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.swap import SwapBroker
+from memlego_plugin.service.windows import Windows
+
+LOG = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+
+
+@contextmanager
+def at_work_on(guest: Guest) -> Iterator[None]:
+    guest.operations += 1
+    guest.generation += 1
+    try:
+        yield
+    finally:
+        guest.operations -= 1
+        guest.generation += 1
+        guest.look_again()
+
+
+class Operations:
+    """libvirt has the domain locked while it waits for these, so none asks it about that domain."""
+
+    def __init__(self, books: Books, broker: SwapBroker, windows: Windows) -> None:
+        self._books = books
+        self._broker = broker
+        self._windows = windows
+        self._turn = asyncio.Lock()
+        self._expecting_image: set[str] = set()
+
+    def expect_image(self, uuid: str) -> None:
+        """The domain's next start is a restore. It may not be defined yet."""
+        self._expecting_image.add(uuid)
+
+    async def prepare_start(self, guest: Guest, domain: Domain) -> None:
+        """Admit the guest, ready its window, and wait until there is room for it to boot."""
+        # Whoever else is at work on it froze it, for a start that loads a snapshot.
+        foreign = guest.uuid in self._expecting_image or guest.operations > 0
+        self._expecting_image.discard(guest.uuid)
+        with at_work_on(guest):
+            guest.domain, guest.run = domain, None
+            self._broker.disconnect(guest)
+            if domain.problem:
+                raise InvalidError(domain.problem)
+            await self._books.admit(guest)
+            if guest.refusal:
+                raise NoRoomError(guest.refusal)
+
+            account = guest.account
+            saved = self._windows.is_saved(guest)
+            known = saved and account.entry.window_mb == domain.window_mb
+            await self._windows.provide(guest, domain)
+            if not (saved or foreign):
+                await guest.change(windows.empty, account)
+            elif domain.window_mb:
+                await guest.change(account.freeze if known else account.adopt_all)
+            size_mb = domain.current_mb if saved or foreign else domain.ram_mb
+            await self._make_room(guest, "start", size_mb)
+
+    async def prepare_save(self, guest: Guest) -> None:
+        """The guest is paused already, and stays frozen until it runs again or is gone."""
+        async with self.frozen(guest):
+            pass
+
+    @asynccontextmanager
+    async def frozen(self, guest: Guest) -> AsyncIterator[None]:
+        """Hold the guest's size and grants still, with its whole window paid for."""
+        with at_work_on(guest):
+            await guest.change(guest.account.freeze)
+            if guest.account.frozen:
+                await self._make_room(guest, "be saved", 0)
+            yield
+
+    async def _make_room(self, guest: Guest, purpose: str, start_mb: int) -> None:
+        books, timeout_s = self._books, self._books.settings.make_room_timeout_s
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(timeout_s), self._turn:
+                await books.complete.wait()
+                guest.starting_mb = start_mb
+                guest.account.charged_whole = guest.account.frozen
+                books.changed.set()
+                while books.free_mb() < 0:
+                    if (short_mb := self._short_at_best_mb(guest)) > 0:
+                        raise NoRoomError(
+                            f"{guest.name!r} cannot {purpose}: {short_mb} MiB are missing even "
+                            "with every other guest at its floor; stop one, or raise budget_mb"
+                        )
+                    await asyncio.sleep(_POLL_S)
+        except BaseException as error:
+            short_mb = -books.free_mb()
+            guest.starting_mb, guest.account.charged_whole = 0, False
+            if isinstance(error, TimeoutError):
+                raise NoRoomError(
+                    f"{guest.name!r} cannot {purpose}: other guests had not given up the last "
+                    f"{max(short_mb, 0)} MiB after {timeout_s} s; see 'memlego status', and try again"
+                ) from None
+            raise
+        LOG.info("Room for %r to %s took %.1f s", guest.name, purpose, time.monotonic() - began)
+
+    def _short_at_best_mb(self, guest: Guest) -> int:
+        settings = self._books.settings
+        least_mb = max(settings.pool_mb, guest.account.charged_chunks() * CHUNK_MB)
+        for other in self._books.guests.values():
+            charge_mb = self._books.charge_mb(other)
+            if other is not guest and other.spec:
+                charge_mb = min(charge_mb, other.spec.min_mb + settings.overhead_mb)
+            least_mb += charge_mb
+        return least_mb - settings.budget_mb

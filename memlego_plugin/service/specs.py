@@ -1,0 +1,104 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Setting and removing a domain's spec on a plain libvirt host."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from memlego_plugin.errors import InvalidError, UnavailableError, suggest
+from memlego_plugin.host import domain_xml
+from memlego_plugin.host.hypervisor import State
+from memlego_plugin.policy.admission import Promise
+from memlego_plugin.service.books import Books
+from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.operations import at_work_on
+from memlego_plugin.service.windows import Windows
+from memlego_plugin.spec import KEYS, Spec
+from memlego_plugin.values import parse_keys
+
+LOG = logging.getLogger(__name__)
+
+_ANSWER_S = 20.0
+
+
+class Specs:
+    """Everything is checked before anything is changed."""
+
+    def __init__(self, books: Books, windows: Windows) -> None:
+        self._books = books
+        self._windows = windows
+
+    async def set(self, guest: Guest, pairs: Sequence[tuple[str, str]], disk: str | None) -> bool:
+        """Keys left out keep their values. Returns whether a part waits for the next start."""
+        keys = parse_keys(pairs, KEYS)
+        with at_work_on(guest):
+            definition, live = await self._read(guest)
+            old = domain_xml.parse(definition).spec
+            spec = Spec.parse({**(old.to_keys() if old else {}), **keys}.items())
+            if spec.swap_mb > (old.swap_mb if old else 0):
+                spec.check_swap_disk(
+                    await self._swap_disk_mb(guest, definition, disk),
+                    "attach one, or name the disk that holds its swap with --swap-disk",
+                )
+            return await self._write(guest, spec, definition, live)
+
+    async def unset(self, guest: Guest) -> bool:
+        with at_work_on(guest):
+            return await self._write(guest, None, *await self._read(guest))
+
+    async def _read(self, guest: Guest) -> tuple[str, str | None]:
+        """The definition, and the live XML if the domain runs."""
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                state = (await guest.ask(guest.handle.presence)).state
+                definition = await guest.ask(guest.handle.definition)
+                live = await guest.ask(guest.handle.xml) if state.active else None
+        except TimeoutError:
+            raise UnavailableError(
+                f"libvirt did not answer for {guest.name!r} in {_ANSWER_S:.0f} s: "
+                "see whether its QEMU hangs"
+            ) from None
+        if definition is None:
+            raise InvalidError(f"{guest.name!r} is transient: keep it with 'virsh define' first")
+        if state is State.SAVED:
+            raise InvalidError(
+                f"{guest.name!r} has a saved image with its old devices: start it first"
+            )
+        return definition, live
+
+    async def _swap_disk_mb(self, guest: Guest, definition: str, named: str | None) -> int:
+        disks = domain_xml.disks(definition)
+        if named and named not in disks:
+            raise InvalidError(f"{guest.name!r} has no disk {named!r}: {suggest(named, disks)}")
+        targets = [named] if named else [target for target, swap in disks.items() if swap]
+        return max([await guest.ask(guest.handle.disk_mb, t) for t in targets], default=0)
+
+    async def _write(self, guest: Guest, spec: Spec | None, before: str, live: str | None) -> bool:
+        after = domain_xml.with_spec(before, spec)
+        defined = domain_xml.parse(after)
+        if live and spec:
+            domain_xml.check(live, spec)
+        now = replace(domain_xml.parse(live), spec=spec, problem=None) if live else defined
+
+        await self._books.complete.wait()
+        async with self._books.admissions:
+            if spec:
+                self._books.check(guest, Promise(max(now.ram_mb, defined.ram_mb), spec.min_mb))
+            elif live and guest.spec:
+                self._books.check(guest, Promise(now.ram_mb, None))
+            await guest.ask(guest.handle.define, after)
+            try:
+                # A running QEMU keeps its window; the watcher changes it once that is gone.
+                if not (live and now.window_mb):
+                    await self._windows.provide(guest, defined)
+                if live:
+                    await guest.ask(guest.handle.set_live_spec, spec)
+            except Exception:
+                await guest.ask(guest.handle.define, before)
+                raise
+            guest.domain, guest.refusal = now, None
+            if spec or guest.in_ledger:
+                await guest.change(guest.account.describe, guest.name, guest.terms)
+        LOG.info("%r now has %s", guest.name, spec or "no spec")
+        return defined.window_mb != now.window_mb

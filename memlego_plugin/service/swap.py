@@ -1,0 +1,166 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The swap brick's host side: a link to each guest's daemon, and the split between them.
+
+Each offer carries a new token, and each report repeats the last token applied.
+A report with the latest token has therefore seen every grant, and a chunk that
+it leaves out is free for certain. Any other report proves nothing and frees nothing.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from memlego_plugin.host.channel import Channel
+from memlego_plugin.host.protocol import Offer, ProtocolError, Report, SwapStatus
+from memlego_plugin.policy import pool as policy
+from memlego_plugin.pool.pool import Pool
+from memlego_plugin.service.guest import Guest, wait_for
+
+LOG = logging.getLogger(__name__)
+
+QUARANTINE_S = 30.0
+SILENCE_S = 10.0
+_RECONNECT_S = 1.0
+_ANSWER_S = 2.0
+_SHORT_POLL_S = 0.1
+_IDLE_POLL_S = 1.0
+
+
+class SwapBroker:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.links: dict[str, SwapLink] = {}
+        self._split_of: tuple[int, dict[str, policy.SwapWish]] | None = None
+
+    def connect(self, guest: Guest, path: Path) -> None:
+        self.links[guest.uuid] = SwapLink(self, guest, path)
+
+    def disconnect(self, guest: Guest) -> None:
+        if link := self.links.pop(guest.uuid, None):
+            link.task.cancel()
+
+    def split(self) -> None:
+        wishes = {key: wish for key, link in self.links.items() if (wish := link.wish())}
+        # What the others hold, saved or silent as they are, cannot be had.
+        movable = sum(self.links[key].guest.account.charged_chunks() for key in wishes)
+        chunks = self._pool.size_chunks - self._pool.charged_chunks() + movable
+        if self._split_of == (chunks, wishes):
+            return
+        self._split_of = chunks, wishes
+        for key, limit in policy.limits(chunks, wishes).items():
+            self.links[key].set_limit(limit)
+
+
+class SwapLink:
+    """Lasts as long as one QEMU."""
+
+    def __init__(self, broker: SwapBroker, guest: Guest, path: Path) -> None:
+        self.guest = guest
+        self.fault: str | None = None
+        """What the guest is in quarantine for."""
+        self._broker = broker
+        self._channel: Channel | None = None
+        self._limit = 0
+        self._offer: Offer | None = None
+        self._offered_at = 0.0
+        self._news = asyncio.Event()
+        self.task = asyncio.create_task(self._stay_connected(path))
+
+    def report(self) -> Report | None:
+        """The daemon's last word, unless it has fallen silent."""
+        channel = self._channel
+        heard = channel and time.monotonic() - channel.heard_at < SILENCE_S
+        return channel.report if channel and heard else None
+
+    def wish(self) -> policy.SwapWish | None:
+        report, spec = self.report(), self.guest.spec
+        if not report or self.guest.account.frozen:
+            return None
+        want = report.want if report.status is SwapStatus.ON else 0
+        return policy.SwapWish(want, self._ceiling(), spec.shares if spec else 1)
+
+    def set_limit(self, limit: int) -> None:
+        if limit != self._limit:
+            self._limit = limit
+            self._news.set()
+
+    def _ceiling(self) -> int:
+        spec = self.guest.spec
+        return min(spec.swap_chunks, self.guest.account.entry.window_chunks) if spec else 0
+
+    async def _stay_connected(self, path: Path) -> None:
+        while True:
+            try:
+                with suppress(ConnectionError, FileNotFoundError):
+                    await self._serve(path)
+            except ProtocolError as error:
+                LOG.warning("%r is ignored for %d s, for %s", self.guest.name, QUARANTINE_S, error)
+                self.fault = str(error)
+                await asyncio.sleep(QUARANTINE_S)
+                self.fault = None
+            except OSError as error:
+                LOG.warning("Cannot serve the window of %r: %s", self.guest.name, error)
+            except Exception:
+                LOG.exception("The link to %r failed", self.guest.name)
+            await asyncio.sleep(_RECONNECT_S)
+
+    async def _serve(self, path: Path) -> None:
+        channel = Channel(self._news.set)
+        await channel.connect(path)
+        try:
+            with closing(channel):
+                self._channel = channel
+                self._send(channel, self._terms())
+                answered = None
+                while True:
+                    channel.check()
+                    short = False
+                    report = channel.report
+                    if report and not self.guest.account.frozen and not self.guest.awaits_admission:
+                        short = await self._answer(channel, report, is_new=report is not answered)
+                        answered = report
+                    await wait_for(self._news, _SHORT_POLL_S if short else _IDLE_POLL_S)
+        finally:
+            self._channel = None
+
+    async def _answer(self, channel: Channel, report: Report, is_new: bool) -> bool:
+        """Returns whether the guest is still short of what it may have."""
+        self._broker.split()
+        if not self._offer or report.token != self._offer.token:
+            # No token is a new daemon. An old one, for long, is a lost offer.
+            if is_new and (not report.token or time.monotonic() - self._offered_at > _ANSWER_S):
+                self._send(channel, self._terms())
+            return False
+        if report.status is SwapStatus.UNKNOWN:
+            return False
+
+        account = self.guest.account
+        if report.held & ~account.entry.held:
+            raise ProtocolError("claiming chunks that it was not granted")
+        if report.want > account.entry.window_chunks:
+            raise ProtocolError(f"wanting {report.want} chunks, more than its window has")
+        if report.held != account.entry.held:
+            await self.guest.change(account.keep, report.held)
+
+        missing = min(report.want, self._limit) - account.entry.held.bit_count()
+        grant = await self.guest.change(account.grant, missing) if missing > 0 else 0
+        terms = self._terms()
+        if grant or terms != replace(self._offer, token=0, grant=0):
+            self._send(channel, replace(terms, grant=grant))
+        return grant.bit_count() < missing
+
+    def _terms(self) -> Offer:
+        entry = self.guest.account.entry
+        ceiling = self._ceiling()
+        # Before a first report there is no split, and a low limit would evict for nothing.
+        limit = self._limit if self.report() else ceiling
+        return Offer(0, entry.window_mb, entry.window_chunks if ceiling else 0, limit)
+
+    def _send(self, channel: Channel, offer: Offer) -> None:
+        self._offer = replace(offer, token=secrets.randbits(63) + 1)
+        self._offered_at = time.monotonic()
+        channel.send(self._offer)

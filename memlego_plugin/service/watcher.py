@@ -1,0 +1,178 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One task a domain: look at it, apply its target, and keep its window in step.
+
+A watcher waits only for its own domain, so a hung one delays no other.
+"""
+
+import logging
+import time
+
+from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError
+from memlego_plugin.host import domain_xml, procfs
+from memlego_plugin.host.domain_xml import Domain
+from memlego_plugin.host.hypervisor import Presence, State
+from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.service.books import Books
+from memlego_plugin.service.guest import Guest, Run, wait_for
+from memlego_plugin.service.sampler import Sampler
+from memlego_plugin.service.swap import SwapBroker
+from memlego_plugin.service.windows import Windows
+
+LOG = logging.getLogger(__name__)
+
+_MOVING_POLL_S = 0.1
+_MANAGED_POLL_S = 0.4
+_RETRY_S = 1.0
+_UNMANAGED_POLL_S = 5.0
+_STOPPED_POLL_S = 30.0
+# Someone else may have moved the balloon, with 'virsh setmem'.
+_REASSERT_S = 5.0
+
+
+class Watcher:
+    def __init__(self, guest: Guest, books: Books, broker: SwapBroker, windows: Windows) -> None:
+        self._guest = guest
+        self._books = books
+        self._broker = broker
+        self._windows = windows
+
+    async def run(self) -> None:
+        """Returns when the domain and its QEMU are both gone."""
+        guest = self._guest
+        complaint = None
+        while True:
+            pause_s = _RETRY_S
+            try:
+                if not await self._look():
+                    return
+                pause_s, complaint = self._pause_s(), None
+            except UnavailableError:
+                guest.stale = True
+            except (MemLegoError, OSError) as error:
+                guest.stale = True
+                # A call that meets a stopping domain fails once, and that is no news.
+                if complaint == str(error):
+                    LOG.warning("Cannot look after %r: %s", guest.name, error)
+                    pause_s = _UNMANAGED_POLL_S
+                complaint = str(error)
+            except Exception:
+                LOG.exception("The watcher of %r failed", guest.name)
+                pause_s = _UNMANAGED_POLL_S
+            await wait_for(guest.wake, pause_s)
+
+    def _pause_s(self) -> float:
+        guest, run = self._guest, self._guest.run
+        if guest.stale or guest.operations or guest.starting_mb:
+            return _MANAGED_POLL_S
+        if not run:
+            return _UNMANAGED_POLL_S if guest.refusal else _STOPPED_POLL_S
+        if not guest.in_ledger:
+            return _UNMANAGED_POLL_S
+        moving = guest.state is State.RUNNING and run.current_mb != run.target_mb
+        return _MOVING_POLL_S if moving else _MANAGED_POLL_S
+
+    async def _look(self) -> bool:
+        guest = self._guest
+        generation, epoch = guest.generation, guest.account.epoch
+        try:
+            presence = await guest.ask(guest.handle.presence)
+        except NotFoundError:
+            return not await self._forget(generation)
+        domain = guest.domain
+        run_id = guest.run.id if guest.run else -1
+        news = guest.stale or presence.state is not guest.state or presence.run_id != run_id
+        if news or not domain:
+            guest.stale = False
+            domain = domain_xml.parse(await guest.ask(guest.handle.xml))
+        if guest.generation != generation:
+            guest.stale = True
+            return True
+
+        self._take_in(presence, domain)
+        if news or guest.refusal:
+            await self._books.admit(guest)
+        if guest.run:
+            await self._measure(guest.run, domain)
+        if not guest.operations and guest.generation == generation:
+            if news or guest.account.frozen:
+                await self._windows.follow(guest, epoch)
+            if news:
+                await self._link(domain)
+        return True
+
+    def _take_in(self, presence: Presence, domain: Domain) -> None:
+        guest, now = self._guest, time.monotonic()
+        if domain.problem and (not guest.domain or domain.problem != guest.domain.problem):
+            LOG.warning("%r is not managed: %s", domain.name, domain.problem)
+        if presence.state is not guest.state:
+            LOG.info("%r is %s", domain.name, presence.state)
+            self._books.changed.set()
+            if guest.run:
+                guest.run.sampler = Sampler(now)
+        guest.domain, guest.state = domain, presence.state
+
+        if guest.run and guest.run.id != presence.run_id:
+            self._broker.disconnect(guest)
+            guest.run = None
+        if presence.state.active and not guest.run:
+            guest.run = Run(presence.run_id, Sampler(now), presence.current_mb)
+        # libvirt shows a starting domain as paused, at the size that it will shrink to.
+        if not guest.operations and presence.state is not State.PAUSED:
+            if guest.run:
+                guest.run.current_mb = max(guest.run.current_mb, guest.starting_mb)
+            guest.starting_mb = 0
+
+    async def _measure(self, run: Run, domain: Domain) -> None:
+        guest = self._guest
+        before = run.current_mb, run.reach_mb
+        sampled = False
+        if guest.state is State.RUNNING and guest.in_ledger:
+            sampled = await self._drive_balloon(run, domain)
+        run.pid = run.pid or await guest.change(procfs.find_qemu, guest.uuid)
+        if run.pid:
+            window_mb = guest.account.charged_chunks() * CHUNK_MB
+            run.resident_mb = await guest.change(procfs.resident_mb, run.pid, window_mb)
+        if sampled or before != (run.current_mb, run.reach_mb):
+            self._books.changed.set()
+
+    async def _drive_balloon(self, run: Run, domain: Domain) -> bool:
+        guest = self._guest
+        target_mb = run.target_mb
+        if target_mb is None:
+            await guest.ask(guest.handle.start_stats)
+        elif target_mb != run.applied_mb or (
+            target_mb != run.current_mb and time.monotonic() - run.applied_at > _REASSERT_S
+        ):
+            await guest.ask(guest.handle.set_size, target_mb)
+            run.applied_mb, run.applied_at = target_mb, time.monotonic()
+
+        figures = await guest.ask(guest.handle.figures)
+        # The guest writes this figure too.
+        run.current_mb = figures.current_mb if 0 < figures.current_mb <= domain.ram_mb else domain.ram_mb
+        run.in_job, run.seen_at = figures.in_job, time.monotonic()
+        if run.target_mb is None:
+            # QEMU does not tell what an earlier agent asked for, so ask for what is.
+            run.aim(run.current_mb)
+            guest.wake.set()
+        elif run.applied_mb is not None:
+            run.reach_mb = max(run.applied_mb, run.target_mb)
+        return run.sampler.take(run.seen_at, run.current_mb, domain.ram_mb, figures.stats)
+
+    async def _link(self, domain: Domain) -> None:
+        guest, run = self._guest, self._guest.run
+        if not (run and run.pid and domain.window_mb and domain.channel):
+            self._broker.disconnect(guest)
+        elif guest.uuid not in self._broker.links and await guest.change(
+            procfs.maps_file, run.pid, guest.account.window.path
+        ):
+            self._broker.connect(guest, domain.channel)
+
+    async def _forget(self, generation: int) -> bool:
+        guest = self._guest
+        qemu = await guest.change(procfs.find_qemu, guest.uuid)
+        if qemu or guest.operations or guest.generation != generation:
+            guest.stale = True
+            return False
+        self._broker.disconnect(guest)
+        await guest.change(guest.account.remove)
+        return not guest.operations and not guest.wake.is_set()
