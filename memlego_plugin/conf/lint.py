@@ -63,7 +63,9 @@ def _lint_key(section: str, key: str, values: list[str], default_keys: set[str])
     home, name = _OTHER_NAMES.get(key, (_SECTION_OF.get(key), key))
     if home:
         raise InvalidError(f"unknown key {key!r} in [{section}]: write {name} under [{home}]")
-    raise InvalidError(f"unknown key {key!r} in [{section}]: {suggest(key, options or default_keys)}")
+    raise InvalidError(
+        f"unknown key {key!r} in [{section}]: {suggest(key, options or default_keys)}"
+    )
 
 
 def _lint_value(label: str, option: cfg.Opt, value: str) -> None:

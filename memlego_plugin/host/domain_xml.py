@@ -167,7 +167,9 @@ def _check(root: etree._Element, spec: Spec) -> None:
                 f"the domain has {what}, so a balloon would free nothing: "
                 "remove that, or leave the domain unmanaged"
             )
-    if not any(b.get("model", "").startswith("virtio") for b in root.iterfind("devices/memballoon")):
+    if not any(
+        b.get("model", "").startswith("virtio") for b in root.iterfind("devices/memballoon")
+    ):
         raise InvalidError("the domain has no balloon: add <memballoon model='virtio'/>")
     for shmem in root.iterfind("devices/shmem/model[@type='ivshmem-plain']/.."):
         name = shmem.get("name", "")

@@ -5,14 +5,17 @@ The plan is a ladder. Every guest gets one rung before any gets the next, and
 the room runs out somewhere on the way up:
 
 1. its floor;
-2. its demand and a cushion;
-3. what it has now, up to comfort;
-4. comfort, if it is Critical or Warn;
+2. its present demand and a cushion;
+3. comfort at its present demand;
+4. comfort at its smoothed demand;
 5. the rest of what it has now;
 6. its whole RAM.
 
-So Normal guests give first (5) and Warn guests next (3), each in proportion to
-its slack, and shares decide when there is not enough for every cushion (2).
+Only a Critical guest climbs to 2 or 3, and a Warn guest to 4; the others just
+keep what they have of those rungs. So Normal guests give first and Warn guests
+next, each in proportion to its slack, and shares decide when there is not
+enough for every cushion. Smoothing keeps a guest's memory from one that merely
+wants more, but not from one that is about to swap.
 """
 
 import math
@@ -43,6 +46,7 @@ class _Needs:
     stuck: bool
     least_mb: int
     cushion_mb: int
+    relief_mb: int
     comfort_mb: int
 
 
@@ -73,26 +77,30 @@ def decide(host: Host, histories: Mapping[str, History], tuning: Tuning) -> Deci
 def _assess(guest: Guest, past: History, now: float, tuning: Tuning) -> _Needs:
     grade = history.grade(past, guest, now, tuning)
     # A guest whose pressure cannot be seen may be under any.
-    demand = guest.ram_mb if grade is Grade.SILENT else past.demand_mb
+    present = guest.ram_mb if grade is Grade.SILENT else past.present_mb
     stuck = now < past.stuck_until
     least = guest.min_mb
     if stuck:
         least = max(least, guest.current_mb)
     if grade is Grade.SILENT:
         least = max(least, guest.current_mb, guest.target_mb)
-    cushion = math.ceil(demand / (1 - tuning.cushion_free))
-    comfort = math.ceil(demand / (1 - tuning.comfort_free))
+    least = min(least, guest.ram_mb)
+    cushion = math.ceil(present / (1 - tuning.cushion_free))
+    relief = math.ceil(present / (1 - tuning.comfort_free))
+    comfort = math.ceil(past.demand_mb / (1 - tuning.comfort_free))
     # A guest defends each line, but climbs back to it only from the grade below.
     if grade in (Grade.NORMAL, Grade.WARN):
-        cushion = min(cushion, guest.target_mb)
+        cushion, relief = min(cushion, guest.target_mb), min(relief, guest.target_mb)
     if grade is Grade.NORMAL:
         comfort = min(comfort, guest.target_mb)
-    return _Needs(guest, grade, round(demand), stuck, min(least, guest.ram_mb), cushion, comfort)
+    return _Needs(guest, grade, round(present), stuck, least, cushion, relief, comfort)
 
 
 def _plan(needs: Sequence[_Needs], room_mb: int) -> dict[str, int]:
     sizes = {need.guest.id: need.least_mb for need in needs}
     sizes = _by_shares(needs, sizes, room_mb, lambda need: need.cushion_mb)
+    sizes = _by_slack(needs, sizes, room_mb, lambda n: min(n.relief_mb, n.guest.target_mb))
+    sizes = _by_shares(needs, sizes, room_mb, lambda need: need.relief_mb)
     sizes = _by_slack(needs, sizes, room_mb, lambda n: min(n.comfort_mb, n.guest.target_mb))
     sizes = _by_shares(needs, sizes, room_mb, lambda need: need.comfort_mb)
     sizes = _by_slack(needs, sizes, room_mb, lambda need: need.guest.target_mb)

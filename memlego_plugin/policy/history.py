@@ -11,6 +11,8 @@ from memlego_plugin.policy.model import Grade, Guest, Sample, Tuning
 class History:
     current_mb: int
     demand_mb: float = 0.0
+    """Rises at once and falls slowly."""
+    last_demands_mb: tuple[float, float] = (0.0, 0.0)
     sampled_at: float = -math.inf
     critical_until: float = -math.inf
     hot_cache_until: float = -math.inf
@@ -18,6 +20,11 @@ class History:
     """Until then the guest is not asked to give."""
     giving_since: tuple[float, int] | None = None
     """When the window over which a donor is judged began, and its size then."""
+
+    @property
+    def present_mb(self) -> float:
+        """Demand as it is now. A lone low sample waits for a second one."""
+        return max(self.last_demands_mb)
 
 
 def update(history: History | None, guest: Guest, now: float, tuning: Tuning) -> History:
@@ -29,6 +36,7 @@ def update(history: History | None, guest: Guest, now: float, tuning: Tuning) ->
         history = replace(
             history,
             demand_mb=max(history.demand_mb, guest.current_mb),
+            last_demands_mb=(history.present_mb, guest.current_mb),
             critical_until=now + tuning.hold_off_s,
             stuck_until=now + tuning.stuck_rest_s,
         )
@@ -38,10 +46,10 @@ def update(history: History | None, guest: Guest, now: float, tuning: Tuning) ->
 def grade(history: History, guest: Guest, now: float, tuning: Tuning) -> Grade:
     if guest.sample is None:
         return Grade.SILENT
-    free = 1 - history.demand_mb / max(guest.target_mb, 1)
-    if free < tuning.critical_free or now < history.critical_until:
+    size_mb = guest.target_mb
+    if history.present_mb > (1 - tuning.critical_free) * size_mb or now < history.critical_until:
         return Grade.CRITICAL
-    return Grade.WARN if free < tuning.warn_free else Grade.NORMAL
+    return Grade.WARN if history.demand_mb > (1 - tuning.warn_free) * size_mb else Grade.NORMAL
 
 
 def _take_sample(history: History, sample: Sample, now: float, tuning: Tuning) -> History:
@@ -60,6 +68,7 @@ def _take_sample(history: History, sample: Sample, now: float, tuning: Tuning) -
 
     if demand > (1 - tuning.critical_free) * sample.size_mb:
         history = replace(history, critical_until=now + tuning.hold_off_s)
+    history = replace(history, last_demands_mb=(history.last_demands_mb[1], demand))
     if demand < history.demand_mb:
         weight = 0 if now < history.critical_until else tuning.fall_weight
         demand = history.demand_mb + weight * (demand - history.demand_mb)

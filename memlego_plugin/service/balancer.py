@@ -46,7 +46,9 @@ class Balancer:
             run.history, run.grade = decision.histories[key], decision.grades[key]
         for resize in decision.resizes:
             guest, run = guests[resize.id], runs[resize.id]
-            LOG.info("%r: %s -> %d MiB, %s", guest.name, run.target_mb, resize.target_mb, resize.reason)
+            LOG.info(
+                "%r: %s -> %d MiB, %s", guest.name, run.target_mb, resize.target_mb, resize.reason
+            )
             run.aim(resize.target_mb)
             guest.wake.set()
         if decision.starved and now - self._warned_at >= _WARN_EVERY_S:

@@ -85,7 +85,10 @@ def _serve(settings: conf.Settings) -> None:
 
         # One process, so that its pid is the agent's and nothing is forked under libvirt.
         service.launch(
-            cfg.CONF, AgentService(lambda: agent.run(listener)), restart_method="mutate", no_fork=True
+            cfg.CONF,
+            AgentService(lambda: agent.run(listener)),
+            restart_method="mutate",
+            no_fork=True,
         )
 
 

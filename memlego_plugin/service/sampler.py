@@ -30,7 +30,9 @@ class Sampler:
         # The guest counted between two polls. The larger size errs in its favour.
         counted_at_mb, self._size_mb = max(size_mb, self._size_mb), size_mb
         before, before_at = self._stats, self._stats_at
-        if not stats.get("last_update") or (before and stats["last_update"] == before["last_update"]):
+        if not stats.get("last_update") or (
+            before and stats["last_update"] == before["last_update"]
+        ):
             return False
         self._stats, self._stats_at = stats, now
         # The first figures may be of any age; they only start the counters.

@@ -65,7 +65,8 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
         "swap_mb": guest.account.entry.held.bit_count() * CHUNK_MB,
         "burst_mb": 0,
         "cache_mb": 0,
-        "swap": report and {
+        "swap": report
+        and {
             "stored_mb": report.stored_pages // _PAGES_PER_MB,
             "demoted_mb": report.demoted_pages // _PAGES_PER_MB,
             "written_through_mb": report.written_through_pages // _PAGES_PER_MB,
@@ -107,6 +108,8 @@ def _swap_gap(guest: Guest, link: SwapLink | None, pool_mb: int) -> str | None:
     if not report:
         return "memlego-guestd is not running in the guest"
     if report.status is SwapStatus.ON:
-        return None if guest.account.entry.held or not report.want else "the pool has no chunk for it"
+        return (
+            None if guest.account.entry.held or not report.want else "the pool has no chunk for it"
+        )
     detail = f" ({os.strerror(report.error)})" if report.error else ""
     return _SWAP_REASONS[report.status] + detail

@@ -7,11 +7,11 @@ A watcher waits only for its own domain, so a hung one delays no other.
 import logging
 import time
 
+from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError
 from memlego_plugin.host import domain_xml, procfs
 from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import Presence, State
-from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, Run, wait_for
 from memlego_plugin.service.sampler import Sampler
@@ -148,7 +148,9 @@ class Watcher:
 
         figures = await guest.ask(guest.handle.figures)
         # The guest writes this figure too.
-        run.current_mb = figures.current_mb if 0 < figures.current_mb <= domain.ram_mb else domain.ram_mb
+        run.current_mb = (
+            figures.current_mb if 0 < figures.current_mb <= domain.ram_mb else domain.ram_mb
+        )
         run.in_job, run.seen_at = figures.in_job, time.monotonic()
         if run.target_mb is None:
             # QEMU does not tell what an earlier agent asked for, so ask for what is.

@@ -1,0 +1,59 @@
+# SPDX-License-Identifier: Apache-2.0
+"""memlego domain set | unset | freeze"""
+
+import argparse
+import subprocess
+
+from memlego_plugin.cli.common import Commands, agent, command_of, plain
+
+_KEYS = {
+    "min_mb": "the floor: the guest is never taken below it",
+    "shares": "its weight when memory is contended (default: 1000)",
+    "swap_mb": "most of its swap disk that the pool may hold (default: 0)",
+}
+
+
+def register(commands: Commands, common: argparse.ArgumentParser) -> None:
+    parser = commands.add_parser("domain", parents=[common], help="manage a libvirt domain")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        parser = actions.add_parser(name, parents=[common], help=summary, description=summary)
+        parser.add_argument("name", metavar="NAME", help="the domain's name or UUID")
+        return parser
+
+    parser = action("set", "give a domain a spec, or change the keys named")
+    for key, meaning in _KEYS.items():
+        parser.add_argument(f"--{key.replace('_', '-')}", metavar="N", help=meaning)
+    parser.add_argument(
+        "--swap-disk",
+        metavar="TARGET",
+        help="the disk that has its swap, such as vdb "
+        "(default: one with 'swap' in its serial or file name)",
+    )
+    parser.set_defaults(run=_set)
+
+    action("unset", "give a domain back all its RAM and leave it alone").set_defaults(run=_unset)
+
+    parser = action("freeze", "run a command that reads the domain's memory, such as 'virsh save'")
+    parser.add_argument("command", nargs="*", metavar="-- COMMAND")
+    parser.set_defaults(run=_freeze)
+
+
+def _set(args: argparse.Namespace) -> None:
+    keys = {key: value for key in _KEYS if (value := getattr(args, key)) is not None}
+    result = agent(args).call("set_spec", name=args.name, keys=keys, swap_disk=args.swap_disk)
+    later = " Its window changes when it is next stopped and started." * result["needs_restart"]
+    print(f"{plain(args.name)} is managed.{later}")
+
+
+def _unset(args: argparse.Namespace) -> None:
+    result = agent(args).call("unset_spec", name=args.name)
+    later = " Its window empties now, and goes when it stops." * result["needs_restart"]
+    print(f"{plain(args.name)} is not managed.{later}")
+
+
+def _freeze(args: argparse.Namespace) -> int:
+    command = command_of(args)
+    with agent(args, makes_room=True).holding("freeze", name=args.name):
+        return subprocess.run(command, check=False).returncode

@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: Apache-2.0
+"""memlego sandbox up | exec | push | down"""
+
+import argparse
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from memlego_plugin.cli.common import Commands, command_of
+from memlego_plugin.errors import InvalidError
+from memlego_plugin.sandbox.plan import Plan
+from memlego_plugin.sandbox.sandbox import Sandbox
+from memlego_plugin.sandbox.up import ACCELERATORS, up
+from memlego_plugin.values import parse_number
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("sandbox", help="run a private host with small real guests")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        parser = actions.add_parser(name, help=summary, description=summary)
+        parser.add_argument("--dir", type=Path, required=True, help="where the sandbox lives")
+        return parser
+
+    parser = action("up", "start a sandbox, or restart whatever in it has died")
+    parser.add_argument("--budget-mb", metavar="N", help="for the guests, their QEMUs and the pool")
+    parser.add_argument("--pool-mb", metavar="N", help="the pool's part of that (default: 0)")
+    parser.add_argument(
+        "--guest",
+        action="extend",
+        nargs="+",
+        metavar="NAME:ram_mb=N,min_mb=N[,KEY=V...]",
+        help="other keys: shares, swap_mb, swap_disk_mb, swap_disk_in_ram, kernel, vcpus, "
+        "autodeflate, daemon. A guest with no min_mb is unmanaged.",
+    )
+    add_accel_option(parser)
+    parser.set_defaults(run=_up)
+
+    parser = action("exec", "run a command in a guest, passing on its output and exit status")
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("command", nargs="*", metavar="-- COMMAND")
+    parser.set_defaults(run=_exec)
+
+    parser = action("push", "copy a file into a guest")
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("destination", metavar="DESTINATION")
+    parser.set_defaults(
+        run=lambda args: Sandbox(args.dir).push(args.name, args.file, args.destination)
+    )
+
+    parser = action("down", "end the sandbox and delete its guests; the logs stay")
+    parser.set_defaults(run=lambda args: Sandbox(args.dir).down())
+
+
+def add_accel_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--accel",
+        type=lambda text: text.strip().lower(),
+        choices=ACCELERATORS,
+        default="auto",
+        help="auto is KVM on bare metal, and emulation (tcg) inside a VM",
+    )
+
+
+def _up(args: argparse.Namespace) -> None:
+    sandbox = Sandbox(args.dir)
+    if args.budget_mb is not None:
+        plan = Plan.checked(
+            parse_number("--budget-mb", args.budget_mb, least=1),
+            parse_number("--pool-mb", args.pool_mb or "0"),
+            args.guest or [],
+        )
+    elif not args.guest and args.pool_mb is None and (stored := sandbox.stored()):
+        plan = stored[0]
+    else:
+        raise InvalidError("--budget-mb is missing: give it, with a --guest for each guest")
+    up(sandbox, plan, args.accel, lambda step: print(f"{step}...", file=sys.stderr))
+    print(
+        "The sandbox is up. Try:\n"
+        f"  memlego status --config-file {shlex.quote(str(sandbox.paths.config))}\n"
+        f"  virsh -c {shlex.quote(sandbox.paths.uri)} list"
+    )
+
+
+def _exec(args: argparse.Namespace) -> None:
+    command = Sandbox(args.dir).command(args.name, command_of(args))
+    os.execv(command[0], command)

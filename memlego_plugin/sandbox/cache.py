@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Things that take long to build, kept between sandboxes."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+Progress = Callable[[str], None]
+
+
+def directory() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("MEMLEGO_CACHE_DIR") or Path(base, "memlego")).absolute()
+
+
+def fingerprint(words: Iterable[str], files: Iterable[Path] = ()) -> str:
+    digest = hashlib.sha256("\0".join(words).encode())
+    for file in sorted(files):
+        digest.update(file.name.encode() + file.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def built(name: str, version: str, build: Callable[[Path], None]) -> Path:
+    """The directory that `build` filled, now or earlier. Other versions are dropped."""
+    shelf = directory() / name
+    shelf.mkdir(parents=True, exist_ok=True)
+    with (shelf / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        result = shelf / version
+        if not result.exists():
+            for old in shelf.iterdir():
+                if old.is_dir():
+                    shutil.rmtree(old)
+            draft = shelf / "draft"
+            draft.mkdir()
+            build(draft)
+            draft.rename(result)
+        return result

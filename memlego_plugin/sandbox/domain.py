@@ -1,0 +1,82 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The libvirt domain of a sandbox guest, before it is given a spec."""
+
+from pathlib import Path
+
+from lxml import etree
+from lxml.builder import E
+
+from memlego_plugin.sandbox import layout
+from memlego_plugin.sandbox.plan import GuestPlan
+
+# x86-64-v2, and above all without erms and fsrm: with them the guest would copy
+# memory by "rep movsb", which is emulated a byte at a time.
+_EMULATED_FEATURES = ("ssse3", "sse4.1", "sse4.2", "popcnt", "aes", "rdrand")
+# Translated code counts as QEMU's overhead, and by default may grow to a GiB.
+_CODE_CACHE_MB = 24
+
+
+def ram_disk(guest: GuestPlan) -> Path:
+    return layout.RAM_DISKS_INSIDE / f"{guest.name}.swap"
+
+
+def build(guest: GuestPlan, index: int, accel: str) -> str:
+    home = layout.GUESTS_INSIDE / guest.name
+    command_line = "console=ttyS0 quiet panic=0"
+    features = E.features(E.acpi(), E.apic())
+    if accel == "kvm":
+        cpu = E.cpu(mode="host-passthrough")
+    else:
+        extras = (E.feature(policy="require", name=name) for name in _EMULATED_FEATURES)
+        cpu = E.cpu(E.model("qemu64"), *extras, mode="custom", check="none")
+        features.append(E.tcg(E("tb-cache", str(_CODE_CACHE_MB), unit="MiB")))
+        # An emulator does not speculate, and a busy host can make its timers look broken.
+        command_line += " mitigations=off no_timer_check tsc=reliable"
+
+    disks = [("root", home / "root.qcow2", {"type": "qcow2"})]
+    if guest.swap_disk_mb and guest.swap_disk_in_ram:
+        disks.append(("swap", ram_disk(guest), {"type": "raw", "io": "io_uring"}))
+    elif guest.swap_disk_mb:
+        disks.append(("swap", home / "swap.raw", {"type": "raw", "cache": "none", "io": "native"}))
+    disks.append(("config", home / "config.tar", {"type": "raw"}))
+
+    domain = E.domain(
+        E.name(guest.name),
+        E.memory(str(guest.ram_mb), unit="MiB"),
+        E.vcpu(str(guest.vcpus)),
+        E.os(
+            E.type("hvm", arch="x86_64", machine="pc"),
+            E.kernel(str(home / "vmlinuz")),
+            E.initrd(str(home / "initramfs")),
+            E.cmdline(command_line),
+        ),
+        features,
+        cpu,
+        E.devices(
+            *(_disk(f"vd{letter}", *disk) for letter, disk in zip("abc", disks, strict=False)),
+            E.controller(type="usb", model="none"),
+            E.interface(
+                E.source(bridge=layout.BRIDGE),
+                E.mac(address=f"52:54:00:4d:01:{index:02x}"),
+                E.model(type="virtio"),
+                E.driver(name="qemu"),
+                E.rom(enabled="no"),
+                type="bridge",
+            ),
+            E.serial(E.source(path=str(home / "console.log"), append="on"), type="file"),
+            E.memballoon(model="virtio", autodeflate="on" if guest.autodeflate else "off"),
+        ),
+        type="kvm" if accel == "kvm" else "qemu",
+    )
+    return etree.tostring(domain, encoding="unicode")
+
+
+def _disk(target: str, serial: str, path: Path, driver: dict[str, str]) -> etree._Element:
+    return E.disk(
+        E.driver(name="qemu", **driver),
+        E.source(file=str(path)),
+        E.target(dev=target, bus="virtio"),
+        E.serial(serial),
+        type="file",
+        device="disk",
+    )

@@ -1,0 +1,30 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#ifndef LOAD_H
+#define LOAD_H
+
+#include <stdint.h>
+
+/* Each of these is a command. Those that return a number return the work done. */
+uint64_t pages_resize(uint64_t mb);
+uint64_t pages_thin(uint64_t percent);
+uint64_t pages_touch(uint64_t seconds);
+uint64_t pages_verify(uint64_t unused);
+
+uint64_t redis_resize(uint64_t mb);
+uint64_t redis_get(uint64_t seconds);
+uint64_t redis_serve(uint64_t seconds);
+uint64_t redis_flush(uint64_t unused);
+
+double now(void);
+
+/* splitmix64 */
+static inline uint64_t next_random(uint64_t *state)
+{
+	uint64_t z = *state += 0x9E3779B97F4A7C15;
+
+	z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+	z = (z ^ z >> 27) * 0x94D049BB133111EB;
+	return z ^ z >> 31;
+}
+
+#endif

@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * A pipelining client for the Redis at /run/redis.sock.
+ *
+ * Small records are packed into large strings, written with SET and read with
+ * GETRANGE. An emulated Redis takes half a minute to load this much as single
+ * keys, which would leave little of a turn to depend on memory. The records
+ * are JSON-like text, and compress about as well.
+ */
+
+#include <err.h>
+#include <inttypes.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "load.h"
+
+#define VALUE_BYTES	262000
+#define VALUES_PER_MB	4
+#define RECORD_BYTES	100
+#define PIPELINE	128
+#define CORPUS_BYTES	(64 << 10)
+#define STRING(x)	#x
+#define BULK(bytes)	"$" STRING(bytes) "\r\n"
+
+static char corpus[CORPUS_BYTES + VALUE_BYTES + 128];
+static char buffer[VALUE_BYTES + 128];
+static uint64_t keys, keys_set, dice;
+static int server = -1;
+
+static void start(void)
+{
+	static const char *const states[] = { "open", "paid", "shipped", "returned" };
+	struct sockaddr_un address = { AF_UNIX, "/run/redis.sock" };
+
+	if (server >= 0)
+		return;
+	server = socket(AF_UNIX, SOCK_STREAM, 0);
+	if (server < 0 || connect(server, (struct sockaddr *)&address, sizeof(address)))
+		err(EXIT_FAILURE, "%s", address.sun_path);
+	for (size_t at = 0; at < CORPUS_BYTES + VALUE_BYTES;) {
+		uint64_t r = next_random(&dice);
+
+		at += sprintf(corpus + at,
+			      "{\"id\":%u,\"state\":\"%s\",\"cents\":%u,\"ref\":\"%016" PRIx64 "\"},",
+			      (unsigned int)r % 10000000, states[r >> 62],
+			      (unsigned int)(r >> 32) % 100000, next_random(&dice));
+	}
+}
+
+static const char *value_of(uint64_t key)
+{
+	return corpus + next_random(&key) % CORPUS_BYTES;
+}
+
+/* Send the buffer up to end, and read an answer of known length over it. */
+static void exchange(const char *end, size_t answer_bytes)
+{
+	if (send(server, buffer, end - buffer, MSG_NOSIGNAL) != end - buffer ||
+	    recv(server, buffer, 1, MSG_PEEK) != 1)
+		errx(EXIT_FAILURE, "Redis has gone");
+	if (buffer[0] == '-')
+		errx(EXIT_FAILURE, "Redis refuses a command");
+	if (recv(server, buffer, answer_bytes, MSG_WAITALL) != (ssize_t)answer_bytes)
+		errx(EXIT_FAILURE, "Redis has gone");
+}
+
+static char *put_number(char *at, uint64_t number)
+{
+	char digits[20], *first = digits + sizeof(digits);
+
+	do
+		*--first = '0' + number % 10;
+	while (number /= 10);
+	return mempcpy(at, first, digits + sizeof(digits) - first);
+}
+
+/* A number as an argument. None here has ten digits. */
+static char *put_argument(char *at, uint64_t number)
+{
+	char *end = put_number(at + strlen("$0\r\n"), number);
+
+	memcpy(at, "$0\r\n", 4);
+	at[1] += end - at - 4;
+	return mempcpy(end, "\r\n", 2);
+}
+
+static uint64_t set_next(void)
+{
+	char *at = put_argument(stpcpy(buffer, "*3\r\n$3\r\nSET\r\n"), keys_set);
+
+	at = mempcpy(stpcpy(at, BULK(VALUE_BYTES)), value_of(keys_set++), VALUE_BYTES);
+	exchange(stpcpy(at, "\r\n"), strlen("+OK\r\n"));
+	return 1;
+}
+
+static uint64_t get_batch(void)
+{
+	const size_t head = strlen(BULK(RECORD_BYTES)), each = head + RECORD_BYTES + 2;
+	const char *expected[PIPELINE];
+	char *at = buffer;
+
+	for (int i = 0; i < PIPELINE; i++) {
+		uint64_t key = next_random(&dice) % keys;
+		uint64_t offset = next_random(&dice) % (VALUE_BYTES / RECORD_BYTES) * RECORD_BYTES;
+
+		at = put_argument(stpcpy(at, "*4\r\n$8\r\nGETRANGE\r\n"), key);
+		at = put_argument(put_argument(at, offset), offset + RECORD_BYTES - 1);
+		expected[i] = value_of(key) + offset;
+	}
+	exchange(at, PIPELINE * each);
+	for (int i = 0; i < PIPELINE; i++)
+		if (memcmp(buffer + i * each + head, expected[i], RECORD_BYTES))
+			errx(EXIT_FAILURE, "Redis returned a wrong record");
+	return PIPELINE;
+}
+
+uint64_t redis_resize(uint64_t mb)
+{
+	start();
+	return keys = mb * VALUES_PER_MB;
+}
+
+/* Says "progress COUNT" each second. */
+uint64_t redis_serve(uint64_t seconds)
+{
+	double end = now() + seconds, tell_at = now() + 1, time;
+	uint64_t operations = 0;
+
+	while (keys && (time = now()) < end) {
+		if (time >= tell_at) {
+			printf("progress %" PRIu64 "\n", operations);
+			tell_at = time + 1;
+		}
+		operations += keys_set < keys ? set_next() : get_batch();
+	}
+	return operations;
+}
+
+uint64_t redis_get(uint64_t seconds)
+{
+	while (keys_set < keys)
+		set_next();
+	return redis_serve(seconds);
+}
+
+uint64_t redis_flush(uint64_t unused)
+{
+	(void)unused;
+	start();
+	exchange(stpcpy(buffer, "FLUSHALL SYNC\r\nMEMORY PURGE\r\n"), 2 * strlen("+OK\r\n"));
+	keys_set = 0;
+	return 0;
+}

@@ -1,0 +1,49 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a sandbox's QEMUs and pool really hold, by the kernel's count and not the agent's."""
+
+import threading
+from pathlib import Path
+from typing import Self
+
+from memlego_plugin import conf
+from memlego_plugin.host import procfs
+from memlego_plugin.sandbox import layout
+from memlego_plugin.sandbox.sandbox import Sandbox
+
+_PERIOD_S = 0.1
+
+
+class Meter:
+    """Follows the peak while it is entered. The guests must stay running meanwhile."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.peak_mb = 0
+        found = (procfs.find_qemu(guest["uuid"]) for guest in sandbox.status()["guests"])
+        self._qemus = [pid for pid in found if pid]
+        pool_dir = conf.load([sandbox.paths.config]).pool_dir
+        self._places = [sandbox.namespace.path(p) for p in (pool_dir, layout.RAM_DISKS_INSIDE)]
+        self._done = threading.Event()
+
+    def held_mb(self) -> int:
+        files_mb = sum(_allocated_bytes(place) for place in self._places) >> 20
+        return files_mb + sum(procfs.resident_mb(pid, files_mb) for pid in self._qemus)
+
+    def __enter__(self) -> Self:
+        self._done.clear()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _follow(self) -> None:
+        while True:
+            self.peak_mb = max(self.peak_mb, self.held_mb())
+            if self._done.wait(_PERIOD_S):
+                return
+
+
+def _allocated_bytes(directory: Path) -> int:
+    return sum(file.stat().st_blocks * 512 for file in directory.rglob("*"))

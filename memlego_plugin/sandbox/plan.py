@@ -1,0 +1,138 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a sandbox is asked to be, checked before anything is made."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from memlego_plugin import spec
+from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
+from memlego_plugin.errors import InvalidError, suggest
+from memlego_plugin.host import procfs
+from memlego_plugin.policy import admission
+from memlego_plugin.sandbox.kernels import SERIES
+from memlego_plugin.spec import Spec
+from memlego_plugin.values import clean, parse_keys, parse_number, parse_switch
+
+MOST_GUESTS = 200
+LEAST_RAM_MB = 128
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,31}")
+_OWN_KEYS = (
+    "ram_mb",
+    "swap_disk_mb",
+    "swap_disk_in_ram",
+    "kernel",
+    "vcpus",
+    "autodeflate",
+    "daemon",
+    "trust_group",
+)
+
+
+@dataclass(frozen=True)
+class GuestPlan:
+    name: str
+    ram_mb: int
+    spec: Spec | None
+    swap_disk_mb: int
+    swap_disk_in_ram: bool
+    kernel: str | None
+    """None for the distribution's own."""
+    vcpus: int
+    autodeflate: bool
+    daemon: bool
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read NAME:KEY=VALUE,..."""
+        name, _, settings = clean(text).partition(":")
+        name = name.strip()
+        if not _NAME.fullmatch(name):
+            raise InvalidError(
+                f"{name[:80]!r} is not a guest's name: write NAME:ram_mb=N,... with a NAME of "
+                "up to 32 letters, digits, dots, dashes and underscores"
+            )
+        try:
+            return cls._parse_settings(name, settings)
+        except InvalidError as error:
+            raise InvalidError(f"guest {name}: {error}") from None
+
+    @classmethod
+    def _parse_settings(cls, name: str, settings: str) -> Self:
+        items = [item.partition("=") for item in settings.split(",") if item.strip()]
+        for key, equals, _ in items:
+            if not equals:
+                raise InvalidError(f"{key[:80]!r} has no value: write KEY=VALUE")
+        keys = parse_keys(((key, value) for key, _, value in items), (*spec.KEYS, *_OWN_KEYS))
+        if "ram_mb" not in keys:
+            raise InvalidError("ram_mb is missing: give the guest's RAM in MiB")
+        if "trust_group" in keys:
+            raise InvalidError(
+                f"trust_group={keys['trust_group']!r} asks for a brick that this release lacks: "
+                "leave it out"
+            )
+        kernel = clean(keys["kernel"]) if "kernel" in keys else None
+        if kernel is not None and kernel not in SERIES:
+            raise InvalidError(f"kernel={kernel!r} is not offered: {suggest('', SERIES)}")
+        spec_keys = [(key, value) for key, value in keys.items() if key in spec.KEYS]
+        guest = cls(
+            name=name,
+            ram_mb=parse_number("ram_mb", keys["ram_mb"], least=LEAST_RAM_MB),
+            spec=Spec.parse(spec_keys) if spec_keys else None,
+            swap_disk_mb=parse_number("swap_disk_mb", keys.get("swap_disk_mb", "0"), most=1 << 20),
+            swap_disk_in_ram=parse_switch("swap_disk_in_ram", keys.get("swap_disk_in_ram", "no")),
+            kernel=kernel,
+            vcpus=parse_number("vcpus", keys.get("vcpus", "1"), 1, 64),
+            autodeflate=parse_switch("autodeflate", keys.get("autodeflate", "on")),
+            daemon=parse_switch("daemon", keys.get("daemon", "on")),
+        )
+        if guest.spec:
+            guest.spec.check_ram(guest.ram_mb)
+            guest.spec.check_swap_disk(guest.swap_disk_mb, f"add swap_disk_mb={guest.spec.swap_mb}")
+        return guest
+
+
+@dataclass(frozen=True)
+class Plan:
+    budget_mb: int
+    pool_mb: int
+    guest_texts: tuple[str, ...]
+    """As --guest takes them."""
+
+    @classmethod
+    def checked(cls, budget_mb: int, pool_mb: int, guest_texts: Sequence[str]) -> Self:
+        plan = cls(budget_mb, pool_mb, tuple(guest_texts))
+        guests = plan.guests
+        if not 1 <= len(guests) <= MOST_GUESTS:
+            raise InvalidError(f"{len(guests)} guests: give --guest from 1 to {MOST_GUESTS} times")
+        names = [guest.name.lower() for guest in guests]
+        for guest in guests:
+            if names.count(guest.name.lower()) > 1:
+                raise InvalidError(f"two guests are called {guest.name!r}: rename one")
+            if guest.spec and guest.spec.swap_chunks and pool_mb < CHUNK_MB:
+                raise InvalidError(
+                    f"guest {guest.name}: swap_mb={guest.spec.swap_mb} needs a pool, and "
+                    f"--pool-mb is {pool_mb}: raise it"
+                )
+        if budget_mb > procfs.ram_mb():
+            raise InvalidError(
+                f"--budget-mb {budget_mb} is more than this machine has: "
+                f"use less than {procfs.ram_mb()}"
+            )
+        admission.check_budget(
+            admission.Capacity(budget_mb, pool_mb, DEFAULT_OVERHEAD_MB, backstop_mb=None),
+            [admission.Promise(g.ram_mb, g.spec.min_mb if g.spec else None) for g in guests],
+        )
+        return plan
+
+    @property
+    def guests(self) -> list[GuestPlan]:
+        return [GuestPlan.parse(text) for text in self.guest_texts]
+
+    def extends(self, earlier: "Plan") -> bool:
+        """Whether it is the same but for guests added at the end."""
+        sizes = (self.budget_mb, self.pool_mb) == (earlier.budget_mb, earlier.pool_mb)
+        return sizes and self.guests[: len(earlier.guests)] == earlier.guests

@@ -1,0 +1,116 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The shifting load: three Redis guests on one budget take turns being busy.
+
+In its turn a guest fills Redis, serves random reads, and then drops the data.
+The clock runs throughout, so the time that memory takes to follow is counted.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
+from memlego_plugin.sandbox.load import Load, start_redis
+from memlego_plugin.sandbox.meter import Meter
+from memlego_plugin.sandbox.plan import Plan
+from memlego_plugin.sandbox.sandbox import Sandbox
+
+GUESTS = ("ash", "beech", "cedar")
+BUDGET_MB = 1280
+POOL_MB = 64
+RAM_MB = 736
+FLOOR_MB = 144
+STATIC_MB = BUDGET_MB // len(GUESTS) - DEFAULT_OVERHEAD_MB
+DATA_MB = 520
+TURN_S = 45
+
+_SWAP_DISK_MB = 1024
+_SAMPLE_S = 0.5
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    pool_mb: int
+    keys: str
+    tuning: str = ""
+    """Shell to run in each guest."""
+
+    def plan(self, extra_keys: str = "") -> Plan:
+        keys = f"{self.keys},swap_disk_mb={_SWAP_DISK_MB},{extra_keys}"
+        return Plan.checked(BUDGET_MB, self.pool_mb, [f"{name}:{keys}" for name in GUESTS])
+
+
+# Readahead only wastes I/O on reads as random as these.
+STATIC = Arm("static split", 0, f"ram_mb={STATIC_MB}", "echo 0 >/proc/sys/vm/page-cluster")
+MEMLEGO = Arm("MemLego", POOL_MB, f"ram_mb={RAM_MB},min_mb={FLOOR_MB},swap_mb={POOL_MB}")
+
+
+@dataclass(frozen=True)
+class Moment:
+    seconds: float
+    busy: str
+    operations: int
+    """So far, in all turns."""
+    status: Mapping[str, Any]
+
+
+@dataclass
+class Result:
+    arm: Arm
+    moments: list[Moment] = field(default_factory=list)
+    operations: dict[str, int] = field(default_factory=dict)
+    seconds: float = 0.0
+    held_mb: int = 0
+    """The most that the QEMUs and the pool held at once."""
+
+    @property
+    def per_second(self) -> float:
+        return sum(self.operations.values()) / self.seconds
+
+
+def prepare(sandbox: Sandbox, arm: Arm) -> None:
+    for name in GUESTS:
+        start_redis(sandbox, name, arm.tuning)
+
+
+def run(sandbox: Sandbox, arm: Arm, on_moment: Callable[[Moment], None] | None = None) -> Result:
+    """Give each guest one turn."""
+    result = Result(arm)
+    busy = GUESTS[0]
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_SAMPLE_S):
+            done = sum(result.operations.copy().values())
+            result.moments.append(Moment(time.monotonic() - began, busy, done, sandbox.status()))
+            if on_moment:
+                on_moment(result.moments[-1])
+
+    def count(operations: int) -> None:
+        result.operations[busy] = operations
+
+    with ExitStack() as stack:
+        loads = {name: stack.enter_context(Load(sandbox, name)) for name in GUESTS}
+        for load in loads.values():
+            load.do(f"redis-resize {DATA_MB}")
+        meter = stack.enter_context(Meter(sandbox))
+        began = time.monotonic()
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        stack.callback(watcher.join)
+        stack.callback(over.set)
+
+        # The next guest does not wait while the last one drops its data.
+        for busy in GUESTS:
+            count(loads[busy].do(f"redis-serve {TURN_S}", count).count)
+            loads[busy].begin("redis-flush")
+        result.seconds = time.monotonic() - began
+        over.set()
+        for load in loads.values():
+            load.finish()
+    result.held_mb = meter.peak_mb
+    return result

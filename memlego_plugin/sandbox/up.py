@@ -1,0 +1,170 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Bringing a sandbox up. Each step does only what is missing, so it also mends one."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import libvirt
+
+from memlego_plugin import conf, linux
+from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
+from memlego_plugin.host.hypervisor import translated_errors
+from memlego_plugin.sandbox import domain, files, image, kernels, tools
+from memlego_plugin.sandbox.cache import Progress
+from memlego_plugin.sandbox.plan import GuestPlan, Plan
+from memlego_plugin.sandbox.sandbox import Sandbox
+
+ACCELERATORS = ("auto", "kvm", "tcg")
+
+_DAEMON_S = 60.0
+_BOOT_S = 180.0
+_POLL_S = 0.2
+
+
+def choose_accel(asked: str) -> str:
+    """Nested KVM often opens and then hangs, so inside a VM it is used only on request."""
+    present = Path("/dev/kvm").exists()
+    if asked == "kvm" and not present:
+        raise InvalidError("--accel kvm needs /dev/kvm: load the kvm module, or use --accel tcg")
+    if asked != "auto":
+        return asked
+    in_vm = "hypervisor" in Path("/proc/cpuinfo").read_text().split()
+    return "kvm" if present and not in_vm else "tcg"
+
+
+def up(sandbox: Sandbox, plan: Plan, accel: str = "auto", progress: Progress = print) -> None:
+    paths = sandbox.paths
+    stored = sandbox.stored() if paths.marker.exists() else None
+    if stored and not (plan.extends(stored[0]) and accel in ("auto", stored[1])):
+        raise InvalidError(
+            f"the sandbox in {paths.root} has other settings (see {paths.plan.name}): "
+            "repeat them, leave them all out, or run 'memlego sandbox down' first"
+        )
+    if not paths.marker.exists():
+        for path in (*paths.removable(), paths.config):
+            if path.exists():
+                raise InvalidError(f"{path} is in the sandbox's way: choose another --dir")
+    accel = stored[1] if stored else choose_accel(accel)
+    known = len(stored[0].guests) if stored else 0
+    series = [guest.kernel or kernels.default_series() for guest in plan.guests[known:]]
+    images = {each: image.build(each, progress) for each in sorted(set(series))}
+
+    paths.root.mkdir(parents=True, exist_ok=True)
+    lock = linux.try_lock(paths.marker)
+    if lock is None:
+        raise UnavailableError(f"another 'sandbox up' is at work in {paths.root}: wait for it")
+    try:
+        if not stored:
+            sandbox.down()
+            files.write_host(paths, plan)
+        for index, each in enumerate(series, known):
+            files.write_guest(paths, plan, index, images[each])
+        sandbox.store(plan, accel)
+        _start_host(sandbox, accel)
+        _start_guests(sandbox, plan, accel, progress)
+        for index in range(known if series else 0):
+            files.write_config_drive(paths, plan, index)
+            script = f"printf %s {shlex.quote(files.hosts(plan))} >/etc/hosts"
+            sandbox.run(plan.guests[index].name, script)
+    except BaseException:
+        if not stored:
+            sandbox.down()
+        raise
+    finally:
+        os.close(lock)
+
+
+def _wait(what: str, timeout_s: float, log: Path, obstacle: Callable[[], str | None]) -> None:
+    deadline = time.monotonic() + timeout_s
+    while reason := obstacle():
+        if time.monotonic() > deadline:
+            raise MemLegoError(f"{what} is not ready after {timeout_s:.0f} s: {reason}; see {log}")
+        time.sleep(_POLL_S)
+
+
+def _keep_running(
+    sandbox: Sandbox, name: str, command: list[str], pid_file: Path, probe: Callable[[], object]
+) -> None:
+    log = sandbox.paths.logs / f"{name}.log"
+    alive = sandbox.namespace.runs(pid_file)
+    process = None if alive else sandbox.namespace.spawn(command, log, pid_file)
+
+    def obstacle() -> str | None:
+        if process and process.poll() is not None:
+            raise MemLegoError(f"{name} did not start: {log.read_text().splitlines()[-1:]}")
+        try:
+            with translated_errors():
+                return None if probe() else "it does not reach libvirt"
+        except MemLegoError as error:
+            return str(error)
+
+    _wait(name, _DAEMON_S, log, obstacle)
+
+
+def _start_host(sandbox: Sandbox, accel: str) -> None:
+    paths = sandbox.paths
+    conf.load([paths.config])
+    if not sandbox.namespace.members():
+        sandbox.namespace.create(accel)
+    _keep_running(
+        sandbox,
+        "libvirtd",
+        [tools.find("libvirtd")],
+        paths.libvirtd_pid,
+        lambda: libvirt.open(paths.uri).close() == 0,
+    )
+    _keep_running(
+        sandbox,
+        "agent",
+        [sys.executable, "-m", "memlego_plugin.service.main", f"--config-file={paths.config}"],
+        paths.agent_pid,
+        lambda: sandbox.status()["host"]["libvirt"] == "up",
+    )
+
+
+def _start_guests(sandbox: Sandbox, plan: Plan, accel: str, progress: Progress) -> None:
+    with translated_errors(), closing(libvirt.open(sandbox.paths.uri)) as connection:
+        domains = {each.name(): each for each in connection.listAllDomains()}
+        for index, guest in enumerate(plan.guests):
+            disk = sandbox.namespace.path(domain.ram_disk(guest))
+            if guest.swap_disk_mb and guest.swap_disk_in_ram and not disk.exists():
+                files.write_swap_disk(disk, guest)
+            if guest.name not in domains:
+                domains[guest.name] = connection.defineXML(domain.build(guest, index, accel))
+                try:
+                    if guest.spec:
+                        sandbox.agent.call("set_spec", name=guest.name, keys=guest.spec.to_keys())
+                except MemLegoError:
+                    domains[guest.name].undefine()
+                    raise
+        for guest in plan.guests:
+            if not domains[guest.name].isActive():
+                progress(f"Starting {guest.name}")
+                domains[guest.name].create()
+        paused = {n for n, each in domains.items() if each.state()[0] == libvirt.VIR_DOMAIN_PAUSED}
+    for guest in plan.guests:
+        if guest.name not in paused:
+            _wait_for_guest(sandbox, guest)
+
+
+def _wait_for_guest(sandbox: Sandbox, guest: GuestPlan) -> None:
+    def obstacle() -> str | None:
+        states = {each["name"]: each for each in sandbox.status()["guests"]}
+        if guest.name not in states:
+            return "the agent has not seen it"
+        for brick, reason in states[guest.name]["missing_bricks"].items():
+            if guest.daemon or brick == "balloon":
+                return f"{brick}: {reason}"
+        try:
+            sandbox.run(guest.name, "true", timeout_s=10)
+        except (MemLegoError, subprocess.TimeoutExpired):
+            return "it does not answer on the network"
+        return None
+
+    _wait(f"guest {guest.name}", _BOOT_S, sandbox.paths.logs, obstacle)
