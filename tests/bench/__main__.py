@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Run one benchmark, print its table and write build/bench/NAME.json."""
+
+import argparse
+import json
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+from memlego_plugin.sandbox import kernels
+from memlego_plugin.sandbox.up import ACCELERATORS, choose_accel
+from tests.bench import shift, swap
+
+BENCHMARKS = {"shift": shift, "swap": swap}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make bench B=NAME", description=__doc__)
+    parser.add_argument("name", type=lambda text: text.strip().lower(), choices=BENCHMARKS)
+    parser.add_argument("--accel", choices=ACCELERATORS, default="auto")
+    parser.add_argument("--kernel", choices=kernels.SERIES, default=kernels.default_series())
+    args = parser.parse_args()
+    accel = choose_accel(args.accel)
+
+    # Not /tmp, which may be in RAM: the uncached disks must be on a disk.
+    with tempfile.TemporaryDirectory(prefix="memlego-bench-", dir="/var/tmp") as scratch:
+        results = BENCHMARKS[args.name].run(Path(scratch), accel, args.kernel)
+
+    output = Path("build/bench") / f"{args.name}.json"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    facts = {"accelerator": accel, "guest_kernel": args.kernel, "host": platform.platform()}
+    output.write_text(json.dumps({"version": 1, **facts, **results.to_json()}, indent=2) + "\n")
+    results.show()
+    print(f"Accelerator: {accel}{' (emulated)' * (accel == 'tcg')}. Raw runs are in {output}.")
+    return 1 if results.void_arms() else 0
+
+
+sys.exit(main())

@@ -1,0 +1,105 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A sandbox with the handles that tests need."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from memlego_plugin import conf
+from memlego_plugin.host import procfs
+from memlego_plugin.sandbox.plan import Plan
+from memlego_plugin.sandbox.sandbox import Sandbox
+from memlego_plugin.sandbox.up import up
+
+BIN = Path(sys.executable).parent
+KEPT_LOGS = Path(__file__).parents[2] / "build/test-logs"
+IDLE_CREDIT_MB = 8
+
+
+def run(*command, check=True, **options):
+    options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert not (check and result.returncode), f"{command}: {result.stderr}"
+    return result
+
+
+class Rig(Sandbox):
+    def mend(self):
+        up(self, self.stored()[0])
+
+    def guest(self, name):
+        return next(guest for guest in self.status()["guests"] if guest["name"] == name)
+
+    def until(self, condition, timeout_s=90):
+        deadline = time.monotonic() + timeout_s
+        while not (result := condition()):
+            assert time.monotonic() < deadline, f"gave up waiting; status: {self.status()}"
+            time.sleep(0.1)
+        return result
+
+    def until_guest(self, name, condition, timeout_s=90):
+        self.until(lambda: condition(self.guest(name)), timeout_s)
+
+    def until_missing(self, name, brick, reason):
+        self.until_guest(name, lambda guest: reason in guest["missing_bricks"].get(brick, ""))
+
+    def until_bricks(self, name, *bricks):
+        self.until_guest(name, lambda guest: guest["bricks"] == list(bricks))
+
+    def cli(self, *words, check=True):
+        return run(BIN / "memlego", "--config-file", self.paths.config, *words, check=check)
+
+    def virsh(self, *words, check=True):
+        return run("virsh", "--connect", self.paths.uri, *words, check=check)
+
+    def uuid(self, name):
+        return self.virsh("domuuid", name).stdout.strip()
+
+    def qemu(self, name):
+        return procfs.find_qemu(self.uuid(name))
+
+    def window(self, uuid):
+        return self.namespace.path(conf.load([self.paths.config]).pool_dir / uuid / "window")
+
+    def backed_mb(self, name):
+        return self.window(self.uuid(name)).stat().st_blocks * 512 / (1 << 20)
+
+    def kill(self, pid_file):
+        assert self.namespace.runs(pid_file)
+        os.kill(int(pid_file.read_text()), signal.SIGKILL)
+        self.until(lambda: not self.namespace.runs(pid_file))
+
+    @contextmanager
+    def stopped(self, pid):
+        assert self.namespace.has(pid)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def check_logs(self, *names):
+        assert "Traceback" not in (self.paths.logs / "agent.log").read_text()
+        for name in names:
+            assert self.run(name, "dmesg | grep -E 'BUG|WARNING|Oops|on swap-device' || true") == ""
+
+
+@contextmanager
+def running(label, budget_mb, pool_mb, *guests):
+    """The logs are kept under build/test-logs."""
+    # Not /tmp, which may be in RAM. The name has what XML, URIs and shells must not trip on.
+    with tempfile.TemporaryDirectory(prefix="memlego test $x&%d'-", dir="/var/tmp") as directory:
+        rig = Rig(Path(directory))
+        try:
+            up(rig, Plan.checked(budget_mb, pool_mb, guests))
+            yield rig
+        finally:
+            rig.down()
+            if rig.paths.logs.exists():
+                shutil.copytree(rig.paths.logs, KEPT_LOGS / label, dirs_exist_ok=True)

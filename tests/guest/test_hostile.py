@@ -1,0 +1,157 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A guest whose root plays its own daemon, beside one that is swapping."""
+
+import random
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from memlego_plugin import chunks
+from memlego_plugin.host import protocol
+from memlego_plugin.sandbox.load import Load
+from memlego_plugin.sandbox.meter import Meter
+from tests import wire
+from tests.guest.rig import run, running
+
+POOL_MB = 64
+BUDGET_MB = 2 * (192 + 72) + POOL_MB
+DATA_MB = 230
+GUESTS = (
+    f"good:ram_mb=192,min_mb=192,swap_mb={POOL_MB},swap_disk_mb=384",
+    "evil:ram_mb=192,min_mb=192,swap_mb=512,swap_disk_mb=512,daemon=off",
+)
+PORT = "/dev/$(basename /sys/class/virtio-ports/*)"
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    tool = tmp_path_factory.mktemp("tool") / "window_tool"
+    run("cc", "-O2", "-Wall", "-Werror", "-o", tool, Path(__file__).with_name("window_tool.c"))
+    with running("hostile", BUDGET_MB, POOL_MB, *GUESTS) as rig:
+        rig.push("evil", tool, "/usr/bin")
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def neighbour(host):
+    with Load(host, "good") as load:
+        load.do(f"resize {DATA_MB}")
+        yield load
+
+
+@pytest.fixture
+def rig(host, neighbour):
+    """Whatever the test does, the agent and the neighbour must come through it."""
+    # A new agent has no guest in quarantine.
+    host.kill(host.paths.agent_pid)
+    host.mend()
+    agent = host.paths.agent_pid.read_text()
+    yield host
+    assert host.paths.agent_pid.read_text() == agent
+    assert neighbour.do("verify").count == DATA_MB * 256
+    host.until_bricks("good", "balloon", "swap")
+    host.check_logs("good")
+
+
+class Daemon:
+    def __init__(self, process):
+        self._process = process
+
+    def send(self, data):
+        self._process.stdin.write(data)
+        self._process.stdin.flush()
+
+    def greet(self):
+        """The first offer of this connection, or the answer to a new daemon's report."""
+        self.send(wire.report())
+        return wire.read_offer(self._process.stdout)
+
+    def obtain(self, count):
+        offer, held = self.greet(), 0
+        while held.bit_count() < count:
+            self.send(wire.report(offer.token, want=count, held=held))
+            offer = wire.read_offer(self._process.stdout)
+            held |= offer.grant
+        return offer, held
+
+
+@contextmanager
+def daemon(rig):
+    script = f"exec 3<>{PORT}; cat <&3 & cat >&3; kill $!"
+    command = rig.command("evil", ["sh", "-c", script])
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    try:
+        yield Daemon(process)
+    finally:
+        process.kill()
+        with suppress(BrokenPipeError):
+            process.communicate()
+        rig.run("evil", "pkill -9 -x cat || true; while pgrep -x cat; do sleep 0.1; done")
+
+
+def window_tool(rig, action, held):
+    runs = chunks.to_runs(held)
+    return sum(int(rig.run("evil", f"window_tool {action} {start} {end}")) for start, end in runs)
+
+
+def test_chunks_that_one_guest_filled_read_as_zeros_in_the_next(rig, neighbour):
+    neighbour.do("touch 1")
+    filled_mb = rig.until(lambda: (mb := rig.guest("good")["swap"]["stored_mb"]) > 40 and mb)
+    assert filled_mb + 32 > POOL_MB, "the chunks below must be ones that the neighbour had"
+    with daemon(rig) as evil:
+        offer, held = evil.obtain(16)
+        assert window_tool(rig, "count", held) == 0
+        # Nor does a guest get its own old bytes back.
+        assert window_tool(rig, "fill", held) == 32 << 20
+        evil.send(wire.report(offer.token))
+        rig.until(lambda: rig.backed_mb("evil") == 0)
+    with daemon(rig) as evil:
+        assert window_tool(rig, "count", evil.obtain(16)[1]) == 0
+
+
+def test_asking_for_everything_wins_only_a_fair_share(rig, neighbour):
+    neighbour.begin("touch 5")
+    with daemon(rig) as evil:
+        offer, held = evil.obtain(16)
+        for _ in range(3):
+            evil.send(wire.report(offer.token, want=256, held=held))
+        rig.until(lambda: rig.guest("good")["swap_mb"] >= 24)
+        neighbour.finish()
+        assert rig.backed_mb("evil") <= POOL_MB / 2
+
+
+@pytest.mark.parametrize(
+    ("attack", "complaint"),
+    [
+        (lambda _: random.Random(0).randbytes(200_000), "garbage"),
+        (lambda _: protocol.frame(protocol.REPORT, bytes(60_000)), "60000 bytes"),
+        (lambda token: wire.report(token) * 5000, "messages a second"),
+        (lambda token: wire.report(token, want=2**32 - 1, stored=2**32 - 1), "absurd"),
+        (lambda token: wire.report(token, want=30_000), "more than its window"),
+        (lambda token: wire.report(token, held=chunks.first(30_000)), "not granted"),
+    ],
+    ids=["garbage", "oversized", "flood", "absurd", "greedy", "false claim"],
+)
+def test_abusing_the_channel_costs_only_that_guest_its_brick(rig, attack, complaint):
+    with daemon(rig) as evil:
+        offer, _ = evil.obtain(1)
+        evil.send(attack(offer.token))
+        rig.until_missing("evil", "swap", complaint)
+    assert rig.guest("good")["bricks"] == ["balloon", "swap"]
+    assert rig.guest("evil")["state"] == "running"
+
+
+def test_a_guest_that_writes_all_over_its_window_harms_only_itself(rig):
+    with daemon(rig) as evil:
+        evil.obtain(4)
+    with Meter(rig) as meter:
+        scribble = subprocess.Popen(rig.command("evil", ["window_tool", "fill", "0", "256"]))
+        with scribble:
+            try:
+                rig.until_guest("evil", lambda guest: guest["state"] == "stopped")
+            finally:
+                scribble.kill()
+    assert meter.peak_mb <= BUDGET_MB
+    rig.until(lambda: rig.backed_mb("evil") == 0)

@@ -1,0 +1,196 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Every swapped byte comes back, on each kernel. The load checks all that it reads."""
+
+import shutil
+
+import pytest
+
+from memlego_plugin.sandbox import kernels
+from memlego_plugin.sandbox.load import Load
+from tests.guest.rig import IDLE_CREDIT_MB, running
+
+CEILING_MB = 128
+FITS_MB = 230
+"""Spills out of the guest's RAM, but not out of the pool."""
+OVERFLOWS_MB = 380
+
+
+@pytest.fixture(scope="module", params=kernels.SERIES)
+def host(request):
+    guest = f"g:ram_mb=256,min_mb=256,swap_mb={CEILING_MB},swap_disk_mb=512,vcpus=2"
+    with running(
+        f"swap-{request.param}", 512, CEILING_MB, f"{guest},kernel={request.param}"
+    ) as rig:
+        assert rig.run("g", "uname -r").startswith(f"{request.param}.")
+        yield rig
+
+
+@pytest.fixture
+def rig(host):
+    host.mend()
+    yield host
+    host.check_logs("g")
+
+
+@pytest.fixture
+def load(rig):
+    with Load(rig, "g") as load:
+        yield load
+        load.do("resize 0")
+
+
+def counter(rig, name):
+    return rig.until(lambda: rig.guest("g")["swap"])[name]
+
+
+def verify(load, mb):
+    assert load.do("verify").count == mb * 256
+
+
+def swap_areas(rig):
+    return [line.split()[0] for line in rig.run("g", "cat /proc/swaps").splitlines()[1:]]
+
+
+def test_the_daemon_is_small_and_locked_and_the_disk_is_held_exclusively(rig):
+    lines = rig.run("g", "grep ^Vm /proc/$(pidof memlego-guestd)/status").splitlines()
+    kb = {line.split(":")[0]: int(line.split()[1]) for line in lines}
+    assert 0 < kb["VmRSS"] < 2048
+    assert kb["VmLck"] >= kb["VmSize"] - 32  # all but the kernel's own vdso pages
+    assert swap_areas(rig) == ["/dev/memlego-swap"]
+    assert "busy" in rig.run("g", "! swapon /dev/vdb 2>&1")
+
+
+def test_the_window_is_mapped_write_back(rig):
+    start = rig.run("g", "grep memlego /proc/iomem").split("-")[0].strip()
+    types = rig.run("g", "mount -t debugfs d /mnt; cat /mnt/x86/pat_memtype_list; umount /mnt")
+    assert any(f"{start}-" in line and "write-back" in line for line in types.splitlines())
+
+
+def test_the_share_grows_and_shrinks_with_use(rig, load):
+    load.do(f"resize {FITS_MB}")
+    load.do("touch 2")
+    rig.until_guest("g", lambda g: g["swap_mb"] >= g["swap"]["stored_mb"] >= 30)
+    verify(load, FITS_MB)
+    load.do("resize 0")
+    rig.until_guest(
+        "g", lambda g: g["swap_mb"] <= g["swap"]["stored_mb"] + 2 * IDLE_CREDIT_MB <= 40
+    )
+    rig.until(lambda: rig.backed_mb("g") == rig.guest("g")["swap_mb"])
+
+
+def test_chunks_left_full_of_holes_are_compacted_and_given_back(rig, load):
+    load.do("resize 270")
+    rig.until_guest("g", lambda g: g["swap_mb"] >= 70)
+    freed = load.do("thin 85").count
+    rig.until_guest("g", lambda g: g["swap_mb"] <= g["swap"]["stored_mb"] * 4 / 3 + 14 < 50)
+    assert load.do("verify").count == 270 * 256 - freed
+
+
+def test_near_the_ceiling_old_chunks_move_to_disk_while_two_loads_race_with_that(rig, load):
+    demoted_mb = counter(rig, "demoted_mb")
+    with Load(rig, "g") as other:
+        for command in (f"resize {OVERFLOWS_MB // 2}", "touch 6", "verify"):
+            other.begin(command)
+            load.do(command)
+            other.finish()
+            assert rig.backed_mb("g") <= CEILING_MB
+    assert counter(rig, "demoted_mb") > demoted_mb + 30
+
+
+def test_chunks_move_to_disk_when_the_host_asks(rig, load):
+    load.do("resize 270")
+    rig.until_guest("g", lambda g: g["swap_mb"] >= 70)
+    load.begin("touch 4")
+    rig.cli("domain", "set", "g", "--swap-mb", "16")
+    rig.until(lambda: rig.backed_mb("g") <= 16)
+    load.finish()
+    verify(load, 270)
+    rig.cli("domain", "set", "g", "--swap-mb", str(CEILING_MB))
+
+
+def test_without_the_agent_it_writes_through_and_a_new_one_takes_it_up(rig, load):
+    load.do(f"resize {FITS_MB}")
+    written_mb = counter(rig, "written_through_mb")
+    load.begin("touch 3")
+    rig.kill(rig.paths.agent_pid)
+    load.finish()
+    load.do(f"resize {OVERFLOWS_MB}")
+    load.begin("touch 5")
+    rig.mend()
+    load.finish()
+    assert counter(rig, "written_through_mb") > written_mb + 30
+    verify(load, OVERFLOWS_MB)
+
+
+def test_a_lost_ledger_is_rebuilt(rig, load):
+    load.do("resize 270")
+    rig.kill(rig.paths.agent_pid)
+    shutil.rmtree(rig.paths.state / "ledger")
+    rig.mend()
+    assert rig.guest("g")["swap_mb"] >= 60
+    verify(load, 270)
+
+
+def test_the_daemon_can_be_killed_at_any_moment(rig, load):
+    load.begin(f"resize {OVERFLOWS_MB}")
+    rig.run("g", "for i in $(seq 12); do pkill -9 memlego-guestd || true; sleep 0.4; done")
+    load.finish()
+    rig.run("g", "touch /etc/memlego-guestd.off; pkill -9 -f sbin/memlego-guest[d] || true")
+    load.do("touch 2")
+    rig.until_missing("g", "swap", "memlego-guestd is not running")
+    assert rig.guest("g")["swap_mb"] >= 60, "the host guessed that the data was dead"
+    rig.run("g", "rm /etc/memlego-guestd.off")
+    rig.until_bricks("g", "balloon", "swap")
+    verify(load, OVERFLOWS_MB)
+
+
+def test_the_pool_goes_on_without_libvirtd(rig, load):
+    rig.kill(rig.paths.libvirtd_pid)
+    rig.until(lambda: rig.status()["host"]["libvirt"] == "down")
+    load.do("resize 270")
+    assert rig.guest("g")["swap_mb"] >= 60
+    rig.mend()
+    verify(load, 270)
+
+
+def test_swapoff_brings_it_all_back_and_frees_the_disk_and_the_chunks(rig, load):
+    # The oldest pages end up on the disk and the later ones in the window.
+    load.do(f"resize {OVERFLOWS_MB}")
+    freed = load.do("thin 70").count
+    rig.run("g", "swapoff /dev/memlego-swap")
+    assert load.do("verify").count == OVERFLOWS_MB * 256 - freed
+    rig.until_missing("g", "swap", "no swap disk")
+    rig.until(lambda: rig.backed_mb("g") == 0)
+    rig.run("g", "until rmmod memlego; do sleep 0.2; done; swapon /dev/vdb")
+    rig.until_bricks("g", "balloon", "swap")
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "repair", "reason"),
+    [
+        (
+            "until rmmod memlego; do sleep 0.2; done; mv /lib/modules/*/memlego.ko /root",
+            "mv /root/memlego.ko /lib/modules/$(uname -r)",
+            "could not load memlego.ko",
+        ),
+        ("mkdir /dev/memlego-swap", "rmdir /dev/memlego-swap", "could not take over"),
+    ],
+    ids=["no module", "no device"],
+)
+def test_if_the_disk_cannot_be_taken_over_plain_swap_stays_on(rig, sabotage, repair, reason):
+    rig.run("g", "swapoff /dev/memlego-swap; while [ -e /dev/memlego-swap ]; do sleep 0.1; done")
+    rig.run("g", f"{sabotage}; until swapon /dev/vdb; do sleep 0.1; done")
+    rig.until_missing("g", "swap", reason)
+    rig.until(lambda: swap_areas(rig) == ["/dev/vdb"])
+    rig.run("g", repair)
+    rig.until_bricks("g", "balloon", "swap")
+
+
+def test_a_window_that_is_taken_away_is_drained_first(rig, load):
+    load.do("resize 270")
+    rig.run("g", "cd /sys/bus/pci/drivers/memlego; echo 0000:* >unbind")
+    rig.until(lambda: rig.backed_mb("g") == 0)
+    verify(load, 270)
+    rig.until_missing("g", "swap", "did not find the window")
+    load.do("resize 0")
+    rig.run("g", "swapoff -a; until rmmod memlego; do sleep 0.2; done; swapon /dev/vdb")

@@ -1,0 +1,105 @@
+# SPDX-License-Identifier: Apache-2.0
+import re
+
+import pytest
+
+from memlego_plugin.errors import InvalidError
+from memlego_plugin.host import domain_xml
+from memlego_plugin.spec import Spec
+
+UUID = "0b1f0a52-7c5e-4d0e-9c53-2f8f6f1d7a11"
+SPEC = Spec(min_mb=256, shares=2000, swap_mb=96)
+BALLOON = '<memballoon model="virtio"/>'
+
+
+def domain(top="", devices=BALLOON):
+    return (
+        f'<domain type="kvm"><name>a &amp; &lt;b&gt;</name><uuid>{UUID}</uuid>'
+        f'<memory unit="KiB">1048576</memory>{top}<devices>{devices}</devices></domain>'
+    )
+
+
+def metadata(attributes):
+    return f'<metadata><m:spec xmlns:m="urn:memlego:spec" {attributes}/></metadata>'
+
+
+def test_a_spec_goes_in_with_its_devices_and_comes_out_leaving_all_else():
+    before = domain('<metadata><nova:instance xmlns:nova="urn:nova"/></metadata>')
+    managed = domain_xml.with_spec(before, SPEC)
+    parsed = domain_xml.parse(managed)
+    assert (parsed.name, parsed.ram_mb, parsed.spec, parsed.window_mb) == (
+        "a & <b>",
+        1024,
+        SPEC,
+        128,
+    )
+    assert 'role="master"' in managed
+    assert domain_xml.with_spec(managed, None) == before
+
+
+def test_setting_again_replaces_the_spec_and_resizes_the_window():
+    again = domain_xml.with_spec(domain_xml.with_spec(domain(), SPEC), Spec(512, swap_mb=200))
+    assert [again.count(tag) for tag in ("<memlego:spec", "<channel", "<shmem")] == [1, 1, 1]
+    assert domain_xml.parse(again).window_mb == 256
+
+
+def test_metadata_format_1():
+    xml = domain(metadata('version="1" min_mb="256" shares="2000" swap_mb="96"'))
+    assert domain_xml.parse(xml).spec == SPEC
+
+
+@pytest.mark.parametrize(
+    ("attributes", "problem"),
+    [
+        ('version="2" min_mb="256"', "version '2'"),
+        ('version="1" min_mb="2048"', "above the guest's RAM"),
+        ('version="1" min_mb="256" colour="red"', "unknown key 'colour'"),
+    ],
+)
+def test_a_spec_that_cannot_work_leaves_the_domain_unmanaged_and_says_why(attributes, problem):
+    parsed = domain_xml.parse(domain(metadata(attributes)))
+    assert parsed.spec is None
+    assert problem in parsed.problem
+
+
+@pytest.mark.parametrize(
+    ("xml", "message"),
+    [
+        (domain("<memoryBacking><hugepages/></memoryBacking>"), "huge pages"),
+        (domain("<memoryBacking><locked/></memoryBacking>"), "locked memory"),
+        (domain(devices=BALLOON + '<hostdev type="pci"/>'), "PCI passthrough"),
+        (domain(devices='<memballoon model="none"/>'), "no balloon"),
+        (
+            domain(
+                devices=BALLOON + '<shmem name="x"><model type="ivshmem-plain"/>'
+                '<size unit="M">128</size></shmem>'
+            ),
+            "could not tell its window from shmem 'x'",
+        ),
+    ],
+    ids=lambda value: "" if "<" in value else value,
+)
+def test_a_domain_that_cannot_be_managed_is_refused(xml, message):
+    with pytest.raises(InvalidError, match=re.escape(message)):
+        domain_xml.with_spec(xml, SPEC)
+
+
+def test_a_clone_must_get_a_window_of_its_own():
+    other = UUID.replace("0b1f", "ffff")
+    clone = domain_xml.with_spec(domain(), SPEC).replace(f"<uuid>{UUID}", f"<uuid>{other}")
+    assert "another guest's window" in domain_xml.parse(clone).problem
+    assert UUID not in domain_xml.with_spec(clone, SPEC)
+
+
+def test_a_uuid_cannot_name_a_path():
+    with pytest.raises(InvalidError):
+        domain_xml.parse(domain().replace(UUID, "../../etc"))
+
+
+def test_swap_disks_are_known_by_serial_or_file_name():
+    disks = (
+        '<disk device="disk"><source file="/swap/root"/><target dev="vda"/></disk>'
+        '<disk device="disk"><source file="/i/disk.swap"/><target dev="vdb"/></disk>'
+        '<disk device="disk"><serial>Swap0</serial><target dev="vdc"/></disk>'
+    )
+    assert domain_xml.disks(domain(devices=disks)) == {"vda": False, "vdb": True, "vdc": True}

@@ -1,0 +1,251 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The real pool and ledger over random histories, on windows that only keep count."""
+
+import errno
+import json
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from memlego_plugin import chunks
+from memlego_plugin.errors import MemLegoError
+from memlego_plugin.pool.ledger import Entry, Ledger
+from memlego_plugin.pool.pool import Pool
+
+POOL_CHUNKS = 24
+WINDOW_MB = 32
+GUESTS = st.sampled_from(["a", "b", "c"])
+
+
+class Crash(BaseException):
+    """kill -9: nothing of the agent's runs after it."""
+
+
+class Machine:
+    """The host's memory. Each frame backs one chunk of one window, or none."""
+
+    def __init__(self):
+        self.free_frames = list(range(100))
+        self.windows = {}
+        self.fault = None
+        self.steps_to_fault = 0
+
+    def step(self):
+        self.steps_to_fault -= 1
+        if self.fault and self.steps_to_fault < 0:
+            fault, self.fault = self.fault, None
+            raise fault
+
+
+class FakeWindow:
+    def __init__(self, machine, mount):
+        self._machine, self.path = machine, mount
+        self.frames, self.marked, self._quota, self._size_mb = {}, 0, 0, 0
+
+    def exists(self):
+        return bool(self._size_mb)
+
+    def create(self, size_mb, owner):
+        self.path.mkdir(exist_ok=True)
+        self._size_mb = size_mb
+
+    def remove(self):
+        self.punch_all_but(0)
+        self._quota = self._size_mb = 0
+
+    def size_mb(self):
+        return self._size_mb
+
+    def quota(self):
+        return self._quota
+
+    def set_quota(self, count):
+        self._machine.step()
+        if count < len(self.frames):
+            raise OSError(errno.EINVAL, "too small a size for current use")
+        self._quota = count
+
+    def backed_count(self):
+        return len(self.frames)
+
+    def backed(self):
+        return self.marked
+
+    def back(self, wanted):
+        for chunk in members(wanted) - self.frames.keys():
+            self._machine.step()
+            if len(self.frames) >= self._quota:
+                raise OSError(errno.ENOSPC, "over the quota")
+            self.frames[chunk] = self._machine.free_frames.pop()
+
+    def mark(self, unused):
+        self._machine.step()
+        self.marked |= unused
+
+    def punch_all_but(self, kept):
+        self._machine.step()
+        for chunk in self.frames.keys() - members(kept):
+            self._machine.free_frames.append(self.frames.pop(chunk))
+        self.marked &= kept
+
+
+class FaultyLedger(Ledger):
+    def __init__(self, machine, directory):
+        super().__init__(directory)
+        self._machine = machine
+
+    def write(self, entry):
+        self._machine.step()
+        with mock.patch("os.fsync"):
+            super().write(entry)
+
+
+def members(chunk_set):
+    return {chunk for start, end in chunks.to_runs(chunk_set) for chunk in range(start, end)}
+
+
+class PoolHistory(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.scratch = tempfile.TemporaryDirectory()
+        self.root = Path(self.scratch.name)
+        self.machine = Machine()
+        self.ledger = FaultyLedger(self.machine, self.root / "ledger")
+        self.believed = {uuid: {} for uuid in "abc"}
+        """What each guest was told that it holds, and the frame that had its data then."""
+        self.restart()
+
+    def teardown(self):
+        self.scratch.cleanup()
+
+    def window(self, uuid):
+        mount = self.root / "pool" / uuid
+        return self.machine.windows.setdefault(uuid, FakeWindow(self.machine, mount))
+
+    def account(self, uuid):
+        return self.pool.open(Entry(uuid))
+
+    def attempt(self, action):
+        try:
+            with suppress(OSError):
+                return action()
+        except Crash:
+            self.restart()
+        return None
+
+    @rule()
+    def restart(self):
+        self.machine.fault = None
+        self.pool = Pool(POOL_CHUNKS * 2, self.root / "pool", self.ledger, link_for=Path)
+        self.pool._window = self.window
+        self.pool.load()
+        for uuid in self.believed:
+            self.account(uuid).provide_window(WINDOW_MB, (0, 0))
+
+    @rule(uuid=GUESTS, damage=st.sampled_from([None, b"", b'{"version": 1, "hel', b"[]"]))
+    def lose_the_ledger(self, uuid, damage):
+        path = self.root / "ledger" / f"{uuid}.json"
+        path.unlink()
+        if damage is not None:
+            path.write_bytes(damage)
+        self.restart()
+
+    @rule(crash=st.booleans(), steps=st.integers(0, 6))
+    def plant_a_fault(self, crash, steps):
+        self.machine.fault = Crash() if crash else OSError(errno.ENOSPC, "planted")
+        self.machine.steps_to_fault = steps
+
+    @rule(uuid=GUESTS, count=st.integers(1, 20), heard=st.booleans())
+    def grant(self, uuid, count, heard):
+        new = members(self.attempt(lambda: self.account(uuid).grant(count)) or 0)
+        assert len(new) <= count
+        assert not new & self.believed[uuid].keys()
+        assert new <= members(self.ledger.read()[uuid].held), "told before it was written"
+        if heard:
+            self.believed[uuid] |= {chunk: self.window(uuid).frames[chunk] for chunk in new}
+
+    @rule(uuid=GUESTS, dropped=st.sets(st.integers(0, 15)))
+    def release(self, uuid, dropped):
+        self.believed[uuid] = {c: f for c, f in self.believed[uuid].items() if c not in dropped}
+        claims = sum(1 << chunk for chunk in self.believed[uuid])
+        self.attempt(lambda: self.account(uuid).keep(claims))
+
+    @rule(uuid=GUESTS)
+    def freeze(self, uuid):
+        self.attempt(self.account(uuid).freeze)
+
+    @rule(uuid=GUESTS)
+    def thaw(self, uuid):
+        self.attempt(lambda: self.account(uuid).thaw(self.account(uuid).epoch))
+
+    @invariant()
+    def what_a_guest_holds_is_its_own_and_has_never_moved(self):
+        for uuid, held in self.believed.items():
+            assert held.items() <= self.window(uuid).frames.items()
+            assert held.keys() <= members(self.account(uuid).entry.held)
+
+    @invariant()
+    def no_frame_has_two_owners(self):
+        frames = [frame for held in self.believed.values() for frame in held.values()]
+        assert len(frames) == len(set(frames))
+
+    @invariant()
+    def the_pool_is_never_overdrawn_and_charges_all_that_is_backed(self):
+        backed = sum(len(window.frames) for window in self.machine.windows.values())
+        assert backed <= POOL_CHUNKS
+        assert backed <= self.pool.charged_chunks()
+
+    @invariant()
+    def a_guest_can_fill_no_more_than_it_is_charged_unless_frozen(self):
+        for uuid in self.believed:
+            account = self.account(uuid)
+            assert account.frozen or account.window.quota() <= account.charged_chunks()
+
+
+TestPoolHistory = PoolHistory.TestCase
+TestPoolHistory.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+@given(st.sets(st.integers(0, 200)), st.integers(0, 50))
+def test_chunk_sets(numbers, count):
+    chunk_set = sum(1 << n for n in numbers)
+    assert members(chunk_set) == numbers
+    assert chunks.from_runs(chunks.to_runs(chunk_set)) == chunk_set
+    assert members(chunks.lowest(chunk_set, count)) == set(sorted(numbers)[:count])
+
+
+FORMAT_1 = {
+    "version": 1,
+    "uuid": "u",
+    "name": "db",
+    "admitted": [512, 128],
+    "window_mb": 64,
+    "owner": [64055, 108],
+    "held": [[0, 2], [5, 6]],
+}
+
+
+def test_ledger_format_1_is_read_and_written(tmp_path):
+    entry = Entry("u", "db", (512, 128), 64, (64055, 108), 0b100011)
+    (tmp_path / "u.json").write_text(json.dumps(FORMAT_1))
+    assert Ledger(tmp_path).read() == {"u": entry}
+    Ledger(tmp_path / "copy").write(entry)
+    assert json.loads((tmp_path / "copy/u.json").read_text()) == FORMAT_1
+
+
+@pytest.mark.parametrize("change", [{"held": [[0, 10**12]]}, {"window_mb": -2}, {"owner": None}])
+def test_an_impossible_entry_counts_as_lost(tmp_path, change):
+    (tmp_path / "u.json").write_text(json.dumps(FORMAT_1 | change))
+    assert Ledger(tmp_path).read() == {}
+
+
+def test_an_entry_from_a_later_release_is_refused_and_not_rebuilt(tmp_path):
+    (tmp_path / "u.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(MemLegoError, match="has format 2"):
+        Ledger(tmp_path).read()

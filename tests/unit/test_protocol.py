@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: Apache-2.0
+import asyncio
+import subprocess
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from memlego_plugin import chunks
+from memlego_plugin.host import protocol
+from memlego_plugin.host.channel import MESSAGE_BURST, Channel
+from memlego_plugin.host.protocol import Decoder, Offer, ProtocolError, Report, SwapStatus
+from memlego_plugin.sandbox.kernels import SOURCES
+from tests import wire
+
+OFFERS = st.builds(
+    Offer,
+    token=st.integers(1, 2**64 - 1),
+    window_mb=st.integers(0, 2**32 - 1),
+    swap_chunks=st.integers(0, 2**32 - 1),
+    limit=st.integers(0, chunks.MAX_CHUNKS),
+    grant=st.sets(st.integers(0, chunks.MAX_CHUNKS - 1)).map(lambda s: sum(1 << n for n in s)),
+)
+
+
+@pytest.fixture(scope="module")
+def twin(tmp_path_factory):
+    program = tmp_path_factory.mktemp("twin") / "twin"
+    sources = [Path(__file__).with_name("frame_twin.c"), SOURCES / "daemon/frame.c"]
+    flags = ["-Wall", "-Wextra", "-Werror", "-fsanitize=undefined,bounds-strict"]
+    flags += ["-fno-sanitize-recover=all", f"-I{SOURCES}/daemon", f"-I{SOURCES}/include"]
+    subprocess.run(["cc", *flags, "-o", program, *sources], check=True)
+    return program
+
+
+def through(twin, data):
+    output = subprocess.run([twin], input=data, capture_output=True, check=True).stdout
+    return list(Decoder().feed(output))
+
+
+def echo(offer):
+    status, stored = SwapStatus.NO_DISK, offer.grant & 1
+    sizes = offer.window_mb, offer.swap_chunks
+    return Report(offer.token, status, 16, offer.limit, stored, *sizes, offer.grant)
+
+
+def test_c_and_python_agree_on_the_constants(twin):
+    lines = subprocess.check_output([twin, "constants"], text=True).splitlines()
+    assert dict(line.removeprefix("MEMLEGO_").split() for line in lines) == {
+        "PORT_NAME": protocol.PORT_NAME,
+        "MAX_PAYLOAD": str(protocol.MAX_PAYLOAD),
+        "MAX_CHUNKS": str(chunks.MAX_CHUNKS),
+        "CHUNK_SHIFT": str(chunks.CHUNK_BYTES.bit_length() - 1),
+        **{f"SWAP_{status.name}": str(status.value) for status in SwapStatus},
+    }
+
+
+@settings(max_examples=50)
+@given(st.lists(OFFERS, max_size=4))
+def test_c_and_python_agree_on_every_field(twin, offers):
+    assert through(twin, b"".join(o.encode() for o in offers)) == [echo(o) for o in offers]
+
+
+@settings(max_examples=50)
+@given(OFFERS, st.integers(1, 35), st.binary(max_size=100))
+def test_the_daemon_finds_its_place_after_a_torn_frame(twin, offer, cut, noise):
+    later = protocol.frame(99, b"from a later release")
+    padding = bytes(protocol.MAX_PAYLOAD)
+    stream = offer.encode()[cut:] + noise + offer.encode()[:11] + later + offer.encode() + padding
+    assert through(twin, stream) == [echo(offer)]
+
+
+def test_wire_format_1():
+    checked = bytes.fromhex("01 01 1a00 0807060504030201 00010000 80000000 09000000 00000000 0105")
+    expected = b"MLGO" + zlib.crc32(checked).to_bytes(4, "little") + checked
+    assert Offer(0x0102030405060708, 256, 128, 9, 0b101_0000_0001).encode() == expected
+
+
+@given(st.integers(1, 60), st.integers(0, 44))
+def test_reports_survive_any_chopping_and_a_torn_start(size, torn):
+    frames = [wire.report(token, want=3, held=1 << 40) for token in (1, 2, 3)]
+    stream = frames[0][torn + 1 :] + frames[1] + protocol.frame(99, b"new") + frames[2]
+    decoder = Decoder()
+    got = [r for at in range(0, len(stream), size) for r in decoder.feed(stream[at : at + size])]
+    assert [report and report.token for report in got] == [2, None, 3]
+
+
+@given(st.lists(st.binary(max_size=80) | st.sampled_from([b"MLGO", wire.report()]), max_size=20))
+def test_any_bytes_give_sound_reports_or_a_protocol_error(pieces):
+    decoder = Decoder()
+    with suppress(ProtocolError):
+        for piece in pieces:
+            assert all(report.held == 0 for report in decoder.feed(piece))
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"),
+    [
+        (bytes(9000), "bytes of garbage"),
+        (b"MLGO\0\0\0\0\1\2\4\0" * 1000, "bytes of garbage"),
+        (protocol.frame(protocol.REPORT, bytes(9000)), "9000 bytes, over the 8192"),
+        (protocol.frame(protocol.REPORT, bytes(5000)), "a report of 5000 bytes"),
+        (protocol.frame(protocol.REPORT, b"short"), "a report of 5 bytes"),
+        (protocol.frame(protocol.REPORT, bytes(40), version=2), "version 2"),
+        (wire.report(status=77), "status 77"),
+        (wire.report(error=2**31), "error 2147483648"),
+        (wire.report(want=2**32 - 1), "absurd"),
+        (wire.report(stored=513, held=1), "absurd"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_no_daemon_sends_is_refused(data, complaint):
+    with pytest.raises(ProtocolError, match=complaint):
+        list(Decoder().feed(data))
+
+
+def test_a_flood_ends_the_channel(tmp_path):
+    async def flood():
+        async def guest(_, writer):
+            writer.write(wire.report() * 5 * MESSAGE_BURST)
+
+        news = asyncio.Event()
+        channel = Channel(news.set)
+        async with await asyncio.start_unix_server(guest, tmp_path / "s"), asyncio.timeout(30):
+            await channel.connect(tmp_path / "s")
+            while True:
+                await news.wait()
+                news.clear()
+                channel.check()
+
+    with pytest.raises(ProtocolError, match="messages a second"):
+        asyncio.run(flood())

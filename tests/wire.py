@@ -1,0 +1,23 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The guest's half of the protocol, for tests that play a daemon."""
+
+import struct
+
+from memlego_plugin.host import protocol
+from memlego_plugin.host.protocol import Offer, SwapStatus
+
+HEADER_BYTES = 12
+
+
+def report(token=0, status=SwapStatus.ON, want=0, stored=0, held=0, error=0):
+    fields = struct.pack("<QIIIIQQ", token, status, error, want, stored, 0, 0)
+    return protocol.frame(
+        protocol.REPORT, fields + held.to_bytes(-(-held.bit_length() // 8), "little")
+    )
+
+
+def read_offer(stream):
+    header = stream.read(HEADER_BYTES)
+    assert header.startswith(protocol.MAGIC), header
+    payload = stream.read(int.from_bytes(header[-2:], "little"))
+    return Offer(*struct.unpack_from("<QIII", payload), int.from_bytes(payload[24:], "little"))
