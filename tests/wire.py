@@ -17,7 +17,10 @@ def report(token=0, status=SwapStatus.ON, want=0, stored=0, held=0, error=0):
 
 
 def read_offer(stream):
+    """None at the end of the stream."""
     header = stream.read(HEADER_BYTES)
+    if not header:
+        return None
     assert header.startswith(protocol.MAGIC), header
     payload = stream.read(int.from_bytes(header[-2:], "little"))
     return Offer(*struct.unpack_from("<QIII", payload), int.from_bytes(payload[24:], "little"))

@@ -112,10 +112,8 @@ def _live_table(recent: Sequence[Moment]) -> Table:
     first, now = recent[0], recent[-1]
     rate = (now.operations - first.operations) / max(now.seconds - first.seconds, 1)
     host = now.status["host"]
-    table = Table(
-        title=f"{now.seconds:.0f} of {_TOTAL_S} s, {host['used_mb']} of {host['budget_mb']} MiB used",
-        box=box.SIMPLE_HEAD,
-    )
+    title = f"{now.seconds:.0f} of {_TOTAL_S} s, {host['used_mb']} of {host['budget_mb']} MiB used"
+    table = Table(title=title, box=box.SIMPLE_HEAD)
     table.add_column("guest")
     for heading in ("RAM MiB", "pool MiB", "pressure", "operations/s"):
         table.add_column(heading, justify="right")

@@ -61,6 +61,9 @@ def translated_errors() -> Iterator[None]:
 def find_uuid(uri: str, name: str) -> str:
     """The domain called `name`, or with that UUID."""
     with translated_errors(), closing(libvirt.open(uri)) as connection:
+        with suppress(libvirt.libvirtError, ValueError):
+            return str(connection.lookupByName(name).UUIDString())
+        # Listing waits for every domain that libvirt has locked, so it comes second.
         names = {domain.UUIDString(): domain.name() for domain in connection.listAllDomains()}
     for uuid, known in names.items():
         if name in (known, uuid):

@@ -59,8 +59,9 @@ class Account:
             self.frozen = self.window.quota() >= self.entry.window_chunks
             if not self.frozen:
                 self.entry = replace(self.entry, held=self.entry.held | self.window.backed())
-                self.window.set_quota(self.entry.held.bit_count())
+                self._shrink_to(self.entry.held)
             self.window.back(self.entry.held)
+            self._ledger.write(self.entry)
 
     def describe(self, name: str, admitted: tuple[int, int] | None) -> None:
         with self._lock:

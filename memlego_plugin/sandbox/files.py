@@ -50,12 +50,11 @@ def write_host(paths: Layout, plan: Plan) -> None:
     hook.write_text(_HOOK.format(command=shlex.join(command)))
     hook.chmod(0o755)
 
-    # To oslo.config a dollar starts a reference.
     paths.config.write_text(
         f"[host]\nbudget_mb = {plan.budget_mb}\nrequire_swap = false\nstate_dir = {paths.state}\n\n"
         f"[pool]\nsize_mb = {plan.pool_mb}\n\n"
         f"[libvirt]\nuri = {paths.uri}\n\n"
-        f"[api]\nsocket = {paths.agent_socket}\n".replace("$", "$$")
+        f"[api]\nsocket = {paths.agent_socket}\n"
     )
     paths.ssh.mkdir(mode=0o700)
     tools.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", paths.ssh / "key")

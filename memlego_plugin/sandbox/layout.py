@@ -56,8 +56,11 @@ class Layout:
             raise InvalidError(
                 f"--dir {str(root)!r} is too long for a socket's path: shorten it by {-spare} bytes"
             )
-        if not str(root).isprintable() or str(root) != str(root).strip():
-            raise InvalidError(f"--dir {str(root)!r} has a control character or ends in a space")
+        if not str(root).isprintable() or "$" in str(root):
+            raise InvalidError(
+                f"--dir {str(root)!r} has a dollar or a control character, which memlego.conf "
+                "cannot hold: choose another"
+            )
         if root == root.parent or any(root.is_relative_to(top) for top in _HIDDEN_INSIDE):
             raise InvalidError(f"--dir {str(root)!r} is not visible inside a sandbox: use /var/tmp")
 

@@ -19,7 +19,7 @@ from memlego_plugin.service import api, save_guard, status
 from memlego_plugin.service.api import Request
 from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books
-from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.guest import Guest, wait_for
 from memlego_plugin.service.operations import Operations
 from memlego_plugin.service.sampler import Sampler
 from memlego_plugin.service.specs import Specs
@@ -91,7 +91,7 @@ class Agent:
         deadline = time.monotonic() + _INVENTORY_S
         guests = self._books.guests.values()
         while not all(guest.state for guest in guests) and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
+            await wait_for(self._books.changed, deadline - time.monotonic())
         self._books.complete.set()
 
     async def _keep_save_guard(self) -> None:

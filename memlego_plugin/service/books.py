@@ -75,6 +75,11 @@ class Books:
     async def admit(self, guest: Guest) -> None:
         """Judge the spec in the guest's XML, and record the verdict."""
         await self.complete.wait()
+        entry = guest.account.entry
+        if guest.terms == entry.admitted and (guest.name == entry.name or not guest.in_ledger):
+            # The usual case waits for no other guest's admission.
+            guest.refusal = None
+            return
         async with self.admissions:
             terms, refusal = guest.terms, None
             if terms and not guest.spec:

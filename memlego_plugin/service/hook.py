@@ -52,9 +52,9 @@ def _prepare(files: list[Path], operation: str, domain: Domain, xml: str) -> Non
             raise UnavailableError(f"{domain.name!r} has no window yet: start memlego-agent")
         known = account.entry.window_mb == domain.window_mb
         account.provide_window(domain.window_mb, domain.owner or account.entry.owner)
-        if operation != "prepare":
-            trusted = known and windows.has_saved_image(settings.save_dir, domain.name)
-            (account.freeze if trusted else account.adopt_all)()
+        saved = windows.has_saved_image(settings.save_dir, domain.name)
+        if saved or operation != "prepare":
+            (account.freeze if saved and known else account.adopt_all)()
 
     state.ask_or_stand_in(settings, _METHODS[operation], stand_in, xml=xml)
 

@@ -53,6 +53,8 @@ class Operations:
         foreign = guest.uuid in self._expecting_image or guest.operations > 0
         self._expecting_image.discard(guest.uuid)
         with at_work_on(guest):
+            if await self._windows.in_use(guest):
+                raise InvalidError(f"a QEMU of {domain.name!r} is still running: stop it first")
             guest.domain, guest.run = domain, None
             self._broker.disconnect(guest)
             if domain.problem:
@@ -108,7 +110,7 @@ class Operations:
             if isinstance(error, TimeoutError):
                 raise NoRoomError(
                     f"{guest.name!r} cannot {purpose}: other guests had not given up the last "
-                    f"{max(short_mb, 0)} MiB after {timeout_s} s; see 'memlego status', and try again"
+                    f"{max(short_mb, 0)} MiB after {timeout_s} s; see 'memlego status'"
                 ) from None
             raise
         LOG.info("Room for %r to %s took %.1f s", guest.name, purpose, time.monotonic() - began)

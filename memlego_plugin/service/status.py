@@ -21,7 +21,7 @@ _SWAP_REASONS = {
     SwapStatus.NO_WINDOW: "the guest's module did not find the window",
     SwapStatus.NO_DISK: "the guest has no swap disk or partition turned on",
     SwapStatus.DISK_IN_USE: "the guest's swap is too full to take over, so plain swap stays on",
-    SwapStatus.TAKEOVER_FAILED: "the guest could not take over its swap disk, so plain swap stays on",
+    SwapStatus.TAKEOVER_FAILED: "the guest could not take over its disk, so plain swap stays on",
     SwapStatus.UNKNOWN: "the daemon cannot reach /dev/memlego",
 }
 

@@ -162,11 +162,9 @@ class Watcher:
 
     async def _link(self, domain: Domain) -> None:
         guest, run = self._guest, self._guest.run
-        if not (run and run.pid and domain.window_mb and domain.channel):
+        if not (run and domain.window_mb and domain.channel):
             self._broker.disconnect(guest)
-        elif guest.uuid not in self._broker.links and await guest.change(
-            procfs.maps_file, run.pid, guest.account.window.path
-        ):
+        elif guest.uuid not in self._broker.links and await self._windows.in_use(guest):
             self._broker.connect(guest, domain.channel)
 
     async def _forget(self, generation: int) -> bool:

@@ -32,6 +32,11 @@ class Windows:
     def is_saved(self, guest: Guest) -> bool:
         return guest.state is State.SAVED or has_saved_image(self._save_dir, guest.name)
 
+    async def in_use(self, guest: Guest) -> bool:
+        """Whether a QEMU has the guest's window mapped, whatever libvirt says."""
+        pid = await guest.change(procfs.find_qemu, guest.uuid)
+        return bool(pid and await guest.change(procfs.maps_file, pid, guest.account.window.path))
+
     async def provide(self, guest: Guest, domain: Domain) -> None:
         """Give the guest the window that `domain` names, or none. No QEMU may use another."""
         if domain.window_mb or guest.account.entry.window_mb:

@@ -94,7 +94,7 @@ class Rig(Sandbox):
 def running(label, budget_mb, pool_mb, *guests):
     """The logs are kept under build/test-logs."""
     # Not /tmp, which may be in RAM. The name has what XML, URIs and shells must not trip on.
-    with tempfile.TemporaryDirectory(prefix="memlego test $x&%d'-", dir="/var/tmp") as directory:
+    with tempfile.TemporaryDirectory(prefix="memlego test &%d'-", dir="/var/tmp") as directory:
         rig = Rig(Path(directory))
         try:
             up(rig, Plan.checked(budget_mb, pool_mb, guests))

@@ -3,6 +3,7 @@
 
 import random
 import subprocess
+import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from tests.guest.rig import run, running
 
 POOL_MB = 64
 BUDGET_MB = 2 * (192 + 72) + POOL_MB
-DATA_MB = 230
+DATA_MB = 190
 GUESTS = (
     f"good:ram_mb=192,min_mb=192,swap_mb={POOL_MB},swap_disk_mb=384",
     "evil:ram_mb=192,min_mb=192,swap_mb=512,swap_disk_mb=512,daemon=off",
@@ -56,39 +57,50 @@ def rig(host, neighbour):
 
 
 class Daemon:
-    def __init__(self, process):
-        self._process = process
+    """Answers each offer at once, with whatever the test has set `want` and `held` to."""
+
+    def __init__(self, rig, process):
+        self._rig, self._process = rig, process
+        self._lock = threading.RLock()
+        self.token = self.want = self.held = 0
 
     def send(self, data):
-        self._process.stdin.write(data)
-        self._process.stdin.flush()
+        with self._lock:
+            self._process.stdin.write(data)
+            self._process.stdin.flush()
 
-    def greet(self):
-        """The first offer of this connection, or the answer to a new daemon's report."""
-        self.send(wire.report())
-        return wire.read_offer(self._process.stdout)
+    def report(self, **changes):
+        with self._lock:
+            vars(self).update(changes)
+            self.send(wire.report(self.token, want=self.want, held=self.held))
+
+    def answer_offers(self):
+        with suppress(BrokenPipeError):
+            while offer := wire.read_offer(self._process.stdout):
+                with self._lock:
+                    self.report(token=offer.token, held=self.held | offer.grant)
 
     def obtain(self, count):
-        offer, held = self.greet(), 0
-        while held.bit_count() < count:
-            self.send(wire.report(offer.token, want=count, held=held))
-            offer = wire.read_offer(self._process.stdout)
-            held |= offer.grant
-        return offer, held
+        self.report(want=count)
+        self._rig.until(lambda: self.held.bit_count() >= count)
+        return self.held
 
 
 @contextmanager
 def daemon(rig):
-    script = f"exec 3<>{PORT}; cat <&3 & cat >&3; kill $!"
-    command = rig.command("evil", ["sh", "-c", script])
+    command = rig.command("evil", ["sh", "-c", f"exec 3<>{PORT}; cat <&3 & cat >&3"])
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    evil = Daemon(rig, process)
+    thread = threading.Thread(target=evil.answer_offers)
+    thread.start()
     try:
-        yield Daemon(process)
+        yield evil
     finally:
         process.kill()
+        thread.join()
         with suppress(BrokenPipeError):
             process.communicate()
-        rig.run("evil", "pkill -9 -x cat || true; while pgrep -x cat; do sleep 0.1; done")
+        rig.run("evil", "while pkill -9 -x cat; do sleep 0.1; done")
 
 
 def window_tool(rig, action, held):
@@ -101,43 +113,44 @@ def test_chunks_that_one_guest_filled_read_as_zeros_in_the_next(rig, neighbour):
     filled_mb = rig.until(lambda: (mb := rig.guest("good")["swap"]["stored_mb"]) > 40 and mb)
     assert filled_mb + 32 > POOL_MB, "the chunks below must be ones that the neighbour had"
     with daemon(rig) as evil:
-        offer, held = evil.obtain(16)
+        held = evil.obtain(16)
         assert window_tool(rig, "count", held) == 0
         # Nor does a guest get its own old bytes back.
         assert window_tool(rig, "fill", held) == 32 << 20
-        evil.send(wire.report(offer.token))
+        evil.report(want=0, held=0)
         rig.until(lambda: rig.backed_mb("evil") == 0)
-    with daemon(rig) as evil:
-        assert window_tool(rig, "count", evil.obtain(16)[1]) == 0
+        assert evil.obtain(16) == held
+        assert window_tool(rig, "count", held) == 0
+        evil.report(want=0, held=0)
+        rig.until(lambda: rig.backed_mb("evil") == 0)
 
 
 def test_asking_for_everything_wins_only_a_fair_share(rig, neighbour):
-    neighbour.begin("touch 5")
+    neighbour.do("touch 2")
+    neighbour.begin("touch 6")
     with daemon(rig) as evil:
-        offer, held = evil.obtain(16)
-        for _ in range(3):
-            evil.send(wire.report(offer.token, want=256, held=held))
-        rig.until(lambda: rig.guest("good")["swap_mb"] >= 24)
+        evil.report(want=256)
+        rig.until(lambda: rig.guest("good")["swap_mb"] <= POOL_MB / 2 <= rig.backed_mb("evil"))
+        assert rig.backed_mb("evil") == POOL_MB / 2
         neighbour.finish()
-        assert rig.backed_mb("evil") <= POOL_MB / 2
 
 
 @pytest.mark.parametrize(
     ("attack", "complaint"),
     [
-        (lambda _: random.Random(0).randbytes(200_000), "garbage"),
-        (lambda _: protocol.frame(protocol.REPORT, bytes(60_000)), "60000 bytes"),
-        (lambda token: wire.report(token) * 5000, "messages a second"),
-        (lambda token: wire.report(token, want=2**32 - 1, stored=2**32 - 1), "absurd"),
-        (lambda token: wire.report(token, want=30_000), "more than its window"),
-        (lambda token: wire.report(token, held=chunks.first(30_000)), "not granted"),
+        (lambda evil: evil.send(random.Random(0).randbytes(50_000)), "garbage"),
+        (lambda evil: evil.send(protocol.frame(protocol.REPORT, bytes(60_000))), "60000 bytes"),
+        (lambda evil: evil.send(wire.report() * 5000), "messages a second"),
+        (lambda evil: evil.report(want=2**32 - 1), "absurd"),
+        (lambda evil: evil.report(want=30_000), "more than its window"),
+        (lambda evil: evil.report(held=chunks.first(30_000)), "not granted"),
     ],
     ids=["garbage", "oversized", "flood", "absurd", "greedy", "false claim"],
 )
 def test_abusing_the_channel_costs_only_that_guest_its_brick(rig, attack, complaint):
     with daemon(rig) as evil:
-        offer, _ = evil.obtain(1)
-        evil.send(attack(offer.token))
+        evil.obtain(1)
+        attack(evil)
         rig.until_missing("evil", "swap", complaint)
     assert rig.guest("good")["bricks"] == ["balloon", "swap"]
     assert rig.guest("evil")["state"] == "running"

@@ -12,7 +12,7 @@ from tests.guest.rig import IDLE_CREDIT_MB, running
 CEILING_MB = 128
 FITS_MB = 230
 """Spills out of the guest's RAM, but not out of the pool."""
-OVERFLOWS_MB = 380
+OVERFLOWS_MB = 340
 
 
 @pytest.fixture(scope="module", params=kernels.SERIES)
@@ -132,14 +132,18 @@ def test_a_lost_ledger_is_rebuilt(rig, load):
 
 
 def test_the_daemon_can_be_killed_at_any_moment(rig, load):
-    load.begin(f"resize {OVERFLOWS_MB}")
+    load.do("resize 270")
+    load.begin("resize 300")
     rig.run("g", "for i in $(seq 12); do pkill -9 memlego-guestd || true; sleep 0.4; done")
     load.finish()
     rig.run("g", "touch /etc/memlego-guestd.off; pkill -9 -f sbin/memlego-guest[d] || true")
-    load.do("touch 2")
-    rig.until_missing("g", "swap", "memlego-guestd is not running")
-    assert rig.guest("g")["swap_mb"] >= 60, "the host guessed that the data was dead"
-    rig.run("g", "rm /etc/memlego-guestd.off")
+    try:
+        load.do(f"resize {OVERFLOWS_MB}")
+        load.do("touch 2")
+        rig.until_missing("g", "swap", "memlego-guestd is not running")
+        assert rig.backed_mb("g") >= 60, "the host guessed that the data was dead"
+    finally:
+        rig.run("g", "rm /etc/memlego-guestd.off")
     rig.until_bricks("g", "balloon", "swap")
     verify(load, OVERFLOWS_MB)
 

@@ -19,7 +19,8 @@ int main(int argc, char **argv)
 	unsigned long *words;
 	glob_t bars;
 
-	if (argc != 4 || glob("/sys/bus/pci/devices/*/resource2", 0, NULL, &bars))
+	/* It is the only prefetchable BAR 2. */
+	if (argc != 4 || glob("/sys/bus/pci/devices/*/resource2_wc", 0, NULL, &bars))
 		errx(2, "bad arguments, or no window");
 	first = strtoul(argv[2], NULL, 10) << 21;
 	bytes = (strtoul(argv[3], NULL, 10) << 21) - first;

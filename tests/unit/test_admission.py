@@ -14,7 +14,8 @@ def test_the_rule_admits_to_the_last_mib():
         check_budget(Capacity(NEEDED_MB - 1, 100, 50, None), GUESTS)
     assert str(refusal.value) == (
         "a budget of 1701 MiB is too small for floors 384 + unmanaged guests 300 + room to boot "
-        "768 + pool 100 + QEMU overhead 150: raise budget_mb to 1702, or lower the floors or pool_mb"
+        "768 + pool 100 + QEMU overhead 150: raise budget_mb to 1702, "
+        "or lower the floors or pool_mb"
     )
 
 

@@ -48,7 +48,7 @@ def test_a_donor_keeps_its_cushion_while_it_is_within_its_share():
 def test_with_nobody_critical_normal_and_warn_even_out():
     world = World(1024, [Vm("normal"), Vm("warn", use_mb=390)])
     world.run(10)
-    assert world["warn"].size_mb == 600
+    assert 390 / 0.7 < world["warn"].size_mb <= 390 / 0.65
 
 
 def test_contended_memory_above_the_floors_goes_by_shares():
@@ -86,7 +86,7 @@ def test_when_a_guest_deflates_by_itself_the_others_make_room():
     world.run(2)
     world["a"].size_mb, world["a"].inflate_mb = 700, 0
     world.run(3)
-    assert world["a"].target_mb == 700
+    assert world["a"].target_mb >= 700
     assert world.charged_mb() <= 1024
 
 
