@@ -29,11 +29,10 @@ def rig(host):
 
 
 def grow(rig, name, load):
-    """As a service does: never by much more than the guest has free."""
-    held_mb = 0
-    while held_mb < BUSY_MB:
-        rig.until_guest(name, lambda g, mb=held_mb: g["current_mb"] >= min(mb + 130, RAM_MB - 30))
-        held_mb += 20
+    """As a service does: never by more than the guest has free."""
+    enough = "awk '/MemAvailable/ { exit $2 < 40 * 1024 }' /proc/meminfo"
+    for held_mb in range(20, BUSY_MB + 1, 20):
+        rig.run(name, f"until {enough}; do sleep 0.2; done")
         load.do(f"resize {held_mb}")
         assert all(guest["current_mb"] >= FLOOR_MB for guest in rig.status()["guests"])
 
