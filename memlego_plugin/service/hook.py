@@ -2,6 +2,7 @@
 """memlego-hook: libvirt runs it before it starts a QEMU, and gives up if it fails."""
 
 import argparse
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ def main() -> int:
     parser.add_argument("--config-file", type=Path, action="append", default=[])
     parser.add_argument("operation", choices=_METHODS, help="the domain's XML is read from stdin")
     args = parser.parse_args()
+    os.umask(state.UMASK)
     xml = sys.stdin.buffer.read().decode(errors="replace")
     try:
         domain = domain_xml.parse(xml)

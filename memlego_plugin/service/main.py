@@ -30,13 +30,13 @@ class AgentService(ServiceBase):  # type: ignore[misc]
 
     def __init__(self, run: Callable[[], Coroutine[None, None, None]]) -> None:
         self._run = run
-        self._thread = threading.Thread(target=self._loop, name="agent", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        threading.Thread(target=self._loop, name="agent", daemon=True).start()
 
     def wait(self) -> None:
-        self._thread.join()
+        # Not a join, which would return for good once SIGHUP had interrupted it.
+        threading.Event().wait()
 
     def stop(self) -> None:
         LOG.info("Stopping. Guests keep their sizes and their chunks.")
@@ -57,6 +57,7 @@ def main() -> int:
     files = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     files.add_argument("--config-file", type=Path, action="append", default=[])
     args, rest = files.parse_known_args()
+    os.umask(state.UMASK)
     try:
         _serve(conf.load(args.config_file, rest, cfg.CONF))
     except (MemLegoError, OSError) as error:

@@ -15,6 +15,8 @@ from memlego_plugin.pool.ledger import Ledger
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service.client import TIMEOUT_S, AgentDownError, Client
 
+# QEMU must be able to reach its window through the directories that we make.
+UMASK = 0o022
 _LOCK_WAIT_S = 5.0
 _POLL_S = 0.1
 

@@ -108,8 +108,6 @@ def _swap_gap(guest: Guest, link: SwapLink | None, pool_mb: int) -> str | None:
     if not report:
         return "memlego-guestd is not running in the guest"
     if report.status is SwapStatus.ON:
-        return (
-            None if guest.account.entry.held or not report.want else "the pool has no chunk for it"
-        )
+        return None
     detail = f" ({os.strerror(report.error)})" if report.error else ""
     return _SWAP_REASONS[report.status] + detail

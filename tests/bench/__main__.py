@@ -4,6 +4,7 @@
 import argparse
 import json
 import platform
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ def main():
     parser.add_argument("--kernel", choices=kernels.SERIES, default=kernels.default_series())
     args = parser.parse_args()
     accel = choose_accel(args.accel)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     # Not /tmp, which may be in RAM: the uncached disks must be on a disk.
     with tempfile.TemporaryDirectory(prefix="memlego-bench-", dir="/var/tmp") as scratch:

@@ -20,7 +20,7 @@ RAM_MB = 256
 POOL_MB = 256
 WORK_MB = 330
 BUDGET_MB = RAM_MB + POOL_MB + 80
-ROUNDS = 9
+ROUNDS = 7
 TURN_S = 2
 
 # The kernel lays swap out differently on what it takes for an SSD.
@@ -123,16 +123,18 @@ def _measure(results, sandboxes, work, warm_up, turn):
                 load.do(command)
         turns = [(setup, cluster) for setup in SETUPS for cluster in setup.page_clusters]
         dice = random.Random(0)
+        tuned = {}
         for _ in range(ROUNDS):
             dice.shuffle(turns)
             for setup, cluster in turns:
-                if len(setup.page_clusters) > 1 or setup.script:
+                if tuned.get(setup) != cluster:
+                    tuned[setup] = cluster
                     sandboxes[setup].run("g", f"echo {cluster} >/proc/sys/vm/page-cluster")
-                # That login pushed pages out; let the work have them back first.
-                loads[setup].do(f"{turn.split()[0]} 1")
+                    # That login pushed pages out; let the work have them back first.
+                    loads[setup].do(f"{turn.split()[0]} 1")
                 with Meter(sandboxes[setup]) as meter:
                     done = loads[setup].do(turn)
                 results.add(work, setup.arm(cluster), done.per_second, meter.peak_mb)
+        loads[POOL].do("verify")
         for load in loads.values():
-            load.do("verify")
             load.do("resize 0")

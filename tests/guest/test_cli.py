@@ -4,6 +4,7 @@
 import grp
 import json
 import os
+import signal
 import socket
 import subprocess
 
@@ -202,9 +203,22 @@ def test_a_bad_request_gets_an_error(rig, request_line):
         assert json.loads(connection.makefile().readline())["error"]["code"] == "invalid"
 
 
+def test_the_agent_outlives_sighup_and_ends_on_sigterm(rig):
+    pid = int(rig.paths.agent_pid.read_text())
+    for count in (1, 2):
+        os.kill(pid, signal.SIGHUP)
+        rig.until(
+            lambda n=count: (rig.paths.logs / "agent.log").read_text().count("read again") == n
+        )
+    assert rig.guest("web")["state"] == "running"
+    os.kill(pid, signal.SIGTERM)
+    rig.until(lambda: not rig.namespace.has(pid))
+    rig.mend()
+
+
 def test_up_again_restarts_what_died_and_refuses_other_settings(rig):
     survivor = rig.qemu("plain")
-    os.kill(rig.qemu("web"), 9)
+    os.kill(rig.qemu("web"), signal.SIGKILL)
     rig.kill(rig.paths.libvirtd_pid)
     rig.kill(rig.paths.agent_pid)
     sandbox(rig.paths.root, "up")

@@ -97,6 +97,23 @@ def test_near_the_ceiling_old_chunks_move_to_disk_while_two_loads_race_with_that
     assert counter(rig, "demoted_mb") > demoted_mb + 30
 
 
+def test_huge_pages_are_split_between_the_window_and_the_disk(rig, load):
+    def swapped_whole():
+        return int(rig.run("g", "awk '$1 == \"thp_swpout\" { print $2 }' /proc/vmstat"))
+
+    before, written_mb = swapped_whole(), counter(rig, "written_through_mb")
+    rig.run("g", "echo always >/sys/kernel/mm/transparent_hugepage/enabled")
+    try:
+        # With no agent to grant more, the credit runs out in the middle of one.
+        with rig.stopped(int(rig.paths.agent_pid.read_text())):
+            load.do("resize 220")
+        assert swapped_whole() > before
+        rig.until(lambda: counter(rig, "written_through_mb") > written_mb)
+        verify(load, 220)
+    finally:
+        rig.run("g", "echo never >/sys/kernel/mm/transparent_hugepage/enabled")
+
+
 def test_chunks_move_to_disk_when_the_host_asks(rig, load):
     load.do("resize 270")
     rig.until_guest("g", lambda g: g["swap_mb"] >= 70)

@@ -14,6 +14,7 @@
 #include "load.h"
 
 #define PAGE_WORDS	512
+#define STAMP_WORDS	2
 #define PAGES_PER_MB	256
 #define MOST_PAGES	(64 << 18)
 #define FREED		0
@@ -42,7 +43,7 @@ static void free_pages(uint64_t first, uint64_t end)
 		versions[first++] = FREED;
 }
 
-static uint64_t first_word(uint64_t page)
+static uint64_t stamp(uint64_t page)
 {
 	return (page << 32 | versions[page]) ^ seed;
 }
@@ -59,7 +60,7 @@ static void walk(uint64_t page, bool fill)
 	uint64_t noise = seed + page * PAGE_WORDS * 0x9E3779B97F4A7C15;
 
 	for (int word = 0; word < PAGE_WORDS; word++) {
-		uint64_t value = word ? next_random(&noise) : first_word(page);
+		uint64_t value = word < STAMP_WORDS ? stamp(page) : next_random(&noise);
 
 		if (fill)
 			pages[page][word] = value;
@@ -107,16 +108,18 @@ uint64_t pages_touch(uint64_t seconds)
 
 	while (count && now() < end) {
 		for (int i = 0; i < BATCH; i++) {
-			uint64_t page = next_random(&dice) % count, expected, found;
+			uint64_t page = next_random(&dice) % count, expected;
+			volatile uint64_t *words;
 
 			if (versions[page] == FREED)
 				continue;
-			expected = first_word(page);
+			words = pages[page];
+			expected = stamp(page);
 			versions[page]++;
-			/* An exchange, so that a touch is one access and one fault. */
-			found = __atomic_exchange_n(&pages[page][0], first_word(page),
-						    __ATOMIC_RELAXED);
-			expect(page, 0, found, expected);
+			/* The store comes first, so that a touch is one write fault. */
+			words[1] = stamp(page);
+			expect(page, 0, words[0], expected);
+			words[0] = stamp(page);
 			touches++;
 		}
 	}
