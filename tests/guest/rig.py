@@ -46,6 +46,15 @@ class Rig(Sandbox):
     def until_guest(self, name, condition, timeout_s=90):
         self.until(lambda: condition(self.guest(name)), timeout_s)
 
+    def swap_until(self, name, load, stored_mb):
+        """Pages that beat their credit to the disk reach the pool when they are next swapped."""
+
+        def stored():
+            load.do("touch 1")
+            return (self.guest(name)["swap"] or {"stored_mb": 0})["stored_mb"] >= stored_mb
+
+        self.until(stored)
+
     def until_missing(self, name, brick, reason):
         self.until_guest(name, lambda guest: reason in guest["missing_bricks"].get(brick, ""))
 

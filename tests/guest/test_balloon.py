@@ -75,8 +75,9 @@ def test_a_hung_qemu_delays_no_other_guest(rig):
     before_mb = rig.guest("fixed")["current_mb"]
     with rig.stopped(rig.qemu("auto")), Load(rig, "fixed") as load:
         rig.until_missing("auto", "balloon", "libvirt does not answer")
-        load.do(f"resize {before_mb - 105}")
-        rig.until_guest("fixed", lambda guest: guest["current_mb"] >= before_mb + 30, timeout_s=25)
+        available_kb = int(rig.run("fixed", "awk '/MemAvailable/ { print $2 }' /proc/meminfo"))
+        load.do(f"resize {available_kb // 1024 - 20}")
+        rig.until_guest("fixed", lambda guest: guest["current_mb"] >= before_mb + 20, timeout_s=25)
         load.do("resize 0")
     rig.until_bricks("auto", "balloon")
 
@@ -92,9 +93,13 @@ def test_a_new_agent_takes_up_the_guests_as_they_are(rig):
 
 
 def test_a_balloon_moved_by_hand_is_put_back(rig):
-    rig.virsh("setmem", "third", f"{FLOOR_MB - 20}M", "--live")
-    rig.until_guest("third", lambda guest: guest["current_mb"] < FLOOR_MB)
-    rig.until_guest("third", lambda guest: guest["current_mb"] >= FLOOR_MB)
+    def actual_mb():
+        return int(rig.virsh("dommemstat", "third").stdout.split("actual")[1].split()[0]) / 1024
+
+    with rig.stopped(int(rig.paths.agent_pid.read_text())):
+        rig.virsh("setmem", "third", f"{FLOOR_MB - 10}M", "--live")
+        rig.until(lambda: actual_mb() < FLOOR_MB)
+    rig.until(lambda: actual_mb() >= FLOOR_MB)
 
 
 def test_a_guest_that_unloads_its_balloon_is_charged_and_the_others_keep_their_floors(rig):

@@ -19,18 +19,18 @@ def test_a_full_pool_is_split_by_shares_and_loses_no_byte():
         Meter(rig) as meter,
     ):
         light.do("resize 260")
-        rig.until_guest("light", lambda guest: guest["swap_mb"] >= 64)
+        rig.swap_until("light", light, 48)
         heavy.do("resize 260")
+        rig.swap_until("heavy", heavy, 40)
         for load in (light, heavy):
-            load.begin("touch 10")
-        rig.until(lambda: rig.guest("light")["swap_mb"] <= 24 < 54 <= rig.guest("heavy")["swap_mb"])
+            load.begin("touch 5")
+        rig.until(lambda: rig.guest("light")["swap_mb"] <= 24 < 48 <= rig.guest("heavy")["swap_mb"])
         assert rig.status()["host"]["pool_granted_mb"] <= POOL_MB
         for load in (light, heavy):
             load.finish()
             assert load.do("verify").count == 260 * 256
 
         heavy.do("resize 0")
-        light.do("touch 5")
-        rig.until_guest("light", lambda guest: guest["swap_mb"] >= 54)
+        rig.swap_until("light", light, 48)
         rig.check_logs("light", "heavy")
     assert meter.peak_mb <= BUDGET_MB

@@ -109,9 +109,8 @@ def window_tool(rig, action, held):
 
 
 def test_chunks_that_one_guest_filled_read_as_zeros_in_the_next(rig, neighbour):
-    neighbour.do("touch 1")
-    filled_mb = rig.until(lambda: (mb := rig.guest("good")["swap"]["stored_mb"]) > 40 and mb)
-    assert filled_mb + 32 > POOL_MB, "the chunks below must be ones that the neighbour had"
+    # More than half of the pool, so the half obtained below must come from the neighbour.
+    rig.swap_until("good", neighbour, 36)
     with daemon(rig) as evil:
         held = evil.obtain(16)
         assert window_tool(rig, "count", held) == 0

@@ -31,7 +31,7 @@ def swapped(rig):
     """A load with a good part of its data in the pool."""
     with Load(rig, "g") as load:
         load.do(f"resize {DATA_MB}")
-        rig.until_guest("g", lambda guest: guest["swap"]["stored_mb"] >= 50)
+        rig.swap_until("g", load, 50)
         yield load
 
 

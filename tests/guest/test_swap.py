@@ -68,8 +68,8 @@ def test_the_window_is_mapped_write_back(rig):
 
 def test_the_share_grows_and_shrinks_with_use(rig, load):
     load.do(f"resize {FITS_MB}")
-    load.do("touch 2")
-    rig.until_guest("g", lambda g: g["swap_mb"] >= g["swap"]["stored_mb"] >= 30)
+    rig.swap_until("g", load, 30)
+    assert rig.backed_mb("g") >= 30
     verify(load, FITS_MB)
     load.do("resize 0")
     rig.until_guest(
@@ -80,7 +80,7 @@ def test_the_share_grows_and_shrinks_with_use(rig, load):
 
 def test_chunks_left_full_of_holes_are_compacted_and_given_back(rig, load):
     load.do("resize 270")
-    rig.until_guest("g", lambda g: g["swap_mb"] >= 70)
+    rig.swap_until("g", load, 70)
     freed = load.do("thin 85").count
     rig.until_guest("g", lambda g: g["swap_mb"] <= g["swap"]["stored_mb"] * 4 / 3 + 14 < 50)
     assert load.do("verify").count == 270 * 256 - freed
@@ -116,7 +116,7 @@ def test_huge_pages_are_split_between_the_window_and_the_disk(rig, load):
 
 def test_chunks_move_to_disk_when_the_host_asks(rig, load):
     load.do("resize 270")
-    rig.until_guest("g", lambda g: g["swap_mb"] >= 70)
+    rig.swap_until("g", load, 70)
     load.begin("touch 4")
     rig.cli("domain", "set", "g", "--swap-mb", "16")
     rig.until(lambda: rig.backed_mb("g") <= 16)
@@ -141,6 +141,7 @@ def test_without_the_agent_it_writes_through_and_a_new_one_takes_it_up(rig, load
 
 def test_a_lost_ledger_is_rebuilt(rig, load):
     load.do("resize 270")
+    rig.swap_until("g", load, 70)
     rig.kill(rig.paths.agent_pid)
     shutil.rmtree(rig.paths.state / "ledger")
     rig.mend()
@@ -150,6 +151,7 @@ def test_a_lost_ledger_is_rebuilt(rig, load):
 
 def test_the_daemon_can_be_killed_at_any_moment(rig, load):
     load.do("resize 270")
+    rig.swap_until("g", load, 70)
     load.begin("resize 300")
     rig.run("g", "for i in $(seq 12); do pkill -9 memlego-guestd || true; sleep 0.4; done")
     load.finish()
@@ -169,7 +171,7 @@ def test_the_pool_goes_on_without_libvirtd(rig, load):
     rig.kill(rig.paths.libvirtd_pid)
     rig.until(lambda: rig.status()["host"]["libvirt"] == "down")
     load.do("resize 270")
-    assert rig.guest("g")["swap_mb"] >= 60
+    rig.swap_until("g", load, 70)
     rig.mend()
     verify(load, 270)
 
@@ -209,6 +211,7 @@ def test_if_the_disk_cannot_be_taken_over_plain_swap_stays_on(rig, sabotage, rep
 
 def test_a_window_that_is_taken_away_is_drained_first(rig, load):
     load.do("resize 270")
+    rig.swap_until("g", load, 70)
     rig.run("g", "cd /sys/bus/pci/drivers/memlego; echo 0000:* >unbind")
     rig.until(lambda: rig.backed_mb("g") == 0)
     verify(load, 270)
