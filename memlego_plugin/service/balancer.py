@@ -5,6 +5,7 @@ import asyncio
 import logging
 import time
 
+from memlego_plugin.host.hypervisor import State
 from memlego_plugin.policy import balloon, model
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, wait_for
@@ -59,7 +60,7 @@ class Balancer:
 def _view(guest: Guest, now: float) -> model.Guest | None:
     """None for a guest whose size is to stay as it is."""
     run, domain, spec = guest.run, guest.domain, guest.spec
-    if not run or not domain or run.target_mb is None or guest.state != "running":
+    if not run or not domain or run.target_mb is None or guest.state is not State.RUNNING:
         return None
     if run.in_job or guest.operations or guest.starting_mb or guest.awaits_admission:
         return None

@@ -10,6 +10,7 @@ from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.conf import Settings
 from memlego_plugin.errors import NoRoomError
 from memlego_plugin.host import procfs
+from memlego_plugin.host.hypervisor import State
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Promise
 from memlego_plugin.pool.pool import Pool
@@ -102,7 +103,7 @@ class Books:
         run = guest.run
         mute = (
             run is not None
-            and guest.state == "running"
+            and guest.state is State.RUNNING
             and run.sampler.silent_s(time.monotonic()) > _NO_BALLOON_S
         )
         if guest.terms and not guest.refusal and not mute:
