@@ -101,15 +101,21 @@ def test_huge_pages_are_split_between_the_window_and_the_disk(rig, load):
     def swapped_whole():
         return int(rig.run("g", "awk '$1 == \"thp_swpout\" { print $2 }' /proc/vmstat"))
 
-    before, written_mb = swapped_whole(), counter(rig, "written_through_mb")
-    rig.run("g", "echo always >/sys/kernel/mm/transparent_hugepage/enabled")
-    try:
+    def swap_some_whole():
+        # The tests before have left memory in pieces, and the kernel may find no huge page.
+        load.do("resize 0")
+        rig.run("g", "echo 3 >/proc/sys/vm/drop_caches; echo 1 >/proc/sys/vm/compact_memory")
         # With no agent to grant more, the credit runs out in the middle of one.
         with rig.stopped(int(rig.paths.agent_pid.read_text())):
-            load.do("resize 220")
-        assert swapped_whole() > before
+            load.do("resize 260")
+        return swapped_whole() > before
+
+    before, written_mb = swapped_whole(), counter(rig, "written_through_mb")
+    rig.run("g", "cd /sys/kernel/mm/transparent_hugepage; echo always | tee enabled defrag")
+    try:
+        rig.until(swap_some_whole)
         rig.until(lambda: counter(rig, "written_through_mb") > written_mb)
-        verify(load, 220)
+        verify(load, 260)
     finally:
         rig.run("g", "echo never >/sys/kernel/mm/transparent_hugepage/enabled")
 
