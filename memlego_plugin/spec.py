@@ -1,19 +1,37 @@
 # SPDX-License-Identifier: Apache-2.0
 """A guest's settings: parsed and checked once, for every caller."""
 
+import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from memlego_plugin.chunks import CHUNK_MB, MAX_CHUNKS
-from memlego_plugin.errors import InvalidError
-from memlego_plugin.values import parse_keys, parse_number, parse_switch
+from memlego_plugin.errors import InvalidError, suggest
+from memlego_plugin.values import clean, parse_keys, parse_number, parse_switch
 
 KEYS = ("min_mb", "shares", "swap_mb", "burst_mb", "cache_mb", "pipe")
+BRICKS = ("balloon", "swap")
 DEFAULT_SHARES = 1000
 MAX_SHARES = 1_000_000
 LEAST_FLOOR_MB = 32
 MAX_SWAP_MB = MAX_CHUNKS * CHUNK_MB
+
+
+class GuestAgent(enum.StrEnum):
+    """How the guest's side comes to be in the guest."""
+
+    INSTALL = "install"
+    PREINSTALLED = "preinstalled"
+    NONE = "none"
+
+    @classmethod
+    def parse(cls, key: str, text: str) -> Self:
+        try:
+            return cls(clean(text).lower())
+        except ValueError:
+            fix = suggest(clean(text), [agent.value for agent in cls])
+            raise InvalidError(f"{key}={text[:80]!r} is not known: {fix}") from None
 
 
 @dataclass(frozen=True)
@@ -21,6 +39,8 @@ class Spec:
     min_mb: int
     shares: int = DEFAULT_SHARES
     swap_mb: int = 0
+    agent: GuestAgent = GuestAgent.INSTALL
+    """The tenant's choice, and so no flavor key."""
 
     @classmethod
     def parse(cls, pairs: Iterable[tuple[str, str]]) -> Self:
@@ -49,7 +69,11 @@ class Spec:
         return spec
 
     def to_keys(self) -> dict[str, str]:
-        return {key: str(value) for key, value in vars(self).items()}
+        return {key: str(value) for key, value in vars(self).items() if key in KEYS}
+
+    @property
+    def bricks(self) -> tuple[str, ...]:
+        return ("balloon", "swap") if self.swap_mb else ("balloon",)
 
     @property
     def swap_chunks(self) -> int:

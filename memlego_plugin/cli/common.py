@@ -4,6 +4,8 @@
 import argparse
 from typing import TYPE_CHECKING, TypeAlias
 
+from oslo_config import cfg
+
 from memlego_plugin import conf
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.service.client import TIMEOUT_S, Client
@@ -14,8 +16,28 @@ else:
     Commands = object
 
 
+SPEC_KEYS = {
+    "min_mb": "the floor: the guest is never taken below it",
+    "shares": "its weight when memory is contended (default: 1000)",
+    "swap_mb": "most of its swap disk that the pool may hold (default: 0)",
+}
+
+
+def add_spec_options(parser: argparse.ArgumentParser) -> None:
+    for key, meaning in SPEC_KEYS.items():
+        parser.add_argument(f"--{key.replace('_', '-')}", metavar="N", help=meaning)
+
+
+def spec_keys(args: argparse.Namespace) -> dict[str, str]:
+    return {key: value for key in SPEC_KEYS if (value := getattr(args, key)) is not None}
+
+
+def configuration(args: argparse.Namespace, into: cfg.ConfigOpts | None = None) -> conf.Settings:
+    return conf.load([args.config_file] if args.config_file else [], conf=into)
+
+
 def agent(args: argparse.Namespace, makes_room: bool = False) -> Client:
-    settings = conf.load([args.config_file] if args.config_file else [])
+    settings = configuration(args)
     return Client(settings.socket, TIMEOUT_S + makes_room * settings.make_room_timeout_s)
 
 

@@ -4,13 +4,14 @@
 import argparse
 import subprocess
 
-from memlego_plugin.cli.common import Commands, agent, command_of, plain
-
-_KEYS = {
-    "min_mb": "the floor: the guest is never taken below it",
-    "shares": "its weight when memory is contended (default: 1000)",
-    "swap_mb": "most of its swap disk that the pool may hold (default: 0)",
-}
+from memlego_plugin.cli.common import (
+    Commands,
+    add_spec_options,
+    agent,
+    command_of,
+    plain,
+    spec_keys,
+)
 
 
 def register(commands: Commands, common: argparse.ArgumentParser) -> None:
@@ -23,8 +24,7 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         return parser
 
     parser = action("set", "give a domain a spec, or change the keys named")
-    for key, meaning in _KEYS.items():
-        parser.add_argument(f"--{key.replace('_', '-')}", metavar="N", help=meaning)
+    add_spec_options(parser)
     parser.add_argument(
         "--swap-disk",
         metavar="TARGET",
@@ -41,7 +41,7 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
 
 
 def _set(args: argparse.Namespace) -> None:
-    keys = {key: value for key in _KEYS if (value := getattr(args, key)) is not None}
+    keys = spec_keys(args)
     result = agent(args).call("set_spec", name=args.name, keys=keys, swap_disk=args.swap_disk)
     later = " Its window changes when it is next stopped and started." * result["needs_restart"]
     print(f"{plain(args.name)} is managed.{later}")

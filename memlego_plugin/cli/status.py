@@ -3,14 +3,18 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
+from oslo_config import cfg
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from memlego_plugin.cli.common import Commands, agent, plain
+from memlego_plugin import conf
+from memlego_plugin.cli.common import Commands, agent, configuration, plain
+from memlego_plugin.errors import InvalidError, UnavailableError
 
 _SIZES = {"RAM": "ram_mb", "floor": "min_mb", "now": "current_mb", "in pool": "swap_mb"}
 
@@ -18,14 +22,42 @@ _SIZES = {"RAM": "ram_mb", "floor": "min_mb", "now": "current_mb", "in pool": "s
 def register(commands: Commands, common: argparse.ArgumentParser) -> None:
     parser = commands.add_parser("status", parents=[common], help="show the host and its guests")
     parser.add_argument("--json", action="store_true", help="print it for programs")
+    parser.add_argument(
+        "--all-hosts", action="store_true", help="ask every agent, through the message broker"
+    )
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
-    status = agent(args).call("status")
+    if args.all_hosts:
+        _run_for_all(args)
+    elif args.json:
+        print(json.dumps(agent(args).call("status"), indent=2))
+    else:
+        _show(agent(args).call("status"))
+
+
+def _run_for_all(args: argparse.Namespace) -> None:
+    from memlego_plugin.service import rpc  # noqa: PLC0415 - slow to import
+
+    read = cfg.ConfigOpts()
+    if not configuration(args, into=read).transport_url:
+        raise InvalidError("--all-hosts needs the message broker: set [DEFAULT] transport_url")
+    # The error that we raise says it once, and shorter.
+    logging.disable()
+    answers, silent = rpc.Caller(rpc.configuration(conf.files_read(read))).status_of_all()
     if args.json:
-        print(json.dumps(status, indent=2))
-        return
+        print(json.dumps({"hosts": answers, "silent_hosts": silent}, indent=2))
+    else:
+        for status in answers:
+            print(plain(f"Host {status['host']['name']}"))
+            _show(status)
+            print()
+    if silent:
+        raise UnavailableError("; ".join(silent.values()))
+
+
+def _show(status: Mapping[str, Any]) -> None:
     host = status["host"]
     print(
         f"Budget: {host['used_mb']} of {host['budget_mb']} MiB used.  "
@@ -33,6 +65,8 @@ def _run(args: argparse.Namespace) -> None:
     )
     if host["libvirt"] != "up":
         print("libvirt is out of reach: sizes are the last seen, and no balloon moves.")
+    for brick, reason in host["missing_bricks"].items():
+        print(plain(f"No {brick} brick here: {reason}"))
     if not status["guests"]:
         print("No domains.")
         return

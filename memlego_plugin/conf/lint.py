@@ -12,7 +12,14 @@ from memlego_plugin.errors import InvalidError, suggest
 from memlego_plugin.values import parse_number, parse_switch
 
 _SECTION_OF = {opt.name: group for group, opts in GROUPS.items() for opt in opts}
-_OTHER_NAMES = {"pool_mb": ("pool", "size_mb")}
+_OTHER_NAMES = {
+    "pool_mb": ("pool", "size_mb"),
+    "host": ("host", "name"),
+    "transport_url": ("DEFAULT", "transport_url"),
+}
+# oslo.messaging reads these itself, and is too slow to import for every command.
+_MESSAGING_SECTIONS = ("oslo_messaging_rabbit", "oslo_messaging_notifications")
+_MESSAGING_KEYS = ("control_exchange", "executor_thread_pool_size", "rpc_conn_pool_size")
 
 
 def lint(path: Path, default_keys: set[str]) -> None:
@@ -53,11 +60,13 @@ def _lint_key(section: str, key: str, values: list[str], default_keys: set[str])
             raise InvalidError(f"[{section}] {key} is given as each of {values}: keep one")
         _lint_value(f"[{section}] {key}", options[key], values[0])
         return
-    if section == "DEFAULT" and key in default_keys:
+    if section == "DEFAULT" and (key in default_keys or key in _MESSAGING_KEYS):
+        return
+    if group in _MESSAGING_SECTIONS:
         return
     if group not in GROUPS and section != "DEFAULT":
         close = difflib.get_close_matches(group.strip(), [*GROUPS, "default"], n=1)
-        fix = suggest(group.strip(), [*GROUPS, "DEFAULT"])
+        fix = suggest(group.strip(), [*GROUPS, *_MESSAGING_SECTIONS, "DEFAULT"])
         fix = "did you mean 'DEFAULT'?" if close == ["default"] else fix
         raise InvalidError(f"unknown section {section!r}: {fix}")
     home, name = _OTHER_NAMES.get(key, (_SECTION_OF.get(key), key))

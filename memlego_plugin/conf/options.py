@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Every option, for oslo.config and its sample generator."""
 
+import socket
+
 from oslo_config import cfg
 
 from memlego_plugin.policy.model import Tuning
@@ -8,8 +10,23 @@ from memlego_plugin.values import MAX_MB
 
 DEFAULT_OVERHEAD_MB = 64
 
+DEFAULTS: list[cfg.Opt] = [
+    cfg.StrOpt(
+        "transport_url",
+        secret=True,
+        help="The message broker, as in nova.conf. If unset, the agent talks to no other: there "
+        "are no notifications, no --all-hosts, and no live migration of managed instances.",
+    ),
+]
+
 GROUPS: dict[str, list[cfg.Opt]] = {
     "host": [
+        cfg.StrOpt(
+            "name",
+            default=socket.gethostname(),
+            sample_default="<the host's name>",
+            help="What other agents call this host. Under nova, its [DEFAULT] host.",
+        ),
         cfg.IntOpt(
             "budget_mb",
             min=1,
@@ -77,6 +94,13 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             help="How long after a guest was last short of memory its demand is not lowered.",
         ),
     ],
+    "guest": [
+        cfg.StrOpt(
+            "bundle_dir",
+            default="/var/lib/memlego/bundle",
+            help="Where 'memlego bundle build' puts what guests install.",
+        ),
+    ],
     "libvirt": [
         cfg.StrOpt("uri", default="qemu:///system", help="The libvirt daemon of this host."),
         cfg.StrOpt(
@@ -96,5 +120,5 @@ GROUPS: dict[str, list[cfg.Opt]] = {
 }
 
 
-def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
-    return list(GROUPS.items())
+def list_opts() -> list[tuple[str | None, list[cfg.Opt]]]:
+    return [(None, DEFAULTS), *GROUPS.items()]

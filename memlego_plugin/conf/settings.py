@@ -3,8 +3,9 @@
 
 import grp
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from oslo_config import cfg
@@ -12,7 +13,7 @@ from oslo_log import log
 from oslo_service import opts as service_opts
 
 from memlego_plugin.conf.lint import lint
-from memlego_plugin.conf.options import GROUPS
+from memlego_plugin.conf.options import DEFAULTS, GROUPS
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import procfs
 from memlego_plugin.policy.model import Tuning
@@ -34,6 +35,9 @@ class Settings:
     save_dir: Path
     socket: Path
     socket_gid: int | None
+    host_name: str
+    bundle_dir: Path
+    transport_url: str | None = field(repr=False)
 
     @property
     def ledger_dir(self) -> Path:
@@ -47,6 +51,7 @@ def load(
     conf = cfg.ConfigOpts() if conf is None else conf
     log.register_options(conf)
     service_opts.register_service_opts(conf)
+    conf.register_opts(DEFAULTS)
     default_keys = set(conf)
     for group, options in GROUPS.items():
         conf.register_opts(options, group)
@@ -90,6 +95,12 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         raise InvalidError(
             f"[api] socket={conf.api.socket!r} is too long: use {MAX_SOCKET_PATH} bytes or fewer"
         )
+    if conf.transport_url and not re.match(r"[a-z+]+://", conf.transport_url):
+        # The value is not shown, as it has a password in it.
+        raise InvalidError(
+            "[DEFAULT] transport_url does not start with a scheme in lower case: "
+            "write rabbit://USER:PASSWORD@HOST/, as in nova.conf"
+        )
     try:
         gid = grp.getgrnam(conf.api.group).gr_gid if conf.api.group else None
     except KeyError:
@@ -109,4 +120,7 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         save_dir=Path(conf.libvirt.save_dir),
         socket=Path(conf.api.socket),
         socket_gid=gid,
+        host_name=conf.host.name,
+        bundle_dir=Path(conf.guest.bundle_dir),
+        transport_url=conf.transport_url or None,
     )

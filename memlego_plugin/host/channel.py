@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from memlego_plugin.host.protocol import Decoder, Offer, ProtocolError, Report
+from memlego_plugin.host.protocol import Decoder, Fetch, Offer, ProtocolError, Report
 
 # The daemon sends at most 50 a second. The burst covers what QEMU and the socket
 # queue up while the agent is busy or stopped.
@@ -14,6 +14,7 @@ MESSAGES_PER_SECOND = 100
 MESSAGE_BURST = 1000
 _READ_BYTES = 16 << 10
 _MOST_UNSENT_BYTES = 64 << 10
+_PIECE_BYTES = 16 << 10
 
 
 class Channel(asyncio.BufferedProtocol):
@@ -24,6 +25,9 @@ class Channel(asyncio.BufferedProtocol):
     def __init__(self, on_news: Callable[[], None]) -> None:
         self.report: Report | None = None
         self.heard_at = 0.0
+        self.fetch: Fetch | None = None
+        """A request that has not been answered."""
+        self._unsent = memoryview(b"")
         self._on_news = on_news
         self._failure: Exception | None = None
         self._buffer = memoryview(bytearray(_READ_BYTES))
@@ -34,6 +38,7 @@ class Channel(asyncio.BufferedProtocol):
     async def connect(self, path: Path) -> None:
         loop = asyncio.get_running_loop()
         self._transport, _ = await loop.create_unix_connection(lambda: self, str(path))
+        self._transport.set_write_buffer_limits(_PIECE_BYTES)
 
     def close(self) -> None:
         self._transport.abort()
@@ -48,6 +53,19 @@ class Channel(asyncio.BufferedProtocol):
             raise ProtocolError("reports without reading the answers")
         self._transport.write(offer.encode())
 
+    def stream(self, data: bytes) -> None:
+        """Send `data` as fast as the guest reads it, until the guest says anything more."""
+        self._unsent = memoryview(data)
+        self.resume_writing()
+
+    def resume_writing(self) -> None:
+        transport = self._transport
+        while self._unsent and transport.get_write_buffer_size() <= _PIECE_BYTES:
+            if transport.is_closing():
+                return
+            transport.write(self._unsent[:_PIECE_BYTES])
+            self._unsent = self._unsent[_PIECE_BYTES:]
+
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer
 
@@ -58,16 +76,21 @@ class Channel(asyncio.BufferedProtocol):
         self._read_at = now
         try:
             # Reads count as well as messages, or a guest could flood a byte at a time.
-            reports = list(self._decoder.feed(bytes(self._buffer[:nbytes])))
-            self._allowance -= max(len(reports), 1)
+            messages = list(self._decoder.feed(bytes(self._buffer[:nbytes])))
+            self._allowance -= max(len(messages), 1)
             if self._allowance < 0:
                 raise ProtocolError(f"more than {MESSAGES_PER_SECOND} messages a second")
         except ProtocolError as error:
             self._failure = error
             self.close()
             return
-        for report in filter(None, reports):
-            self.report, self.heard_at = report, now
+        for message in filter(None, messages):
+            self._unsent = memoryview(b"")
+            # The port has one user at a time: the daemon, or the script that fetches.
+            if isinstance(message, Fetch):
+                self.report, self.fetch = None, message
+            else:
+                self.report, self.fetch, self.heard_at = message, None, now
             self._on_news()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -2,7 +2,7 @@
 """Reading a domain's XML, and writing a spec and its devices into it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from uuid import UUID
 
@@ -11,7 +11,7 @@ from lxml import etree
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host.protocol import PORT_NAME
-from memlego_plugin.spec import MAX_SWAP_MB, Spec
+from memlego_plugin.spec import MAX_SWAP_MB, GuestAgent, Spec
 
 NAMESPACE = "urn:memlego:spec"
 PREFIX = "memlego"
@@ -28,6 +28,7 @@ _PINS_MEMORY = {
     "devices/hostdev[@type='pci']": "PCI passthrough",
     "devices/hostdev[@type='mdev']": "a mediated device",
     "devices/interface[@type='hostdev']": "PCI passthrough",
+    "devices/interface[@type='vdpa']": "a vDPA port",
 }
 
 
@@ -46,6 +47,11 @@ class Domain:
     """Known only while it runs."""
     owner: tuple[int, int] | None
     """QEMU's user and group, if the XML names them."""
+
+    @property
+    def terms(self) -> tuple[int, int] | None:
+        """The RAM and floor that it asks to be admitted with."""
+        return (self.ram_mb, self.spec.min_mb) if self.spec else None
 
 
 def window_link(uuid: str) -> Path:
@@ -83,6 +89,15 @@ def default_owner(capabilities_xml: str) -> tuple[int, int]:
     """The user and group that the host runs QEMU as."""
     label = _read(capabilities_xml).findtext("host/secmodel[model='dac']/baselabel")
     return _owner(label) or (0, 0)
+
+
+def window_probe() -> str:
+    """A domain that libvirt can turn into a command line only if QEMU has ivshmem."""
+    return (
+        "<domain type='qemu'><name>memlego-probe</name><memory unit='M'>64</memory>"
+        "<os><type>hvm</type></os><devices><shmem name='memlego-probe' role='master'>"
+        "<model type='ivshmem-plain'/><size unit='M'>2</size></shmem></devices></domain>"
+    )
 
 
 def disks(xml: str) -> dict[str, bool]:
@@ -123,7 +138,7 @@ def with_spec(xml: str, spec: Spec | None) -> str:
     tag = f"{{{NAMESPACE}}}spec"
     etree.SubElement(_child(root, "metadata"), tag, _attributes(spec), nsmap={PREFIX: NAMESPACE})
     devices = _child(root, "devices")
-    if root.find(_CHANNEL) is None:
+    if root.find(_CHANNEL) is None and spec.agent is not GuestAgent.NONE:
         channel = etree.SubElement(devices, "channel", type="unix")
         etree.SubElement(channel, "source", mode="bind")
         etree.SubElement(channel, "target", type="virtio", name=PORT_NAME)
@@ -154,7 +169,8 @@ def _read_spec(root: etree._Element) -> Spec | None:
             f"its spec has version {version!r}, and this release reads {VERSION!r}: "
             "write it again with 'memlego domain set'"
         )
-    spec = Spec.parse(keys.items())
+    agent = GuestAgent.parse("agent", keys.pop("agent", GuestAgent.INSTALL))
+    spec = replace(Spec.parse(keys.items()), agent=agent)
     _check(root, spec)
     return spec
 
@@ -187,7 +203,8 @@ def _check(root: etree._Element, spec: Spec) -> None:
 
 
 def _attributes(spec: Spec) -> dict[str, str]:
-    return {"version": VERSION, **spec.to_keys()}
+    agent = {} if spec.agent is GuestAgent.INSTALL else {"agent": spec.agent.value}
+    return {"version": VERSION, **spec.to_keys(), **agent}
 
 
 def _mb(element: etree._Element | None) -> int:

@@ -11,8 +11,7 @@ from contextlib import suppress
 import libvirt
 
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.hypervisor import translated_errors
+from memlego_plugin.host.hypervisor import Qemu, probe, translated_errors
 
 LOG = logging.getLogger(__name__)
 
@@ -29,14 +28,14 @@ class Event(enum.Enum):
 class EventFeed:
     """Calls back from threads of its own. An event only says where to look.
 
-    `on_listing` gets every domain's UUID, and the user and group that QEMU runs as.
+    `on_listing` gets every domain's UUID, and what the host's QEMU is like.
     """
 
     def __init__(
         self,
         uri: str,
         on_event: Callable[[str, Event], None],
-        on_listing: Callable[[list[str], tuple[int, int]], None],
+        on_listing: Callable[[list[str], Qemu], None],
     ) -> None:
         self._uri = uri
         self._on_event = on_event
@@ -77,11 +76,11 @@ class EventFeed:
                 (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, self._other, Event.CHANGED),
             ):
                 connection.domainEventRegisterAny(None, kind, callback, event)
-            owner = domain_xml.default_owner(connection.getCapabilities())
+            qemu = probe(connection)
             LOG.info("Following the domains of %s", self._uri)
             while not closed.is_set():
                 uuids = [domain.UUIDString() for domain in connection.listAllDomains()]
-                self._on_listing(uuids, owner)
+                self._on_listing(uuids, qemu)
                 self.connected = True
                 closed.wait(_RELIST_S)
         finally:

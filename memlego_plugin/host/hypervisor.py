@@ -46,6 +46,14 @@ class Figures:
     """A migration, save or dump is under way."""
 
 
+@dataclass(frozen=True)
+class Qemu:
+    """What holds for every QEMU of the host."""
+
+    owner: tuple[int, int]
+    has_ivshmem: bool
+
+
 @contextmanager
 def translated_errors() -> Iterator[None]:
     try:
@@ -56,6 +64,17 @@ def translated_errors() -> Iterator[None]:
         if error.get_error_domain() in (libvirt.VIR_FROM_RPC, libvirt.VIR_FROM_REMOTE):
             raise UnavailableError(f"cannot reach libvirt: {error}") from error
         raise MemLegoError(f"libvirt: {error}") from error
+
+
+def probe(connection: libvirt.virConnect) -> Qemu:
+    owner = domain_xml.default_owner(connection.getCapabilities())
+    try:
+        # Domain capabilities say nothing of shared memory.
+        connection.domainXMLToNative("qemu-argv", domain_xml.window_probe())
+    except libvirt.libvirtError as error:
+        # Any other failure is no evidence, and a start would give its reason.
+        return Qemu(owner, has_ivshmem="ivshmem" not in str(error))
+    return Qemu(owner, has_ivshmem=True)
 
 
 def find_uuid(uri: str, name: str) -> str:

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Messages on the guest channel. The twin of agent/include/memlego/wire.h."""
 
+import base64
 import enum
 import struct
 import zlib
@@ -15,6 +16,7 @@ VERSION = 1
 MAX_PAYLOAD = 8192
 OFFER = 1
 REPORT = 2
+FETCH = 3
 
 _PREFIX = struct.Struct("<4sI")
 _CHECKED = struct.Struct("<BBH")
@@ -68,19 +70,35 @@ class Report:
     held: int
 
 
+@dataclass(frozen=True)
+class Fetch:
+    """A request for the bundle. A shell script sends it, so both its forms are constants."""
+
+    by_hand: bool
+    """The tenant asks, and not cloud-init."""
+
+    def encode(self) -> bytes:
+        return frame(FETCH, bytes([self.by_hand]))
+
+
+def encode_bundle(archive: bytes) -> bytes:
+    """The answer to a fetch is lines of text and no frame, so that sed can find it."""
+    return b"\nMEMLEGO-BUNDLE-1\n" + base64.encodebytes(archive) + b"MEMLEGO-END\n"
+
+
 def frame(kind: int, payload: bytes, version: int = VERSION) -> bytes:
     checked = _CHECKED.pack(version, kind, len(payload)) + payload
     return _PREFIX.pack(MAGIC, zlib.crc32(checked)) + checked
 
 
 class Decoder:
-    """Turns a guest's bytes into reports, in bounded space and time."""
+    """Turns a guest's bytes into messages, in bounded space and time."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
         self._garbage = 0
 
-    def feed(self, data: bytes) -> Iterator[Report | None]:
+    def feed(self, data: bytes) -> Iterator[Report | Fetch | None]:
         """Yields None for a sound message of a type that a later daemon may have added."""
         self._buffer += data
         while len(self._buffer) >= _HEADER_BYTES:
@@ -101,7 +119,10 @@ class Decoder:
             del self._buffer[:end]
             if version != VERSION:
                 raise ProtocolError(f"protocol version {version}, where the agent has {VERSION}")
-            yield _decode_report(payload) if kind == REPORT else None
+            if kind == FETCH:
+                yield Fetch(by_hand=any(payload[:1]))
+            else:
+                yield _decode_report(payload) if kind == REPORT else None
 
     def _skip(self) -> None:
         start = self._buffer.find(MAGIC, 1)

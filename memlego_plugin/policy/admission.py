@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Whether a host can keep its promises to a set of guests."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from memlego_plugin.errors import NoRoomError
 
@@ -23,27 +24,56 @@ class Promise:
     min_mb: int | None
     """None for a guest that is never shrunk."""
 
-    @property
-    def gap_mb(self) -> int:
-        return 0 if self.min_mb is None else self.ram_mb - self.min_mb
+
+@dataclass(frozen=True)
+class Load:
+    """All that the rule needs to know of a set of guests."""
+
+    count: int = 0
+    floors_mb: int = 0
+    unmanaged_mb: int = 0
+    gaps_mb: int = 0
+    largest_gap_mb: int = 0
+
+    def plus(self, promises: Iterable[Promise]) -> Self:
+        count, floors, unmanaged = self.count, self.floors_mb, self.unmanaged_mb
+        gaps, largest = self.gaps_mb, self.largest_gap_mb
+        for promise in promises:
+            count += 1
+            if promise.min_mb is None:
+                unmanaged += promise.ram_mb
+            else:
+                gap = promise.ram_mb - promise.min_mb
+                floors += promise.min_mb
+                gaps += gap
+                if gap > largest:
+                    largest = gap
+        return type(self)(count, floors, unmanaged, gaps, largest)
 
 
-def _terms(capacity: Capacity, promises: Sequence[Promise]) -> dict[str, int]:
+Guests = Load | Sequence[Promise]
+
+
+def _load(guests: Guests) -> Load:
+    return guests if isinstance(guests, Load) else Load().plus(guests)
+
+
+def _terms(capacity: Capacity, load: Load) -> dict[str, int]:
     return {
-        "floors": sum(p.min_mb for p in promises if p.min_mb is not None),
-        "unmanaged guests": sum(p.ram_mb for p in promises if p.min_mb is None),
-        "room to boot": max((p.gap_mb for p in promises), default=0),
+        "floors": load.floors_mb,
+        "unmanaged guests": load.unmanaged_mb,
+        "room to boot": load.largest_gap_mb,
         "pool": capacity.pool_mb,
-        "QEMU overhead": capacity.overhead_mb * len(promises),
+        "QEMU overhead": capacity.overhead_mb * load.count,
     }
 
 
-def needed_mb(capacity: Capacity, promises: Sequence[Promise]) -> int:
-    return sum(_terms(capacity, promises).values())
+def needed_mb(capacity: Capacity, promises: Guests) -> int:
+    return sum(_terms(capacity, _load(promises)).values())
 
 
-def check_budget(capacity: Capacity, promises: Sequence[Promise]) -> None:
-    terms = _terms(capacity, promises)
+def check_budget(capacity: Capacity, promises: Guests) -> None:
+    terms = _terms(capacity, _load(promises))
     needed = sum(terms.values())
     if needed > capacity.budget_mb:
         parts = " + ".join(f"{name} {mb}" for name, mb in terms.items() if mb)
@@ -53,8 +83,8 @@ def check_budget(capacity: Capacity, promises: Sequence[Promise]) -> None:
         )
 
 
-def check_backstop(capacity: Capacity, promises: Sequence[Promise]) -> None:
-    gaps = sum(promise.gap_mb for promise in promises)
+def check_backstop(capacity: Capacity, promises: Guests) -> None:
+    gaps = _load(promises).gaps_mb
     if capacity.backstop_mb is not None and gaps > capacity.backstop_mb:
         raise NoRoomError(
             f"the host has {capacity.backstop_mb} MiB of swap, and guests could take back "

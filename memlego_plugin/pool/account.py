@@ -119,6 +119,24 @@ class Account:
             self.freeze()
             self._write(replace(self.entry, held=chunks.first(self.entry.window_chunks)))
 
+    def begin_move(self, until: int, held: int | None = None) -> int:
+        """Freeze for a migration, and return the grants. The destination is told them in `held`."""
+        with self._lock:
+            held = self.entry.held if held is None else held
+            self._write(replace(self.entry, moving_until=until, held=held))
+            self.freeze()
+            return held
+
+    def end_move(self) -> None:
+        """It stays frozen until its guest is seen to run, or to be gone."""
+        with self._lock:
+            self._write(replace(self.entry, moving_until=0))
+
+    def back_grants(self) -> None:
+        with self._lock:
+            if self.entry.window_mb:
+                self.window.back(self.entry.held)
+
     def deflate(self, epoch: int) -> None:
         """Punch out what a save filled in, but stay ready for the restore."""
         with self._lock:
@@ -128,7 +146,7 @@ class Account:
 
     def thaw(self, epoch: int) -> None:
         with self._lock:
-            if self.frozen and epoch == self.epoch:
+            if self.frozen and epoch == self.epoch and not self.entry.moving:
                 self._shrink_to(self.entry.held)
                 self.frozen = self.charged_whole = False
 

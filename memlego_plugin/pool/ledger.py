@@ -4,6 +4,7 @@
 import json
 import logging
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,12 @@ class Entry:
     """QEMU's user and group."""
     held: int = 0
     """A set of chunks."""
+    moving_until: int = 0
+    """Until this Unix time a migration may begin, which libvirt does not know of yet."""
+
+    @property
+    def moving(self) -> bool:
+        return time.time() < self.moving_until
 
     @property
     def window_chunks(self) -> int:
@@ -87,6 +94,7 @@ def _decode(path: Path) -> Entry:
         window_mb=window_mb,
         owner=_pair(document["owner"]),
         held=chunks.from_runs(runs),
+        moving_until=int(document.get("moving_until", 0)),
     )
 
 

@@ -9,7 +9,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from memlego_plugin.sandbox import layout, tools
+from memlego_plugin import tools
+from memlego_plugin.sandbox import layout
 from memlego_plugin.sandbox.image import Image
 from memlego_plugin.sandbox.layout import Layout
 from memlego_plugin.sandbox.plan import GuestPlan, Plan

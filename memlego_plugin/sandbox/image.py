@@ -8,9 +8,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from memlego_plugin import tools
+from memlego_plugin.bundle.sources import SOURCES, build_daemon
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.sandbox import cache, kernels, tools
-from memlego_plugin.sandbox.kernels import SOURCES, Kernel
+from memlego_plugin.sandbox import cache, kernels
+from memlego_plugin.sandbox.kernels import Kernel
 
 _GUEST = Path(__file__).with_name("guest")
 _PACKAGES = (
@@ -67,19 +69,29 @@ def build(series: str, progress: cache.Progress) -> Image:
     return Image(cache.built(f"image-{series}", version, assemble))
 
 
-def _debian(progress: cache.Progress) -> Path:
+def build_load(directory: Path) -> None:
+    flags = ("-O2", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-static")
+    tools.run("cc", *flags, "-o", directory / "memlego-load", *_GUEST.glob("load/*.c"))
+
+
+def debian_archive() -> tuple[str, list[str]]:
+    """This machine's suite, and where apt gets it."""
     system = platform.freedesktop_os_release()
     if system["ID"] != "debian" or platform.machine() != "x86_64":
         raise MemLegoError(
             f"the sandbox cannot build guests on {system['PRETTY_NAME']} ({platform.machine()}): "
             "use Debian on x86-64"
         )
-    suite = system["VERSION_CODENAME"]
+    fields = "deb $(REPO_URI) $(RELEASE) main"
+    listed = tools.run("apt-get", "indextargets", "--format", fields, "Origin: Debian")
+    return system["VERSION_CODENAME"], sorted(set(listed.splitlines()))
+
+
+def _debian(progress: cache.Progress) -> Path:
+    suite, mirrors = debian_archive()
 
     def bootstrap(directory: Path) -> None:
         progress("Building the guests' root file system from Debian's packages")
-        fields = "deb $(REPO_URI) $(RELEASE) main"
-        listed = tools.run("apt-get", "indextargets", "--format", fields, "Origin: Debian")
         tools.run(
             "mmdebstrap",
             "--variant=essential",
@@ -91,7 +103,7 @@ def _debian(progress: cache.Progress) -> Path:
             '--customize-hook=chroot "$1" usermod --shell /bin/sh root',
             suite,
             directory / "root",
-            *sorted(set(listed.splitlines())),
+            *mirrors,
         )
 
     return cache.built("debian", cache.fingerprint([suite, *_PACKAGES]), bootstrap) / "root"
@@ -101,14 +113,13 @@ def _add_kernel(root: Path, kernel: Kernel) -> None:
     modules = root / "usr/lib/modules" / kernel.release
     modules.parent.mkdir(exist_ok=True)
     tools.run("cp", "--archive", "--link", kernel.modules, modules)
-    kernel.build_module(modules / "memlego.ko")
+    kernel.headers.build_module(modules / "memlego.ko")
     tools.run("depmod", "--basedir", root, kernel.release)
 
 
 def _add_programs(root: Path) -> None:
-    tools.run("make", f"--directory={SOURCES / 'daemon'}", f"O={root / 'usr/sbin'}")
-    flags = ("-O2", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE")
-    tools.run("cc", *flags, "-o", root / "usr/bin/memlego-load", *_GUEST.glob("load/*.c"))
+    build_daemon(root / "usr/sbin")
+    build_load(root / "usr/bin")
     tools.run("cp", "--recursive", "--remove-destination", f"{_GUEST}/rootfs/.", root)
     (root / "etc/dropbear").mkdir(exist_ok=True)
     for applet in tools.run(str(root / "usr/bin/busybox"), "--list").split():

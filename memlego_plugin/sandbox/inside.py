@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-from memlego_plugin import linux
-from memlego_plugin.sandbox import layout, tools
+from memlego_plugin import linux, tools
+from memlego_plugin.sandbox import layout
 from memlego_plugin.sandbox.layout import Layout
 
 READY = "ready"

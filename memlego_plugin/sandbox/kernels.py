@@ -1,17 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """The distribution's kernels, unpacked into the cache and never installed."""
 
-import re
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from memlego_plugin.bundle import sources
+from memlego_plugin.bundle.sources import Headers
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.sandbox import cache, tools
+from memlego_plugin.sandbox import cache
 
 SERIES = ("6.1", "6.12")
-SOURCES = Path(__file__).parents[2] / "agent"
 
 
 @dataclass(frozen=True)
@@ -28,22 +26,9 @@ class Kernel:
     def modules(self) -> Path:
         return next(self.root.glob(f"**/lib/modules/{self.release}"))
 
-    def build_module(self, destination: Path, *make_arguments: str) -> None:
-        headers = self.root / "usr/src"
-        with tempfile.TemporaryDirectory() as scratch:
-            for part in ("kmod", "include"):
-                shutil.copytree(SOURCES / part, Path(scratch, part))
-            tools.run(
-                "make",
-                f"--directory={next(headers.glob('linux-headers-*-common'))}",
-                f"O={headers}/linux-headers-{self.release}",
-                f"M={scratch}/kmod",
-                "CONFIG_DEBUG_INFO_BTF_MODULES=",
-                *make_arguments,
-                "--jobs=2",
-                "modules",
-            )
-            tools.run("strip", "--strip-debug", "-o", destination, f"{scratch}/kmod/memlego.ko")
+    @property
+    def headers(self) -> Headers:
+        return Headers(self.root / f"usr/src/linux-headers-{self.release}")
 
 
 def default_series() -> str:
@@ -56,12 +41,7 @@ def fetch(series: str, progress: cache.Progress) -> Kernel:
     def unpack(root: Path) -> None:
         release = _release(series)
         progress(f"Fetching kernel {release}")
-        headers = f"linux-headers-{release}"
-        helpers = [p for p in _depends(headers) if p.endswith("-common") or "-kbuild-" in p]
-        tools.run("apt-get", "download", f"linux-image-{release}", headers, *helpers, cwd=root)
-        for package in root.glob("*.deb"):
-            tools.run("dpkg-deb", "--extract", package, root)
-            package.unlink()
+        sources.unpack([f"linux-image-{release}", *sources.header_packages(release)], root)
 
     root = cache.built(f"kernel-{series}", "1", unpack)
     return Kernel(next(root.glob("boot/vmlinuz-*")).name.removeprefix("vmlinuz-"), root)
@@ -78,13 +58,5 @@ def _release(series: str) -> str:
 
 
 def _release_behind(package: str) -> str | None:
-    images = (p for p in _depends(package) if p.startswith("linux-image-"))
+    images = (p for p in sources.depends(package) if p.startswith("linux-image-"))
     return next((image.removeprefix("linux-image-") for image in images), None)
-
-
-def _depends(package: str) -> list[str]:
-    try:
-        listing = tools.run("apt-cache", "depends", package)
-    except MemLegoError:
-        return []
-    return re.findall(r"Depends: (\S+)", listing)

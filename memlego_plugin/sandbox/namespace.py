@@ -9,10 +9,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from memlego_plugin import linux
+from memlego_plugin import linux, tools
 from memlego_plugin.errors import MemLegoError, UnavailableError
 from memlego_plugin.host import procfs
-from memlego_plugin.sandbox import inside, layout, tools
+from memlego_plugin.sandbox import inside, layout
 from memlego_plugin.sandbox.layout import Layout
 
 _EXIT_S = 30.0

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from memlego_plugin import tools
 from memlego_plugin.errors import InvalidError, MemLegoError, NotFoundError, suggest
-from memlego_plugin.sandbox import layout, tools
+from memlego_plugin.sandbox import layout
 from memlego_plugin.sandbox.layout import Layout
 from memlego_plugin.sandbox.namespace import Namespace
 from memlego_plugin.sandbox.plan import Plan

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import libvirt
 
-from memlego_plugin import conf, linux
+from memlego_plugin import conf, linux, tools
 from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
 from memlego_plugin.host.hypervisor import translated_errors
-from memlego_plugin.sandbox import domain, files, image, kernels, tools
+from memlego_plugin.sandbox import domain, files, image, kernels
 from memlego_plugin.sandbox.cache import Progress
 from memlego_plugin.sandbox.plan import GuestPlan, Plan
 from memlego_plugin.sandbox.sandbox import Sandbox

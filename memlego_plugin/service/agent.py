@@ -10,19 +10,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from memlego_plugin.conf import Settings
-from memlego_plugin.errors import MemLegoError, NotFoundError
-from memlego_plugin.host import domain_xml, hypervisor
+from memlego_plugin.host import hypervisor
 from memlego_plugin.host.events import Event, EventFeed
 from memlego_plugin.pool.ledger import Entry
 from memlego_plugin.pool.pool import Pool
-from memlego_plugin.service import api, save_guard, status
-from memlego_plugin.service.api import Request
+from memlego_plugin.service import api, rpc, save_guard
+from memlego_plugin.service.alerts import Alerts, Notify
 from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books
+from memlego_plugin.service.bundles import Bundles
 from memlego_plugin.service.guest import Guest, wait_for
-from memlego_plugin.service.operations import Operations
+from memlego_plugin.service.handlers import Handlers
+from memlego_plugin.service.notifier import Notifier
+from memlego_plugin.service.peers import Peers
 from memlego_plugin.service.sampler import Sampler
-from memlego_plugin.service.specs import Specs
 from memlego_plugin.service.swap import SwapBroker
 from memlego_plugin.service.watcher import Watcher
 from memlego_plugin.service.windows import Windows
@@ -39,34 +40,34 @@ class Agent:
         self._settings = settings
         self._pool = pool
         self._config_files = config_files
-        self._books = Books(settings, pool)
-        self._broker = SwapBroker(pool)
-        self._windows = Windows(settings.save_dir)
-        self._operations = Operations(self._books, self._broker, self._windows)
-        self._specs = Specs(self._books, self._windows)
         self._feed = EventFeed(settings.libvirt_uri, self._on_event, self._on_listing)
+        self._books = Books(settings, pool, self._feed)
+        self._broker = SwapBroker(pool, Bundles(settings.bundle_dir))
+        self._windows = Windows(self._books)
         self._listed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
+        self._peers: Peers | None = None
+        self._notify: Notify | None = None
+        if settings.transport_url:
+            messaging = rpc.configuration(config_files)
+            self._peers = Peers(messaging, settings.host_name)
+            self._notify = Notifier(messaging, settings.host_name).warn
 
     async def run(self, listener: socket.socket) -> None:
         self._loop = asyncio.get_running_loop()
-        handlers = {
-            "status": self._status,
-            "set_spec": self._set_spec,
-            "unset_spec": self._unset_spec,
-            "freeze": self._freeze,
-            "prepare_start": self._prepare_start,
-            "prepare_restore": self._prepare_restore,
-            "prepare_save": self._prepare_save,
-        }
+        books, balancer = self._books, Balancer(self._books)
+        handlers = Handlers(books, self._broker, self._windows, self._peers, self._guest)
         async with self._tasks as tasks:
             for uuid in self._pool.load():
                 self._guest(uuid)
             self._feed.start()
+            if self._peers:
+                self._peers.start(handlers.remote())
             tasks.create_task(self._take_inventory())
             tasks.create_task(self._keep_save_guard())
-            tasks.create_task(Balancer(self._books).run())
-            tasks.create_task(api.serve(listener, handlers))
+            tasks.create_task(balancer.run())
+            tasks.create_task(Alerts(books, self._broker, balancer, self._notify).run())
+            tasks.create_task(api.serve(listener, handlers.local()))
 
     def _guest(self, uuid: str) -> Guest:
         """The guest, watched from now on if it is new."""
@@ -124,44 +125,9 @@ class Agent:
             guest.run.sampler, guest.run.history = Sampler(time.monotonic()), None
         guest.look_again()
 
-    def _on_listing(self, uuids: list[str], qemu_owner: tuple[int, int]) -> None:
+    def _on_listing(self, uuids: list[str], qemu: hypervisor.Qemu) -> None:
         """Runs in the feed's thread."""
-        self._windows.qemu_owner = qemu_owner
+        self._books.qemu = qemu
         for uuid in uuids:
             self._loop.call_soon_threadsafe(self._take_event, uuid, Event.CHANGED)
         self._loop.call_soon_threadsafe(self._listed.set)
-
-    async def _named(self, request: Request) -> Guest:
-        uri, name = self._settings.libvirt_uri, request.text("name")
-        return self._guest(await asyncio.to_thread(hypervisor.find_uuid, uri, name))
-
-    async def _status(self, _: Request) -> object:
-        return status.describe(self._books, self._broker, self._feed.connected)
-
-    async def _set_spec(self, request: Request) -> object:
-        pairs, disk = request.pairs("keys"), request.optional_text("swap_disk")
-        return {"needs_restart": await self._specs.set(await self._named(request), pairs, disk)}
-
-    async def _unset_spec(self, request: Request) -> object:
-        return {"needs_restart": await self._specs.unset(await self._named(request))}
-
-    async def _freeze(self, request: Request) -> None:
-        frozen = self._operations.frozen(await self._named(request))
-        await request.until_hang_up.enter_async_context(frozen)
-
-    async def _prepare_start(self, request: Request) -> None:
-        domain = domain_xml.parse(request.text("xml"))
-        try:
-            await self._operations.prepare_start(self._guest(domain.uuid), domain)
-        except MemLegoError as error:
-            LOG.warning("No start prepared for %r: %s", domain.name, error)
-            raise
-
-    async def _prepare_restore(self, request: Request) -> None:
-        self._operations.expect_image(domain_xml.parse(request.text("xml")).uuid)
-
-    async def _prepare_save(self, request: Request) -> None:
-        uuid = request.text("uuid")
-        if uuid not in self._books.guests:
-            raise NotFoundError(f"no guest has the UUID {uuid!r:.80}: see 'memlego status --json'")
-        await self._operations.prepare_save(self._books.guests[uuid])

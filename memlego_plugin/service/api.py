@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 from memlego_plugin.errors import InvalidError, MemLegoError, suggest
 from memlego_plugin.service.client import VERSION
@@ -35,6 +36,24 @@ class Request:
 
     def optional_text(self, key: str) -> str | None:
         return None if self.params.get(key) is None else self.text(key)
+
+    def number(self, key: str, most: int) -> int:
+        value = self.params.get(key)
+        if type(value) is not int or not 0 <= value <= most:
+            raise InvalidError(f"the parameter {key} is {value!r:.80}: give 0 to {most}")
+        return value
+
+    def flag(self, key: str) -> bool:
+        value = self.params.get(key, False)
+        if not isinstance(value, bool):
+            raise InvalidError(f"the parameter {key} is {value!r:.80}: give true or false")
+        return value
+
+    def uuid(self) -> str:
+        try:
+            return str(UUID(self.text("uuid")))
+        except ValueError:
+            raise InvalidError(f"{self.text('uuid')!r:.80} is not a UUID") from None
 
     def pairs(self, key: str) -> list[tuple[str, str]]:
         value = self.params.get(key)
@@ -65,8 +84,8 @@ async def serve(listener: socket.socket, handlers: Mapping[str, Handler]) -> Non
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(ConnectionError):
             async with AsyncExitStack() as stack:
-                answer = await _answer(reader, handlers, stack)
-                writer.write(json.dumps({"version": VERSION, **answer}).encode() + b"\n")
+                reply = await answer(_handle(reader, handlers, stack))
+                writer.write(json.dumps({"version": VERSION, **reply}).encode() + b"\n")
                 await writer.drain()
                 await reader.read(1)
 
@@ -76,19 +95,24 @@ async def serve(listener: socket.socket, handlers: Mapping[str, Handler]) -> Non
     await server.serve_forever()
 
 
-async def _answer(
-    reader: asyncio.StreamReader, handlers: Mapping[str, Handler], stack: AsyncExitStack
-) -> dict[str, object]:
+async def answer(work: Awaitable[object]) -> dict[str, object]:
+    """A handler's result or its error, as it goes on the wire."""
     try:
-        method, params = await _read(reader)
-        if method not in handlers:
-            raise InvalidError(f"unknown method {method[:80]!r}: {suggest(method, handlers)}")
-        return {"result": await handlers[method](Request(params, stack))}
+        return {"result": await work}
     except MemLegoError as error:
         return {"error": {"code": error.code, "message": str(error)}}
     except Exception as error:
         LOG.exception("A request failed")
         return {"error": {"code": MemLegoError.code, "message": f"the agent failed: {error}"}}
+
+
+async def _handle(
+    reader: asyncio.StreamReader, handlers: Mapping[str, Handler], stack: AsyncExitStack
+) -> object:
+    method, params = await _read(reader)
+    if method not in handlers:
+        raise InvalidError(f"unknown method {method[:80]!r}: {suggest(method, handlers)}")
+    return await handlers[method](Request(params, stack))
 
 
 async def _read(reader: asyncio.StreamReader) -> tuple[str, dict[str, Any]]:

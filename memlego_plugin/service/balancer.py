@@ -17,13 +17,13 @@ LOG = logging.getLogger(__name__)
 RESPONSIVE_S = 3.0
 _LEAST_GAP_S = 0.05
 _MOST_GAP_S = 1.0
-_WARN_EVERY_S = 60.0
 
 
 class Balancer:
     def __init__(self, books: Books) -> None:
         self._books = books
-        self._warned_at = -_WARN_EVERY_S
+        self.starved: tuple[str, ...] = ()
+        """The guests whose demand the donors could not cover, at the last decision."""
 
     async def run(self) -> None:
         await self._books.complete.wait()
@@ -52,9 +52,7 @@ class Balancer:
             )
             run.aim(resize.target_mb)
             guest.wake.set()
-        if decision.starved and now - self._warned_at >= _WARN_EVERY_S:
-            self._warned_at = now
-            LOG.warning("Out of donors for %r", [guests[key].name for key in decision.starved])
+        self.starved = decision.starved
 
 
 def _view(guest: Guest, now: float) -> model.Guest | None:
@@ -62,7 +60,7 @@ def _view(guest: Guest, now: float) -> model.Guest | None:
     run, domain, spec = guest.run, guest.domain, guest.spec
     if not run or not domain or run.target_mb is None or guest.state is not State.RUNNING:
         return None
-    if run.in_job or guest.operations or guest.starting_mb or guest.awaits_admission:
+    if run.in_job or guest.busy or guest.starting_mb or guest.awaits_admission:
         return None
     if now - run.seen_at > RESPONSIVE_S:
         return None

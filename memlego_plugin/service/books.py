@@ -10,7 +10,8 @@ from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.conf import Settings
 from memlego_plugin.errors import NoRoomError
 from memlego_plugin.host import procfs
-from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.events import EventFeed
+from memlego_plugin.host.hypervisor import Qemu, State
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Promise
 from memlego_plugin.pool.pool import Pool
@@ -27,15 +28,28 @@ def capacity(settings: Settings) -> Capacity:
     return Capacity(settings.budget_mb, settings.pool_mb, settings.overhead_mb, backstop_mb)
 
 
+def is_mute(guest: Guest) -> bool:
+    """Whether it has run for long with no word from a balloon driver."""
+    running = guest.run if guest.state is State.RUNNING else None
+    return running is not None and running.sampler.silent_s(time.monotonic()) > _NO_BALLOON_S
+
+
 class Books:
-    def __init__(self, settings: Settings, pool: Pool) -> None:
+    def __init__(self, settings: Settings, pool: Pool, feed: EventFeed) -> None:
         self.settings = settings
         self.pool = pool
+        self._feed = feed
         self.guests: dict[str, Guest] = {}
+        self.qemu = Qemu(owner=(0, 0), has_ivshmem=True)
+        """Known before the books are complete."""
         self.complete = asyncio.Event()
         """Set once the domains that were there at start-up are counted."""
         self.changed = asyncio.Event()
         self.admissions = asyncio.Lock()
+
+    @property
+    def up_to_date(self) -> bool:
+        return self._feed.connected and self.complete.is_set()
 
     def charge_mb(self, guest: Guest) -> int:
         """The greater of what the guest may have and what its QEMU really holds."""
@@ -62,10 +76,21 @@ class Books:
         unused_pool_mb = max(0, self.settings.pool_mb - self.pool_charge_mb())
         return self.settings.budget_mb - self.used_mb() - unused_pool_mb
 
+    def missing_bricks(self) -> dict[str, str]:
+        """Those that this host cannot offer, and why."""
+        if not self.qemu.has_ivshmem:
+            return {"swap": "the host's QEMU has no ivshmem"}
+        if self.settings.pool_mb < CHUNK_MB:
+            return {"swap": "the host has no pool: set [pool] size_mb"}
+        return {}
+
+    def promises(self) -> dict[str, Promise]:
+        return {key: p for key, guest in self.guests.items() if (p := self._promise(guest))}
+
     def check(self, guest: Guest, promise: Promise) -> None:
         """Raise NoRoomError unless the host can keep `promise` beside all the others."""
         host = capacity(self.settings)
-        others = [p for g in self.guests.values() if g is not guest and (p := self._promise(g))]
+        others = [other for key, other in self.promises().items() if key != guest.uuid]
         admission.check_backstop(host, [*others, promise])
         if admitted := guest.account.entry.admitted:
             # Asking for less is a way out of an overfull host, so it is never refused.
@@ -85,7 +110,8 @@ class Books:
             terms, refusal = guest.terms, None
             if terms and not guest.spec:
                 try:
-                    self.check(guest, Promise(*terms))
+                    if Promise(*terms) != guest.expected:
+                        self.check(guest, Promise(*terms))
                 except NoRoomError as error:
                     terms, refusal = None, str(error)
                     if refusal != guest.refusal:
@@ -97,15 +123,11 @@ class Books:
                 await guest.change(guest.account.describe, guest.name, terms)
 
     def _promise(self, guest: Guest) -> Promise | None:
+        if expected := guest.expected:
+            return expected
         if not guest.domain:
             admitted = guest.account.entry.admitted
             return Promise(*admitted) if admitted else None
-        run = guest.run
-        mute = (
-            run is not None
-            and guest.state is State.RUNNING
-            and run.sampler.silent_s(time.monotonic()) > _NO_BALLOON_S
-        )
-        if guest.terms and not guest.refusal and not mute:
+        if guest.terms and not guest.refusal and not is_mute(guest):
             return Promise(*guest.terms)
-        return Promise(guest.domain.ram_mb, None) if run or guest.starting_mb else None
+        return Promise(guest.domain.ram_mb, None) if guest.run or guest.starting_mb else None

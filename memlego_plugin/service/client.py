@@ -3,7 +3,7 @@
 
 import json
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,13 @@ TIMEOUT_S = 60.0
 
 class AgentDownError(UnavailableError):
     """No agent listens, or it died before it answered."""
+
+
+def result_of(answer: Mapping[str, Any]) -> Any:
+    if error := answer.get("error"):
+        kinds = {kind.code: kind for kind in MemLegoError.__subclasses__()}
+        raise kinds.get(error["code"], MemLegoError)(error["message"])
+    return answer["result"]
 
 
 class Client:
@@ -32,11 +39,7 @@ class Client:
         """For a method whose effect lasts until the connection closes."""
         request = json.dumps({"version": VERSION, "method": method, "params": params})
         with socket.socket(socket.AF_UNIX) as connection:
-            answer = json.loads(self._exchange(connection, request))
-            if error := answer.get("error"):
-                kinds = {kind.code: kind for kind in MemLegoError.__subclasses__()}
-                raise kinds.get(error["code"], MemLegoError)(error["message"])
-            yield answer["result"]
+            yield result_of(json.loads(self._exchange(connection, request)))
 
     def _exchange(self, connection: socket.socket, request: str) -> bytes:
         connection.settimeout(self._timeout_s)

@@ -2,6 +2,7 @@
 """All that the agent knows of one domain. Only the event loop's thread changes it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import ParamSpec, TypeVar
 
 from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import DomainHandle, State
+from memlego_plugin.policy.admission import Promise
 from memlego_plugin.policy.history import History
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.pool.account import Account
@@ -66,6 +68,14 @@ class Run:
         self.reach_mb = max(self.reach_mb, target_mb)
 
 
+@dataclass(frozen=True)
+class Reservation:
+    """A place for a guest that is on its way from another host."""
+
+    promise: Promise
+    until: float
+
+
 @dataclass(eq=False)
 class Guest:
     uuid: str
@@ -79,9 +89,16 @@ class Guest:
     starting_mb: int = 0
     """Set aside for a QEMU that is about to start."""
     operations: int = 0
-    """How many requests are at work on it. The watcher leaves its window alone meanwhile."""
+    """How many requests are at work on it."""
+    freezes: int = 0
+    """How many of those are about to save or load its memory."""
+    holds: list[Promise] = field(default_factory=list)
+    """What those have been promised, whatever its XML says and even if it has none."""
+    reservation: Reservation | None = None
     generation: int = 0
     """Rises when a request changes it, which voids what the watcher was looking at."""
+    settled: int = -1
+    """The last generation that the watcher has acted on."""
     stale: bool = True
     """Its XML must be read again."""
     wake: asyncio.Event = field(default_factory=asyncio.Event)
@@ -94,9 +111,20 @@ class Guest:
 
     @property
     def terms(self) -> tuple[int, int] | None:
-        """The RAM and floor that its XML asks to be admitted with."""
-        domain = self.domain
-        return (domain.ram_mb, domain.spec.min_mb) if domain and domain.spec else None
+        return self.domain.terms if self.domain else None
+
+    @property
+    def busy(self) -> bool:
+        """Its size and its window are left alone meanwhile."""
+        return self.operations > 0 or self.account.entry.moving
+
+    @property
+    def expected(self) -> Promise | None:
+        """What it has been promised ahead of its XML."""
+        if self.holds:
+            return self.holds[-1]
+        reservation = self.reservation
+        return reservation.promise if reservation and time.monotonic() < reservation.until else None
 
     @property
     def spec(self) -> Spec | None:

@@ -45,18 +45,17 @@ def _prepare(files: list[Path], operation: str, domain: Domain, xml: str) -> Non
         if domain.problem:
             raise InvalidError(domain.problem)
         account = pool.load().get(domain.uuid)
-        terms = (domain.ram_mb, domain.spec.min_mb) if domain.spec else None
-        if terms and not (account and account.entry.admitted == terms):
+        if domain.terms and not (account and account.entry.admitted == domain.terms):
             raise UnavailableError(f"{domain.name!r} is not admitted yet: start memlego-agent")
         if not domain.window_mb:
             return
         if not account or not account.entry.window_mb:
             raise UnavailableError(f"{domain.name!r} has no window yet: start memlego-agent")
-        known = account.entry.window_mb == domain.window_mb
-        account.provide_window(domain.window_mb, domain.owner or account.entry.owner)
+        # After 'restore' or 'migrate' comes 'prepare', which must not undo their freeze.
+        foreign = operation != "prepare" or account.frozen
         saved = windows.has_saved_image(settings.save_dir, domain.name)
-        if saved or operation != "prepare":
-            (account.freeze if saved and known else account.adopt_all)()
+        owner = domain.owner or account.entry.owner
+        windows.prepare(account, domain.window_mb, owner, saved, foreign)
 
     state.ask_or_stand_in(settings, _METHODS[operation], stand_in, xml=xml)
 

@@ -49,8 +49,8 @@ class Operations:
 
     async def prepare_start(self, guest: Guest, domain: Domain) -> None:
         """Admit the guest, ready its window, and wait until there is room for it to boot."""
-        # Whoever else is at work on it froze it, for a start that loads a snapshot.
-        foreign = guest.uuid in self._expecting_image or guest.operations > 0
+        # A start under 'freeze' loads a snapshot.
+        foreign = guest.uuid in self._expecting_image or guest.freezes > 0
         self._expecting_image.discard(guest.uuid)
         with at_work_on(guest):
             if await self._windows.in_use(guest):
@@ -63,16 +63,17 @@ class Operations:
             if guest.refusal:
                 raise NoRoomError(guest.refusal)
 
-            account = guest.account
-            saved = self._windows.is_saved(guest)
-            known = saved and account.entry.window_mb == domain.window_mb
-            await self._windows.provide(guest, domain)
-            if not (saved or foreign):
-                await guest.change(windows.empty, account)
-            elif domain.window_mb:
-                await guest.change(account.freeze if known else account.adopt_all)
-            size_mb = domain.current_mb if saved or foreign else domain.ram_mb
-            await self._make_room(guest, "start", size_mb)
+            saved, owner = self._windows.is_saved(guest), self._windows.owner(domain)
+            await guest.change(
+                windows.prepare, guest.account, domain.window_mb, owner, saved, foreign
+            )
+            loads = saved or foreign or guest.account.entry.moving
+            await self.make_room(guest, "start", domain.current_mb if loads else domain.ram_mb)
+
+    async def prepare_reboot(self, guest: Guest) -> None:
+        """Its QEMU is to be replaced with no pause between, so make room while it still runs."""
+        with at_work_on(guest):
+            await self.make_room(guest, "reboot", guest.domain.ram_mb if guest.domain else 0)
 
     async def prepare_save(self, guest: Guest) -> None:
         """The guest is paused already, and stays frozen until it runs again or is gone."""
@@ -83,12 +84,17 @@ class Operations:
     async def frozen(self, guest: Guest) -> AsyncIterator[None]:
         """Hold the guest's size and grants still, with its whole window paid for."""
         with at_work_on(guest):
-            await guest.change(guest.account.freeze)
-            if guest.account.frozen:
-                await self._make_room(guest, "be saved", 0)
-            yield
+            guest.freezes += 1
+            try:
+                await guest.change(guest.account.freeze)
+                if guest.account.frozen:
+                    await self.make_room(guest, "be saved", 0)
+                yield
+            finally:
+                guest.freezes -= 1
 
-    async def _make_room(self, guest: Guest, purpose: str, start_mb: int) -> None:
+    async def make_room(self, guest: Guest, purpose: str, start_mb: int) -> None:
+        """Wait until the budget has `start_mb` for the guest, and all of a frozen window."""
         books, timeout_s = self._books, self._books.settings.make_room_timeout_s
         began = time.monotonic()
         try:

@@ -36,7 +36,13 @@ class Specs:
             definition, live = await self._read(guest)
             old = domain_xml.parse(definition).spec
             spec = Spec.parse({**(old.to_keys() if old else {}), **keys}.items())
+            spec = replace(spec, agent=old.agent) if old else spec
             if spec.swap_mb > (old.swap_mb if old else 0):
+                await self._books.complete.wait()
+                if not self._books.qemu.has_ivshmem:
+                    raise InvalidError(
+                        f"swap_mb={spec.swap_mb} needs ivshmem, which this QEMU lacks: leave it out"
+                    )
                 spec.check_swap_disk(
                     await self._swap_disk_mb(guest, definition, disk),
                     "attach one, or name the disk that holds its swap with --swap-disk",

@@ -18,12 +18,14 @@ from memlego_plugin.host.channel import Channel
 from memlego_plugin.host.protocol import Offer, ProtocolError, Report, SwapStatus
 from memlego_plugin.policy import pool as policy
 from memlego_plugin.pool.pool import Pool
+from memlego_plugin.service.bundles import Bundles
 from memlego_plugin.service.guest import Guest, wait_for
 
 LOG = logging.getLogger(__name__)
 
 QUARANTINE_S = 30.0
 SILENCE_S = 10.0
+FETCH_GAP_S = 5.0
 _RECONNECT_S = 1.0
 _ANSWER_S = 2.0
 _SHORT_POLL_S = 0.1
@@ -31,13 +33,14 @@ _IDLE_POLL_S = 1.0
 
 
 class SwapBroker:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, bundles: Bundles) -> None:
         self._pool = pool
+        self.bundles = bundles
         self.links: dict[str, SwapLink] = {}
         self._split_of: tuple[int, dict[str, policy.SwapWish]] | None = None
 
-    def connect(self, guest: Guest, path: Path) -> None:
-        self.links[guest.uuid] = SwapLink(self, guest, path)
+    def connect(self, guest: Guest, path: Path, has_window: bool) -> None:
+        self.links[guest.uuid] = SwapLink(self, guest, path, has_window)
 
     def disconnect(self, guest: Guest) -> None:
         if link := self.links.pop(guest.uuid, None):
@@ -58,8 +61,13 @@ class SwapBroker:
 class SwapLink:
     """Lasts as long as one QEMU."""
 
-    def __init__(self, broker: SwapBroker, guest: Guest, path: Path) -> None:
+    def __init__(self, broker: SwapBroker, guest: Guest, path: Path, has_window: bool) -> None:
         self.guest = guest
+        self.has_window = has_window
+        """Without one, the link serves only the bundle."""
+        self.no_bundle: str | None = None
+        """Why the guest's last fetch got none."""
+        self._fetched_at = -FETCH_GAP_S
         self.fault: str | None = None
         """What the guest is in quarantine for."""
         self._broker = broker
@@ -78,7 +86,7 @@ class SwapLink:
 
     def wish(self) -> policy.SwapWish | None:
         report, spec = self.report(), self.guest.spec
-        if not report or self.guest.account.frozen:
+        if not report or not self.has_window or self.guest.account.frozen:
             return None
         want = report.want if report.status is SwapStatus.ON else 0
         return policy.SwapWish(want, self._ceiling(), spec.shares if spec else 1)
@@ -114,18 +122,31 @@ class SwapLink:
         try:
             with closing(channel):
                 self._channel = channel
-                self._send(channel, self._terms())
+                if self.has_window:
+                    self._send(channel, self._terms())
                 answered = None
                 while True:
                     channel.check()
                     short = False
-                    report = channel.report
+                    await self._answer_fetch(channel)
+                    report = channel.report if self.has_window else None
                     if report and not self.guest.account.frozen and not self.guest.awaits_admission:
                         short = await self._answer(channel, report, is_new=report is not answered)
                         answered = report
                     await wait_for(self._news, _SHORT_POLL_S if short else _IDLE_POLL_S)
         finally:
             self._channel = None
+
+    async def _answer_fetch(self, channel: Channel) -> None:
+        fetch, spec, now = channel.fetch, self.guest.spec, time.monotonic()
+        if fetch and spec and now - self._fetched_at >= FETCH_GAP_S:
+            self._fetched_at = now
+            answer = await self.guest.change(self._broker.bundles.answer, fetch, spec.agent)
+            LOG.info("%r asks for the bundle: %s", self.guest.name, answer.refusal or "sent")
+            self.no_bundle = answer.refusal
+            if channel.fetch is fetch:
+                channel.fetch = None
+                channel.stream(answer.text)
 
     async def _answer(self, channel: Channel, report: Report, is_new: bool) -> bool:
         """Returns whether the guest is still short of what it may have."""

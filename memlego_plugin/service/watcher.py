@@ -35,6 +35,8 @@ class Watcher:
         self._books = books
         self._broker = broker
         self._windows = windows
+        self._owes_a_look = False
+        """News came while the guest was busy."""
 
     async def run(self) -> None:
         """Returns when the domain and its QEMU are both gone."""
@@ -62,7 +64,7 @@ class Watcher:
 
     def _pause_s(self) -> float:
         guest, run = self._guest, self._guest.run
-        if guest.stale or guest.operations or guest.starting_mb:
+        if guest.stale or guest.busy or guest.starting_mb:
             return _MANAGED_POLL_S
         if not run:
             return _UNMANAGED_POLL_S if guest.refusal else _STOPPED_POLL_S
@@ -93,11 +95,15 @@ class Watcher:
             await self._books.admit(guest)
         if guest.run:
             await self._measure(guest.run, domain)
-        if not guest.operations and guest.generation == generation:
-            if news or guest.account.frozen:
-                await self._windows.follow(guest, epoch)
-            if news:
-                await self._link(domain)
+        if guest.busy or guest.generation != generation:
+            self._owes_a_look = True
+            return True
+        news, self._owes_a_look = news or self._owes_a_look, False
+        if news or guest.account.frozen:
+            await self._windows.follow(guest, epoch)
+        if news:
+            await self._link(domain)
+        guest.settled = generation
         return True
 
     def _take_in(self, presence: Presence, domain: Domain) -> None:
@@ -117,7 +123,7 @@ class Watcher:
         if presence.state.active and not guest.run:
             guest.run = Run(presence.run_id, Sampler(now), presence.current_mb)
         # libvirt shows a starting domain as paused, at the size that it will shrink to.
-        if not guest.operations and presence.state is not State.PAUSED:
+        if not guest.busy and presence.state is not State.PAUSED:
             if guest.run:
                 guest.run.current_mb = max(guest.run.current_mb, guest.starting_mb)
             guest.starting_mb = 0
@@ -162,17 +168,20 @@ class Watcher:
 
     async def _link(self, domain: Domain) -> None:
         guest, run = self._guest, self._guest.run
-        if not (run and domain.window_mb and domain.channel):
+        if not (run and domain.channel and guest.in_ledger):
             self._broker.disconnect(guest)
-        elif guest.uuid not in self._broker.links and await self._windows.in_use(guest):
-            self._broker.connect(guest, domain.channel)
+        elif guest.uuid not in self._broker.links:
+            if not domain.window_mb:
+                self._broker.connect(guest, domain.channel, has_window=False)
+            elif await self._windows.in_use(guest):
+                self._broker.connect(guest, domain.channel, has_window=True)
 
     async def _forget(self, generation: int) -> bool:
         guest = self._guest
         qemu = await guest.change(procfs.find_qemu, guest.uuid)
-        if qemu or guest.operations or guest.generation != generation:
+        if qemu or guest.busy or guest.expected or guest.generation != generation:
             guest.stale = True
             return False
         self._broker.disconnect(guest)
         await guest.change(guest.account.remove)
-        return not guest.operations and not guest.wake.is_set()
+        return not guest.busy and not guest.expected and not guest.wake.is_set()

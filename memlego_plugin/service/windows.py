@@ -7,6 +7,7 @@ from memlego_plugin.host import procfs
 from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import State
 from memlego_plugin.pool.account import Account
+from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest
 
 IMAGE_SUFFIX = ".save"
@@ -23,14 +24,36 @@ def empty(account: Account) -> None:
     account.keep(0)
 
 
+def prepare(
+    account: Account, size_mb: int, owner: tuple[int, int], saved: bool, foreign: bool
+) -> None:
+    """Ready the window for a QEMU that is about to start.
+
+    It may load a managed save (`saved`), or an image from elsewhere (`foreign`).
+    """
+    known = (saved or account.entry.moving) and account.entry.window_mb == size_mb
+    if not size_mb and not account.entry.window_mb:
+        return
+    account.provide_window(size_mb, owner)
+    if known:
+        account.freeze()
+        account.back_grants()
+    elif saved or foreign:
+        account.adopt_all()
+    else:
+        empty(account)
+
+
 class Windows:
-    def __init__(self, save_dir: Path) -> None:
-        self._save_dir = save_dir
-        self.qemu_owner = (0, 0)
-        """Known before the books are complete."""
+    def __init__(self, books: Books) -> None:
+        self._books = books
+
+    def owner(self, domain: Domain) -> tuple[int, int]:
+        return domain.owner or self._books.qemu.owner
 
     def is_saved(self, guest: Guest) -> bool:
-        return guest.state is State.SAVED or has_saved_image(self._save_dir, guest.name)
+        save_dir = self._books.settings.save_dir
+        return guest.state is State.SAVED or has_saved_image(save_dir, guest.name)
 
     async def in_use(self, guest: Guest) -> bool:
         """Whether a QEMU has the guest's window mapped, whatever libvirt says."""
@@ -40,8 +63,7 @@ class Windows:
     async def provide(self, guest: Guest, domain: Domain) -> None:
         """Give the guest the window that `domain` names, or none. No QEMU may use another."""
         if domain.window_mb or guest.account.entry.window_mb:
-            owner = domain.owner or self.qemu_owner
-            await guest.change(guest.account.provide_window, domain.window_mb, owner)
+            await guest.change(guest.account.provide_window, domain.window_mb, self.owner(domain))
 
     async def follow(self, guest: Guest, epoch: int) -> None:
         """Act on what the watcher saw, in a look that began at `epoch` of the account."""
@@ -82,7 +104,7 @@ class Windows:
             if not domain.window_mb and not domain.spec:
                 guest.account.remove()
             else:
-                guest.account.provide_window(domain.window_mb, domain.owner or self.qemu_owner)
+                guest.account.provide_window(domain.window_mb, self.owner(domain))
                 empty(guest.account)
 
         await guest.change(clean_up)

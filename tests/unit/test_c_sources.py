@@ -3,7 +3,9 @@
 
 import pytest
 
-from memlego_plugin.sandbox import kernels, tools
+from memlego_plugin import tools
+from memlego_plugin.bundle.sources import SOURCES
+from memlego_plugin.sandbox import kernels
 
 
 @pytest.mark.parametrize("series", kernels.SERIES)
@@ -11,12 +13,12 @@ def test_the_module_is_clean_under_extra_warnings_and_sparse(series, tmp_path):
     check = f"CHECK={tools.find('sparse')}"
     module = tmp_path / "memlego.ko"
     kernel = kernels.fetch(series, print)
-    kernel.build_module(module, "W=1", "C=1", check, "CF=-Wsparse-error")
+    kernel.headers.build_module(module, "W=1", "C=1", check, "CF=-Wsparse-error")
     assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
 
 
 def test_the_daemon_is_clean_under_the_analyzer_and_is_static_and_small(tmp_path):
-    tools.run("make", "-C", kernels.SOURCES / "daemon", f"O={tmp_path}", "CFLAGS=-O2 -fanalyzer")
+    tools.run("make", "-C", SOURCES / "daemon", f"O={tmp_path}", "CFLAGS=-O2 -fanalyzer")
     daemon = tmp_path / "memlego-guestd"
     assert "INTERP" not in tools.run("readelf", "--program-headers", daemon)
     assert daemon.stat().st_size < 2 << 20

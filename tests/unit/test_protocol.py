@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memlego_plugin import chunks
+from memlego_plugin.bundle.sources import SOURCES
 from memlego_plugin.host import protocol
 from memlego_plugin.host.channel import MESSAGE_BURST, Channel
 from memlego_plugin.host.protocol import Decoder, Offer, ProtocolError, Report, SwapStatus
-from memlego_plugin.sandbox.kernels import SOURCES
 from tests import wire
 
 OFFERS = st.builds(

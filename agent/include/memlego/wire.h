@@ -24,6 +24,7 @@ struct memlego_header {
 enum memlego_type {
 	MEMLEGO_OFFER = 1,
 	MEMLEGO_REPORT = 2,
+	MEMLEGO_FETCH = 3,	/* sent by install/bootstrap, never by the daemon */
 };
 
 /* Host to guest, followed by a map of the chunks newly granted. */

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Running the programs that the sandbox is made of."""
+"""Running the programs that bundles and sandboxes are made with."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 def find(program: str) -> str:
     path = shutil.which(program) or shutil.which(program, path=_SYSTEM_PATH)
     if not path:
-        raise MemLegoError(f"{program} is not installed: run 'make setup'")
+        raise MemLegoError(f"{program} is not installed: install it, as 'make setup' does")
     return path
 
 

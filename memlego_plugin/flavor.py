@@ -1,0 +1,115 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From a flavor's extra specs and an image's properties to a spec. No OpenStack is imported."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from memlego_plugin.errors import InvalidError, suggest
+from memlego_plugin.spec import GuestAgent, Spec
+from memlego_plugin.values import clean, parse_keys
+
+PREFIX = "memlego:"
+FLOOR_CLASS = "CUSTOM_MEMLEGO_FLOOR_MB"
+FLOOR_KEY = f"resources:{FLOOR_CLASS}"
+TRAIT_PREFIX = "CUSTOM_MEMLEGO_"
+IMAGE_KEYS = ("memlego_agent", "memlego_disable", "memlego_trust_group")
+# With those that no release has yet, so that one image suits clouds of any age.
+OPTIONAL_BRICKS = ("demand", "burst", "swap", "cache", "pipe")
+
+_ON = "1|t|true|on|y|yes"  # as oslo.utils reads a switch
+_COUNT = "0*[1-9][0-9]*"
+# Patterns of a key and of its value, and what they ask for.
+_PINS_MEMORY = (
+    ("hw[:_]mem_page_size", "(?!(small|4|4k|4kb|4kib)$).+", "huge pages"),
+    ("hw[:_]locked_memory|hw:cpu_realtime", _ON, "locked memory"),
+    ("hw[:_]mem_encryption", _ON, "encrypted memory"),
+    ("resources[^:]*:MEM_ENCRYPTION_CONTEXT", _COUNT, "encrypted memory"),
+    ("pci_passthrough:alias|accel:device_profile", ".+", "PCI passthrough"),
+    ("resources[^:]*:VGPU", _COUNT, "a virtual GPU"),
+    ("hw:pmem", ".+", "persistent memory"),
+)
+
+
+@dataclass(frozen=True)
+class Flavor:
+    ram_mb: int
+    swap_disk_mb: int
+    extra_specs: Mapping[str, str]
+
+    def own_keys(self) -> Iterator[tuple[str, str]]:
+        """MemLego's keys, without their prefix."""
+        for key, value in self.extra_specs.items():
+            prefix, colon, name = key.partition(":")
+            if clean(prefix).lower() + colon == PREFIX:
+                yield name, value
+
+    @property
+    def managed(self) -> bool:
+        return any(clean(key).lower().replace("-", "_") == "min_mb" for key, _ in self.own_keys())
+
+    def ceiling(self) -> Spec | None:
+        """The most that an instance may have, or None if the flavor is an ordinary one."""
+        if not self.managed:
+            return None
+        spec = Spec.parse(self.own_keys())
+        spec.check_ram(self.ram_mb)
+        spec.check_swap_disk(self.swap_disk_mb, "create the flavor with --swap")
+        check_movable(self.extra_specs)
+        return spec
+
+
+def check_movable(settings: Mapping[str, str]) -> None:
+    """Refuse extra specs or image properties that tie a guest's memory down."""
+    for key, value in settings.items():
+        for keys, values, what in _PINS_MEMORY:
+            if re.fullmatch(keys, key) and re.fullmatch(values, clean(value), re.IGNORECASE):
+                raise InvalidError(
+                    f"{key}={value[:40]!r} asks for {what}, so a balloon would free nothing: "
+                    "remove it, or use a flavor without MemLego"
+                )
+
+
+def resolve(ceiling: Spec, image_properties: Mapping[str, str]) -> Spec:
+    """The tenant's choices. They only ever take away."""
+    check_movable(image_properties)
+    ours = (pair for pair in image_properties.items() if "memlego" in pair[0].lower()[:9])
+    keys = parse_keys(ours, IMAGE_KEYS)
+    agent = GuestAgent.parse("memlego_agent", keys.get("memlego_agent", GuestAgent.INSTALL))
+    disabled = _disabled_bricks(keys.get("memlego_disable", ""))
+    no_swap = agent is GuestAgent.NONE or "swap" in disabled
+    return replace(ceiling, agent=agent, swap_mb=0 if no_swap else ceiling.swap_mb)
+
+
+def trait(brick: str) -> str:
+    return TRAIT_PREFIX + brick.upper()
+
+
+def extra_specs(spec: Spec) -> dict[str, str]:
+    """All that a flavor needs: its own keys, and those that Placement reads."""
+    return {
+        **{PREFIX + key: value for key, value in spec.to_keys().items()},
+        FLOOR_KEY: str(spec.min_mb),
+        **{f"trait:{trait(brick)}": "required" for brick in spec.bricks},
+    }
+
+
+def is_ours(key: str) -> bool:
+    """Whether `extra_specs` could have written this key, in any spelling."""
+    ours = (PREFIX, FLOOR_KEY.lower(), f"trait:{TRAIT_PREFIX}".lower())
+    return clean(key).lower().startswith(ours)
+
+
+def _disabled_bricks(text: str) -> set[str]:
+    bricks = set(re.findall(r"[^,\s]+", clean(text).lower()))
+    if "balloon" in bricks:
+        raise InvalidError(
+            f"memlego_disable={text[:80]!r} names the balloon, which this flavor needs: "
+            "leave it out, or use a flavor without MemLego"
+        )
+    for brick in sorted(bricks.difference(OPTIONAL_BRICKS)):
+        raise InvalidError(
+            f"memlego_disable has the unknown brick {brick[:40]!r}: "
+            f"{suggest(brick, OPTIONAL_BRICKS)}"
+        )
+    return bricks

@@ -1,0 +1,299 @@
+# SPDX-License-Identifier: Apache-2.0
+"""nova's libvirt driver, with the agent told of everything that starts, saves or moves a guest.
+
+Wherever nova can take a refusal and leave the instance as it was, that is where we ask.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from nova import exception, objects, version
+from nova.compute import power_state, vm_states
+from nova.compute import utils as compute_utils
+from nova.network import model as network_model
+from nova.virt.libvirt import driver
+
+from memlego_plugin.errors import InvalidError, MemLegoError
+from memlego_plugin.host import domain_xml
+from memlego_plugin.host.domain_xml import Domain
+from memlego_plugin.nova import compat, instances, options, postcopy
+from memlego_plugin.nova.agent import Agent
+from memlego_plugin.nova.compat import overrides
+from memlego_plugin.nova.inventory import Inventory
+
+LOG = logging.getLogger("nova.virt.memlego")
+CONF = options.registered()
+
+_PINNING_PORTS = (*network_model.VNIC_TYPES_DIRECT_PASSTHROUGH, network_model.VNIC_TYPE_VDPA)
+
+
+class Refused(exception.NovaException):
+    msg_fmt = "MemLego: %(reason)s"
+    code = 409
+
+
+def _rolled_back(reason: str) -> Exception:
+    return exception.InstanceFaultRollback(Refused(reason=reason))  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _refusing(to_nova: Callable[..., Exception], **fields: object) -> Iterator[None]:
+    """Turn our errors into the exception that makes nova do the right thing."""
+    try:
+        yield
+    except MemLegoError as error:
+        own_words = to_nova in (Refused, _rolled_back)
+        raise to_nova(reason=f"{'' if own_words else 'MemLego: '}{error}", **fields) from error
+
+
+class MemLegoDriver(driver.LibvirtDriver):
+    _live_migration_flags = postcopy.Flags()
+    _block_migration_flags = postcopy.Flags()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        with _refusing(Refused):
+            compat.check(MemLegoDriver, driver.LibvirtDriver, version.version_string())
+        self._agent = Agent(Path(CONF.memlego.socket), CONF.memlego.timeout_s)
+        if reason := _no_balloon():
+            LOG.error("This host takes no managed instance: %s", reason)
+        self._inventory = Inventory(self._agent, CONF.host, reason)
+
+    # What the host offers
+
+    @overrides
+    def update_provider_tree(
+        self, provider_tree: Any, nodename: str, *args: Any, **kw: Any
+    ) -> None:
+        earlier = provider_tree.data(nodename).inventory
+        super().update_provider_tree(provider_tree, nodename, *args, **kw)
+        self._inventory.publish(provider_tree, nodename, earlier)
+
+    @overrides
+    def get_available_resource(self, nodename: str) -> Any:
+        resources = super().get_available_resource(nodename)
+        resources["stats"] = {**(resources.get("stats") or {}), **self._inventory.stats()}
+        return resources
+
+    # Starts
+
+    @overrides
+    def spawn(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
+        """For a boot, an unshelve, an evacuation and a rebuild. Only the last has a place."""
+        booting = instance.vm_state == vm_states.BUILDING
+        unshelving = instance.vm_state == vm_states.SHELVED_OFFLOADED
+        with ExitStack() as stack:
+            with _refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
+                parse = instances.checked_spec if booting else instances.spec_of
+                claim = instance.uuid, instance.flavor.memory_mb, parse(instance, instance.flavor)
+            is_new = booting or unshelving or instance.migration_context
+            # nova reschedules a boot that fails so.
+            with _refusing(exception.ComputeResourcesUnavailable):
+                if is_new and claim[2] and (reason := _no_balloon()):
+                    raise InvalidError(reason)
+                stack.enter_context(
+                    (self._agent.admitting if is_new else self._agent.keeping)(*claim)
+                )
+            super().spawn(context, instance, *args, **kw)
+
+    @overrides
+    def _get_guest_xml(self, context: Any, instance: Any, *args: Any, **kw: Any) -> str:
+        xml: str = super()._get_guest_xml(context, instance, *args, **kw)
+        spec = instances.spec_of(instance)
+        try:
+            return domain_xml.with_spec(xml, spec) if spec else xml
+        except InvalidError as error:
+            if instance.vm_state == vm_states.BUILDING:
+                reason = f"MemLego: {error}"
+                raise exception.BuildAbortException(
+                    instance_uuid=instance.uuid, reason=reason
+                ) from None
+            LOG.warning("Instance %s is not managed: %s", instance.uuid, error)
+            return xml
+
+    @overrides
+    def _create_guest(
+        self, context: Any, xml: str, instance: Any, power_on: bool = True, *args: Any, **kw: Any
+    ) -> Any:
+        domain = domain_xml.parse(xml)
+        hold: AbstractContextManager[object] = (
+            self._agent.starting(xml)
+            if power_on
+            else self._agent.keeping(domain.uuid, domain.ram_mb, domain.spec)
+        )
+        with _refusing(Refused), hold:
+            return super()._create_guest(context, xml, instance, power_on, *args, **kw)
+
+    @overrides
+    def _hard_reboot(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
+        # nova undefines the domain on the way, which would give its place away.
+        spec = instances.spec_of(instance)
+        with self._agent.keeping(instance.uuid, instance.flavor.memory_mb, spec):
+            super()._hard_reboot(context, instance, *args, **kw)
+
+    @overrides
+    def _soft_reboot(self, instance: Any) -> bool:
+        with _refusing(Refused), self._agent.starting(self._xml(instance), replacing_qemu=True):
+            return bool(super()._soft_reboot(instance))
+
+    @overrides
+    def _undefine_domain(self, instance: Any, *args: Any, **kw: Any) -> None:
+        super()._undefine_domain(instance, *args, **kw)
+        self._agent.release(instance.uuid)
+
+    @overrides
+    def attach_interface(self, context: Any, instance: Any, image_meta: Any, vif: Any) -> None:
+        if vif["vnic_type"] in _PINNING_PORTS and self._domain(instance).spec:
+            raise Refused(reason=f"a {vif['vnic_type']} port would pin the instance's memory")
+        super().attach_interface(context, instance, image_meta, vif)
+
+    # Saves
+
+    @overrides
+    def suspend(self, context: Any, instance: Any) -> None:
+        with _refusing(_rolled_back), self._agent.saving(self._xml(instance)):
+            super().suspend(context, instance)
+
+    @overrides
+    def resume(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
+        # Before nova begins, as it answers a start that fails by deleting the saved memory.
+        with _refusing(_rolled_back), self._agent.starting(self._xml(instance)):
+            super().resume(context, instance, *args, **kw)
+
+    @overrides
+    def _resume_guest_after_snapshot(
+        self,
+        context: Any,
+        live_snapshot: bool,
+        original_power_state: int,
+        instance: Any,
+        guest: Any,
+    ) -> None:
+        with ExitStack() as stack:
+            was_on = original_power_state in (power_state.RUNNING, power_state.PAUSED)
+            if was_on and not guest.is_active():
+                try:
+                    stack.enter_context(self._agent.starting(guest.get_xml_desc()))
+                except MemLegoError as error:
+                    LOG.warning("Instance %s resumes with no room made: %s", instance.uuid, error)
+            super()._resume_guest_after_snapshot(
+                context, live_snapshot, original_power_state, instance, guest
+            )
+
+    # Cold migrations and resizes
+
+    @overrides
+    def migrate_disk_and_power_off(
+        self, context: Any, instance: Any, dest: str, flavor: Any, *args: Any, **kw: Any
+    ) -> Any:
+        with ExitStack() as on_failure:
+            with _refusing(_rolled_back):
+                if spec := instances.checked_spec(instance, flavor):
+                    migration_id = instance.migration_context.migration_id
+                    host = objects.Migration.get_by_id(
+                        context.elevated(), migration_id
+                    ).dest_compute
+                    if self._agent.reserve(instance.uuid, flavor.memory_mb, spec, host):
+                        on_failure.callback(self._agent.release, instance.uuid, host)
+            disks = super().migrate_disk_and_power_off(context, instance, dest, flavor, *args, **kw)
+            on_failure.pop_all()
+            return disks
+
+    # Live migrations
+
+    @overrides
+    def check_can_live_migrate_destination(
+        self, context: Any, instance: Any, *args: Any, **kw: Any
+    ) -> Any:
+        with _refusing(exception.MigrationPreCheckError):
+            spec = instances.spec_of(instance)
+            self._agent.check_arrival(instance.uuid, instance.flavor.memory_mb, spec, CONF.host)
+        return super().check_can_live_migrate_destination(context, instance, *args, **kw)
+
+    @overrides
+    def check_can_live_migrate_source(
+        self, context: Any, instance: Any, *args: Any, **kw: Any
+    ) -> Any:
+        if self._domain(instance).spec:
+            with _refusing(exception.MigrationPreCheckError):
+                self._agent.check_departure()
+        return super().check_can_live_migrate_source(context, instance, *args, **kw)
+
+    @overrides
+    def pre_live_migration(self, context: Any, instance: Any, *args: Any, **kw: Any) -> Any:
+        migrate_data = super().pre_live_migration(context, instance, *args, **kw)
+        if not instances.spec_of(instance):
+            with _refusing(exception.MigrationPreCheckError):
+                self._agent.expect_unmanaged(instance.uuid, instance.flavor.memory_mb)
+        return migrate_data
+
+    @overrides
+    def live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        post_method: Callable[..., None],
+        recover_method: Callable[..., None],
+        block_migration: bool = False,
+        migrate_data: Any = None,
+    ) -> None:
+        domain = self._domain(instance)
+        if not domain.spec:
+            super().live_migration(
+                context, instance, dest, post_method, recover_method, block_migration, migrate_data
+            )
+            return
+
+        def after_release(method: Callable[..., None]) -> Callable[..., None]:
+            # First, as nova may begin the instance's next operation once `method` has run.
+            def run(*args: Any, **kw: Any) -> None:
+                self._agent.release(instance.uuid)
+                self._agent.release(instance.uuid, dest)
+                method(*args, **kw)
+
+            return run
+
+        try:
+            self._agent.hand_over(instance.uuid, dest)
+        except MemLegoError as error:
+            LOG.warning("Instance %s cannot move to %s: %s", instance.uuid, dest, error)
+            recover_method(context, instance, dest, migrate_data)
+            compute_utils.add_instance_fault_from_exc(context, instance, Refused(reason=error))
+            return
+        ends = after_release(post_method), after_release(recover_method)
+        with postcopy.off(bool(domain.window_mb)):
+            super().live_migration(context, instance, dest, *ends, block_migration, migrate_data)
+
+    @overrides
+    def _live_migration_operation(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
+        with postcopy.off(bool(self._domain(instance).window_mb)):
+            super()._live_migration_operation(context, instance, *args, **kw)
+
+    @overrides
+    def post_live_migration_at_destination(
+        self, context: Any, instance: Any, *args: Any, **kw: Any
+    ) -> None:
+        self._agent.release(instance.uuid)
+        super().post_live_migration_at_destination(context, instance, *args, **kw)
+
+    def _xml(self, instance: Any) -> str:
+        return str(self._host.get_guest(instance).get_xml_desc())
+
+    def _domain(self, instance: Any) -> Domain:
+        return domain_xml.parse(self._xml(instance))
+
+
+def _no_balloon() -> str | None:
+    """The setting of nova's that keeps a balloon from working, if there is one."""
+    libvirt = CONF.libvirt
+    if libvirt.virt_type not in ("kvm", "qemu"):
+        return f"[libvirt] virt_type={libvirt.virt_type} has no balloon: use kvm"
+    if libvirt.mem_stats_period_seconds <= 0:
+        return "[libvirt] mem_stats_period_seconds=0 leaves the balloon out: set it to 10"
+    if libvirt.file_backed_memory:
+        return "[libvirt] file_backed_memory keeps guests' RAM out of the budget: set it to 0"
+    return None

@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From nova's objects to specs."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from memlego_plugin import flavor as flavors
+from memlego_plugin.errors import InvalidError
+from memlego_plugin.flavor import Flavor
+from memlego_plugin.policy.admission import Promise
+from memlego_plugin.spec import GuestAgent, Spec
+
+LOG = logging.getLogger(__name__)
+
+_IMAGE = "image_"
+
+
+def flavor_of(flavor: Any) -> Flavor:
+    return Flavor(flavor.memory_mb, flavor.swap or 0, flavor.extra_specs)
+
+
+def checked_spec(instance: Any, flavor: Any) -> Spec | None:
+    """Raises InvalidError for a flavor or an image that cannot work."""
+    ceiling = flavor_of(flavor).ceiling()
+    # nova drops properties that it does not know from ImageMeta, but not from here.
+    stored = instance.system_metadata.items()
+    properties = {k.removeprefix(_IMAGE): str(v) for k, v in stored if k.startswith(_IMAGE)}
+    return ceiling and flavors.resolve(ceiling, properties)
+
+
+def spec_of(instance: Any, flavor: Any = None) -> Spec | None:
+    """For an instance that exists already, which a bad key must not keep from starting."""
+    flavor = flavor or instance.flavor
+    try:
+        return checked_spec(instance, flavor)
+    except InvalidError as error:
+        ceiling = _ceiling(flavor)
+        outcome = "gets only the balloon" if ceiling else "is not managed"
+        LOG.warning("Instance %s %s: %s", instance.uuid, outcome, error)
+        return ceiling and replace(ceiling, swap_mb=0, agent=GuestAgent.NONE)
+
+
+def promise_of(flavor: Any) -> Promise:
+    ceiling = _ceiling(flavor)
+    return Promise(flavor.memory_mb, ceiling.min_mb if ceiling else None)
+
+
+def _ceiling(flavor: Any) -> Spec | None:
+    try:
+        return flavor_of(flavor).ceiling()
+    except InvalidError:
+        return None

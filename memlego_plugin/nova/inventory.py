@@ -1,0 +1,116 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a compute node publishes: traits and floors in Placement, and the scheduler's report."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nova import context, objects
+
+from memlego_plugin import flavor as flavors
+from memlego_plugin.errors import MemLegoError
+from memlego_plugin.nova import instances
+from memlego_plugin.nova.agent import Agent
+from memlego_plugin.nova.report import Report
+from memlego_plugin.policy.admission import Capacity, Load, Promise
+from memlego_plugin.spec import BRICKS
+
+LOG = logging.getLogger("nova.virt.memlego")
+
+
+@dataclass(frozen=True)
+class _Survey:
+    report: Report
+    instances: Mapping[str, Promise]
+    unallocated_mb: int
+    """What nova's instances and foreign guests hold beyond their floors in Placement."""
+
+
+class Inventory:
+    def __init__(self, agent: Agent, host: str, no_balloon: str | None) -> None:
+        """`no_balloon` is why nova's own settings rule every brick out, if they do."""
+        self._agent = agent
+        self._host = host
+        self._no_balloon = no_balloon
+        self._told: Mapping[str, Any] | None = None
+        self._complaint: str | None = None
+
+    def stats(self) -> dict[str, str]:
+        survey = self._survey()
+        return survey.report.to_stats(survey.instances)
+
+    def publish(self, tree: Any, node: str, earlier: Mapping[str, Any]) -> None:
+        """`earlier` is the node's inventory before nova's own driver replaced it."""
+        survey = self._survey()
+        capacity, floors = survey.report.capacity, earlier.get(flavors.FLOOR_CLASS)
+        # With no word from the agent yet, Placement keeps what it has.
+        if capacity:
+            total_mb = capacity.budget_mb - capacity.pool_mb
+            floors = {
+                "total": total_mb,
+                "reserved": min(survey.unallocated_mb, total_mb),
+                "min_unit": 1,
+                "max_unit": total_mb,
+                "step_size": 1,
+                "allocation_ratio": 1.0,
+            }
+            tree.remove_traits(node, *map(flavors.trait, set(BRICKS) - set(survey.report.bricks)))
+            tree.add_traits(node, *map(flavors.trait, survey.report.bricks))
+        if floors:
+            tree.update_inventory(node, {**tree.data(node).inventory, flavors.FLOOR_CLASS: floors})
+
+    def _survey(self) -> _Survey:
+        agent_up = self._ask_agent()
+        told = self._told
+        # Stopped instances count as well, as nova starts them without asking the scheduler.
+        here = objects.InstanceList.get_by_host(
+            context.get_admin_context(), self._host, expected_attrs=["flavor"]
+        )
+        own = {each.uuid: instances.promise_of(each.flavor) for each in here}
+        allocated = {each.uuid: _allocated_mb(each.flavor) for each in here}
+        report = Report(agent_up, None, (), 0.0, 0.0, Load().plus(own.values()), {})
+        if not told:
+            return _Survey(report, own, 0)
+
+        promised = {key: Promise(*pair) for key, pair in told["promises"].items()}
+        visitors = {key: p for key, p in promised.items() if agent_up and key not in own}
+        for key in own.keys() & promised.keys():
+            # The agent knows which guests have no working balloon.
+            if promised[key] == Promise(own[key].ram_mb, None):
+                own[key] = promised[key]
+        capacity = Capacity(**{key: told[key] for key in Capacity.__annotations__})
+        pool_free_mb = max(0, capacity.pool_mb - told["pool_granted_mb"])
+        report = replace(
+            report,
+            capacity=capacity,
+            bricks=() if self._no_balloon else tuple(told["bricks"]),
+            pressure=round(told["pressure"], 2),
+            pool_free=round(pool_free_mb / max(capacity.pool_mb, 1), 2),
+            load=Load().plus([*own.values(), *visitors.values()]),
+            visitors=visitors,
+        )
+        # A managed visitor is a migration, which has its floor allocated.
+        held = own | {key: p for key, p in visitors.items() if p.min_mb is None}
+        unallocated_mb = sum(
+            max(0, (p.min_mb or p.ram_mb) - allocated.get(key, 0)) for key, p in held.items()
+        )
+        return _Survey(report, own, unallocated_mb)
+
+    def _ask_agent(self) -> bool:
+        complaint = None
+        try:
+            self._told = self._agent.capacity()
+        except MemLegoError as error:
+            complaint = str(error)
+        if complaint and complaint != self._complaint:
+            LOG.warning("This host takes no new managed instance: %s", complaint)
+        elif self._complaint and not complaint:
+            LOG.info("The MemLego agent answers again")
+        self._complaint = complaint
+        return not complaint
+
+
+def _allocated_mb(flavor: Any) -> int:
+    amount = flavor.extra_specs.get(flavors.FLOOR_KEY, "").strip()
+    return int(amount) if amount.isdecimal() else 0

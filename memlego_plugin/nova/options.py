@@ -1,0 +1,35 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The [memlego] section of nova.conf."""
+
+from oslo_config import cfg
+
+GROUP = "memlego"
+OPTIONS: list[cfg.Opt] = [
+    cfg.StrOpt(
+        "socket",
+        default="/run/memlego/agent.sock",
+        help="For nova-compute: the local socket of this host's memlego-agent.",
+    ),
+    cfg.IntOpt(
+        "timeout_s",
+        default=300,
+        min=1,
+        help="For nova-compute: how long to wait for an agent that is making room. "
+        "Keep it above twice the agent's [host] make_room_timeout_s.",
+    ),
+    cfg.FloatOpt(
+        "weight_multiplier",
+        default=1.0,
+        help="For nova-scheduler: how much low pressure and pool headroom count, "
+        "beside the other weighers.",
+    ),
+]
+
+
+def registered() -> cfg.ConfigOpts:
+    cfg.CONF.register_opts(OPTIONS, GROUP)
+    return cfg.CONF
+
+
+def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
+    return [(GROUP, OPTIONS)]

@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a MemLego host tells the scheduler, in its compute node's stats.
+
+Those are strings, and nova refreshes them only with its periodic update. So they
+name each guest, and the filter can allow for those that have come or gone since.
+"""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from memlego_plugin.policy.admission import Capacity, Load, Promise
+
+VERSION = 1
+_HOST, _INSTANCES, _SIZES = "memlego", "memlego_instances", "memlego_sizes"
+
+Guests = Mapping[str, Promise]
+
+
+@dataclass(frozen=True)
+class Report:
+    agent_up: bool
+    capacity: Capacity | None
+    """None if the driver has not heard from the agent since it started."""
+    bricks: tuple[str, ...]
+    pressure: float
+    """From 0, with no guest short of memory, to 1, with all of them."""
+    pool_free: float
+    load: Load
+    """Of all the guests."""
+    visitors: Guests
+    """Those that are not nova's instances on this host: arriving, leaving or foreign."""
+
+    def to_stats(self, instances: Guests) -> dict[str, str]:
+        host = {
+            **vars(self),
+            "version": VERSION,
+            "capacity": self.capacity and vars(self.capacity),
+            "load": vars(self.load),
+            "visitors": {key: [p.ram_mb, p.min_mb] for key, p in self.visitors.items()},
+        }
+        uuids = sorted(instances)
+        sizes = [[instances[key].ram_mb, instances[key].min_mb] for key in uuids]
+        compact = functools.partial(json.dumps, separators=(",", ":"))
+        return {_HOST: compact(host), _INSTANCES: " ".join(uuids), _SIZES: compact(sizes)}
+
+    @classmethod
+    def from_stats(cls, stats: Mapping[str, str]) -> Self | None:
+        """None for a host without MemLego. Raises ValueError for what it cannot read."""
+        if _HOST not in stats:
+            return None
+        try:
+            host = json.loads(stats[_HOST])
+            if host["version"] != VERSION:
+                raise ValueError(f"version {host['version']}, where this release reads {VERSION}")
+            return cls(
+                agent_up=host["agent_up"],
+                capacity=host["capacity"] and Capacity(**host["capacity"]),
+                bricks=tuple(host["bricks"]),
+                pressure=host["pressure"],
+                pool_free=host["pool_free"],
+                load=Load(**host["load"]),
+                visitors={key: Promise(*pair) for key, pair in host["visitors"].items()},
+            )
+        except (KeyError, TypeError) as error:
+            raise ValueError(repr(error)) from None
+
+
+def lists_exactly(stats: Mapping[str, str], uuids: Mapping[str, object]) -> bool:
+    return " ".join(sorted(uuids)) == stats[_INSTANCES]
+
+
+def instances(stats: Mapping[str, str]) -> dict[str, Promise]:
+    return dict(zip(stats[_INSTANCES].split(), _sizes(stats[_SIZES]), strict=True))
+
+
+def _sizes(text: str) -> list[Promise]:
+    # A cloud has few flavors, so nearly every pair has been seen before.
+    return list(map(_promise, text[2:-2].split("],["))) if text != "[]" else []
+
+
+@functools.lru_cache(maxsize=4096)
+def _promise(pair: str) -> Promise:
+    return Promise(*json.loads(f"[{pair}]"))

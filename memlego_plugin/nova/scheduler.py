@@ -1,0 +1,160 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The filter and the weigher. They keep no state, and call no other service for a host."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nova import exception
+from nova.image import glance
+from nova.scheduler import filters, utils, weights
+
+from memlego_plugin import flavor as flavors
+from memlego_plugin.errors import InvalidError, NoRoomError
+from memlego_plugin.nova import instances, options, report
+from memlego_plugin.nova.report import Report
+from memlego_plugin.policy import admission
+from memlego_plugin.policy.admission import Load, Promise
+from memlego_plugin.spec import Spec
+
+# Under nova's name, so that its log levels apply.
+LOG = logging.getLogger("nova.scheduler.memlego")
+CONF = options.registered()
+
+_MOST_REASONS_LOGGED = 10
+_PINNING_PROPERTIES = ("hw_locked_memory", "hw_mem_encryption")
+
+
+class MemLegoFilter(filters.BaseHostFilter):
+    """Holds the admission rule on MemLego hosts, and keeps managed instances off the others."""
+
+    def filter_all(self, hosts: Iterable[Any], request: Any) -> Iterator[Any]:
+        try:
+            ceiling = _ceiling(request)
+            if utils.request_is_rebuild(request):
+                # The instance has its place. Only its image is new.
+                _check_new_image(request, ceiling)
+                yield from hosts
+                return
+        except InvalidError as error:
+            # No host could take it, and this way its owner learns why.
+            LOG.info("Instance %s cannot work on any host: %s", request.instance_uuid, error)
+            raise exception.NoValidHost(reason=f"MemLego: {error}") from None
+
+        refusals = []
+        for host in hosts:
+            if reason := _obstacle(host, request, ceiling):
+                LOG.debug(
+                    "%s cannot take instance %s: %s", host.host, request.instance_uuid, reason
+                )
+                refusals.append(f"{host.host}: {reason}")
+            else:
+                yield host
+        if refusals:
+            LOG.info(
+                "%d hosts cannot take instance %s. %s",
+                len(refusals),
+                request.instance_uuid,
+                ". ".join(refusals[:_MOST_REASONS_LOGGED]),
+            )
+
+    def host_passes(self, host: Any, request: Any) -> bool:
+        return any(True for _ in self.filter_all([host], request))
+
+
+class MemLegoWeigher(weights.BaseHostWeigher):
+    """Prefers hosts whose guests are not short of memory, and whose pool has room."""
+
+    minval = 0.0
+    maxval = 1.0
+
+    def weight_multiplier(self, host: Any) -> float:
+        default = CONF.memlego.weight_multiplier
+        return float(utils.get_weight_multiplier(host, "memlego_weight_multiplier", default))
+
+    def _weigh_object(self, host: Any, request: Any) -> float:
+        try:
+            told = Report.from_stats(host.stats)
+        except ValueError:
+            return self.minval
+        if not told:
+            # Nothing there competes for the instance's memory.
+            return self.maxval
+        weight = (1 - told.pressure + told.pool_free) / 2
+        LOG.debug(
+            "%s weighs %.2f for instance %s: pressure %.2f, %.0f%% of its pool free",
+            *(host.host, weight, request.instance_uuid, told.pressure, told.pool_free * 100),
+        )
+        return weight
+
+
+def _ceiling(request: Any) -> Spec | None:
+    ceiling = instances.flavor_of(request.flavor).ceiling()
+    if ceiling and request.image and "properties" in request.image:
+        properties = request.image.properties
+        flavors.check_movable({key: str(properties.get(key)) for key in _PINNING_PROPERTIES})
+    if ceiling and request.pci_requests and request.pci_requests.requests:
+        raise InvalidError(
+            "a port needs PCI passthrough, so a balloon would free nothing: "
+            "use a normal port, or a flavor without MemLego"
+        )
+    return ceiling
+
+
+def _check_new_image(request: Any, ceiling: Spec | None) -> None:
+    """The request has lost our properties, and the driver sees them too late to save the disk."""
+    if ceiling and request.image and "id" in request.image:
+        try:
+            image = glance.API().get(request._context, request.image.id)
+        except Exception as error:
+            LOG.warning("Cannot check the properties of image %s: %s", request.image.id, error)
+        else:
+            flavors.resolve(ceiling, {k: str(v) for k, v in image["properties"].items()})
+
+
+def _obstacle(host: Any, request: Any, ceiling: Spec | None) -> str | None:
+    try:
+        told = Report.from_stats(host.stats)
+    except ValueError as error:
+        return f"its report cannot be read ({error}): upgrade MemLego on the scheduler"
+    if not told:
+        return "it does not have MemLego" if ceiling else None
+    if ceiling:
+        if not told.agent_up:
+            return "its agent does not answer"
+        for brick in ceiling.bricks:
+            if brick not in told.bricks:
+                return f"it has no {brick} brick"
+    if not told.capacity:
+        return (
+            "its agent does not answer, so its budget is not known" if told.load.gaps_mb else None
+        )
+    wanted = Promise(request.flavor.memory_mb, ceiling.min_mb if ceiling else None)
+    load = _load_now(host, told, request.instance_uuid, wanted).plus([wanted])
+    try:
+        admission.check_backstop(told.capacity, load)
+        admission.check_budget(told.capacity, load)
+    except NoRoomError as error:
+        return str(error)
+    return None
+
+
+def _load_now(host: Any, told: Report, uuid: str, wanted: Promise) -> Load:
+    """The host's guests but for `uuid`, with the instances that came or went since its report."""
+    listed = host.instances
+    load = told.load
+    if uuid in listed or uuid in told.visitors or not report.lists_exactly(host.stats, listed):
+        known = report.instances(host.stats)
+        guests = {key: known.get(key) or _guess(listed[key], wanted) for key in listed}
+        guests = {**guests, **told.visitors}
+        guests.pop(uuid, None)
+        load = Load().plus(guests.values())
+    # Claimed or chosen, but not listed yet: most likely the rest of this very burst.
+    unlisted = host.num_instances - len(listed)
+    return load.plus([wanted] * unlisted) if unlisted > 0 else load
+
+
+def _guess(instance: Any, wanted: Promise) -> Promise:
+    """To load a flavor would be a call to the database. The agent has the last word."""
+    loaded = "flavor" in instance and "extra_specs" in instance.flavor
+    return instances.promise_of(instance.flavor) if loaded else wanted

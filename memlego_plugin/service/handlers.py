@@ -1,0 +1,173 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The methods of the local API, and those of them that other agents may call."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from memlego_plugin.errors import InvalidError, MemLegoError, NotFoundError, UnavailableError
+from memlego_plugin.host import domain_xml, hypervisor
+from memlego_plugin.service import rpc, status
+from memlego_plugin.service.api import Handler, Request
+from memlego_plugin.service.books import Books
+from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.operations import Operations
+from memlego_plugin.service.peers import Peers
+from memlego_plugin.service.places import Claim, Places
+from memlego_plugin.service.specs import Specs
+from memlego_plugin.service.swap import SwapBroker
+from memlego_plugin.service.windows import Windows
+from memlego_plugin.spec import Spec
+from memlego_plugin.values import MAX_MB
+
+LOG = logging.getLogger(__name__)
+
+_MOST_RESERVED_S = 24 * 3600
+
+
+class Handlers:
+    def __init__(
+        self,
+        books: Books,
+        broker: SwapBroker,
+        windows: Windows,
+        peers: Peers | None,
+        guest: Callable[[str], Guest],
+    ) -> None:
+        """`guest` finds a guest by its UUID, and has it watched from then on."""
+        self._books = books
+        self._broker = broker
+        self._peers = peers
+        self._guest = guest
+        self._operations = Operations(books, broker, windows)
+        self._places = Places(books, self._operations, windows)
+        self._specs = Specs(books, windows)
+
+    def local(self) -> dict[str, Handler]:
+        return {
+            "status": self._status,
+            "capacity": self._capacity,
+            "set_spec": self._set_spec,
+            "unset_spec": self._unset_spec,
+            "freeze": self._freeze,
+            "admit": self._admit,
+            "reserve": self._here_or_there("reserve"),
+            "release": self._here_or_there("release"),
+            "hand_over": self._hand_over,
+            "prepare_start": self._prepare_start,
+            "prepare_reboot": self._prepare_reboot,
+            "prepare_restore": self._prepare_restore,
+            "prepare_save": self._prepare_save,
+        }
+
+    def remote(self) -> dict[str, Handler]:
+        return {
+            "status": self._status,
+            "reserve": self._reserve,
+            "receive": self._receive,
+            "release": self._release,
+        }
+
+    async def _status(self, _: Request) -> object:
+        return status.describe(self._books, self._broker)
+
+    async def _capacity(self, _: Request) -> object:
+        if not self._books.complete.is_set():
+            raise UnavailableError("the agent has not reached libvirt yet: see its log")
+        return status.describe_capacity(self._books)
+
+    async def _set_spec(self, request: Request) -> object:
+        pairs, disk = request.pairs("keys"), request.optional_text("swap_disk")
+        return {"needs_restart": await self._specs.set(await self._named(request), pairs, disk)}
+
+    async def _unset_spec(self, request: Request) -> object:
+        return {"needs_restart": await self._specs.unset(await self._named(request))}
+
+    async def _freeze(self, request: Request) -> None:
+        frozen = self._operations.frozen(await self._named(request))
+        await request.until_hang_up.enter_async_context(frozen)
+
+    async def _admit(self, request: Request) -> None:
+        claim, resident = _claim(request), request.flag("resident")
+        held = self._places.held(self._guest(request.uuid()), claim, resident)
+        await request.until_hang_up.enter_async_context(held)
+
+    async def _reserve(self, request: Request) -> None:
+        terms = _claim(request), request.number("for_s", _MOST_RESERVED_S), request.flag("arriving")
+        await self._places.reserve(self._guest(request.uuid()), *terms)
+
+    async def _release(self, request: Request) -> None:
+        if guest := self._books.guests.get(request.uuid()):
+            await self._places.release(guest)
+
+    async def _hand_over(self, request: Request) -> None:
+        guest, host = self._known(request), request.text("host")
+        try:
+            xml, held = await self._places.send(guest)
+            timeout_s = rpc.TIMEOUT_S + self._books.settings.make_room_timeout_s
+            await self._ask(host, "receive", timeout_s, xml=xml, held=f"{held:x}")
+        except BaseException:
+            await self._places.release(guest)
+            raise
+        LOG.info("%r is handed over to %r with %d chunks", guest.name, host, held.bit_count())
+
+    async def _receive(self, request: Request) -> None:
+        domain = domain_xml.parse(request.text("xml"))
+        try:
+            held = int(request.text("held"), 16)
+        except ValueError:
+            raise InvalidError("the parameter held is not a set of chunks: give hex") from None
+        await self._places.receive(self._guest(domain.uuid), domain, held)
+
+    async def _prepare_start(self, request: Request) -> None:
+        domain = domain_xml.parse(request.text("xml"))
+        try:
+            await self._operations.prepare_start(self._guest(domain.uuid), domain)
+        except MemLegoError as error:
+            LOG.warning("No start prepared for %r: %s", domain.name, error)
+            raise
+
+    async def _prepare_reboot(self, request: Request) -> None:
+        await self._operations.prepare_reboot(self._known(request))
+
+    async def _prepare_restore(self, request: Request) -> None:
+        self._operations.expect_image(domain_xml.parse(request.text("xml")).uuid)
+
+    async def _prepare_save(self, request: Request) -> None:
+        await self._operations.prepare_save(self._known(request))
+
+    def _here_or_there(self, method: str) -> Handler:
+        async def handle(request: Request) -> object:
+            host = request.optional_text("host")
+            if host is None or host == self._books.settings.host_name:
+                return await self.remote()[method](request)
+            params = {key: value for key, value in request.params.items() if key != "host"}
+            return await self._ask(host, method, rpc.TIMEOUT_S, **params)
+
+        return handle
+
+    async def _ask(self, host: str, method: str, timeout_s: float, /, **params: object) -> Any:
+        if not self._peers:
+            raise InvalidError(
+                f"the agent has no way to reach {host!r}: set [DEFAULT] transport_url"
+            )
+        return await self._peers.call(host, method, timeout_s, **params)
+
+    async def _named(self, request: Request) -> Guest:
+        uri, name = self._books.settings.libvirt_uri, request.text("name")
+        return self._guest(await asyncio.to_thread(hypervisor.find_uuid, uri, name))
+
+    def _known(self, request: Request) -> Guest:
+        uuid = request.text("uuid")
+        if uuid not in self._books.guests:
+            raise NotFoundError(f"no guest has the UUID {uuid!r:.80}: see 'memlego status --json'")
+        return self._books.guests[uuid]
+
+
+def _claim(request: Request) -> Claim:
+    ram_mb = request.number("ram_mb", MAX_MB)
+    spec = None if request.params.get("keys") is None else Spec.parse(request.pairs("keys"))
+    if spec:
+        spec.check_ram(ram_mb)
+    return Claim(ram_mb, spec)

@@ -1,0 +1,35 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Notifications, sent from a thread of their own so that a dead broker holds nothing up."""
+
+import logging
+import queue
+import threading
+from collections.abc import Mapping
+
+import oslo_messaging
+from oslo_config import cfg
+
+LOG = logging.getLogger(__name__)
+
+VERSION = "1.0"
+_MOST_WAITING = 100
+
+
+class Notifier:
+    def __init__(self, conf: cfg.ConfigOpts, host: str) -> None:
+        self._host = host
+        self._waiting: queue.Queue[tuple[str, Mapping[str, object]]] = queue.Queue(_MOST_WAITING)
+        transport = oslo_messaging.get_notification_transport(conf)
+        conf.set_default("driver", ["messagingv2"], "oslo_messaging_notifications")
+        self._notifier = oslo_messaging.Notifier(transport, f"memlego-agent:{host}")
+        threading.Thread(target=self._send_all, name="notifier", daemon=True).start()
+
+    def warn(self, event: str, payload: Mapping[str, object]) -> None:
+        try:
+            self._waiting.put_nowait((event, {"version": VERSION, "host": self._host, **payload}))
+        except queue.Full:
+            LOG.warning("Dropping %s, as %d wait for the broker already", event, _MOST_WAITING)
+
+    def _send_all(self) -> None:
+        while True:
+            self._notifier.warn({}, *self._waiting.get())
