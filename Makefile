@@ -3,17 +3,27 @@
 
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
-SCRIPTS := .ci/run tools/install-packages etc/libvirt/hooks/qemu.d/memlego
+SCRIPTS := .ci/run tools/install-packages etc/libvirt/hooks/qemu.d/memlego \
+	$(addprefix agent/install/,bootstrap install memlego-generator memlego-guest module) \
+	$(addprefix tests/openstack/,cloud/devstack guest.sh)
 
-.PHONY: help setup demo check lint test test-long bench sample-config clean
+# The test cloud has an environment of its own for each release of nova.
+NOVA ?= 34.0.0
+PREVIOUS_NOVA := 33.0.2
+CLOUD := tests/openstack/cloud
+CLOUD_VENV := $(CURDIR)/build/openstack-$(NOVA)
+
+.PHONY: help setup demo check lint test test-openstack test-long cloud bench sample-config clean
 
 help:
 	@echo 'make setup          install the system packages, then $(BIN)/memlego'
 	@echo 'make demo           three real guests, with and without MemLego'
 	@echo 'make check          lint, types, import layers and unit tests'
-	@echo 'make test           that, and the tests on real guests'
+	@echo 'make test           that, the tests on real guests, and test-openstack'
+	@echo 'make test-openstack the tests on a real OpenStack: its own, or that of OS_CLOUD'
+	@echo 'make cloud          keep that OpenStack up, to run tests on again and again'
 	@echo 'make test-long      the slow tests'
-	@echo 'make bench B=NAME   a benchmark: swap or shift'
+	@echo 'make bench B=NAME   a benchmark: filter, shift or swap'
 	@echo 'make sample-config  write etc/memlego.conf.sample again'
 
 setup: .venv/installed
@@ -22,6 +32,14 @@ setup: .venv/installed
 	tools/install-packages
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+build/openstack-$(NOVA)/installed: .venv/installed $(CLOUD)/requirements.txt $(CLOUD)/constraints.txt
+	tools/install-packages openstack
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) '$(CLOUD_VENV)'
+	$(BIN)/uv pip install --quiet --python '$(CLOUD_VENV)' --compile-bytecode nova==$(NOVA) \
+		--requirement $(CLOUD)/requirements.txt --constraint $(CLOUD)/constraints.txt
+	VENV='$(CLOUD_VENV)' $(CLOUD)/devstack phase stack install
 	touch $@
 
 demo: setup
@@ -33,19 +51,31 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	shellcheck $(SCRIPTS)
+	shellcheck --external-sources --check-sourced $(SCRIPTS)
 
 check: lint
 	$(BIN)/pytest tests/unit
 
 test: lint
 	$(BIN)/pytest --durations=10
+	$(MAKE) test-openstack
+
+test-openstack: build/openstack-$(NOVA)/installed
+	'$(CLOUD_VENV)/bin/pytest' --durations=10 tests/openstack $(ARGS)
 
 test-long: setup
 	$(BIN)/pytest -m long
+	$(MAKE) test-openstack ARGS='-m long'
+	$(MAKE) test-openstack NOVA=$(PREVIOUS_NOVA)
 
-bench: setup
-	$(BIN)/python -m tests.bench $(B) $(ARGS)
+cloud: build/openstack-$(NOVA)/installed
+	'$(CLOUD_VENV)/bin/python' -m tests.openstack.cloud
+
+# The filter's needs nova.
+BENCH_VENV := $(if $(filter filter,$(B)),build/openstack-$(NOVA),.venv)
+
+bench: $(BENCH_VENV)/installed
+	$(BENCH_VENV)/bin/python -m tests.bench $(B) $(ARGS)
 
 sample-config: setup
 	$(BIN)/oslo-config-generator --config-file etc/config-generator.conf

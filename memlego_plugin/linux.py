@@ -23,6 +23,7 @@ _FAN_OPEN_PERM = 0x10000
 _FAN_EVENT_ON_CHILD = 0x8000000
 _AT_FDCWD = -100
 _PR_SET_THP_DISABLE = 41
+_CLONE_NEWNET = 0x40000000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -68,6 +69,15 @@ def intercept_opens(directory: Path) -> int:
 def disable_huge_pages() -> None:
     """For this process and all that it starts."""
     _call("prctl", _PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def enter_network_namespace(existing: Path | None = None) -> None:
+    """A new one, or that of a /proc/PID/ns/net. For this thread and all that it starts."""
+    if existing:
+        with existing.open("rb") as namespace:
+            _call("setns", namespace.fileno(), _CLONE_NEWNET, about=existing)
+    else:
+        _call("unshare", _CLONE_NEWNET)
 
 
 def try_lock(path: Path) -> int | None:

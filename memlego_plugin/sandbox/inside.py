@@ -35,13 +35,14 @@ def _private_dev(kvm: bool) -> None:
             _bind(real, copy)
         else:
             copy.parent.mkdir(exist_ok=True)
-            os.mknod(copy, real.stat().st_mode | 0o666, real.stat().st_rdev)
+            os.mknod(copy, real.stat().st_mode, real.stat().st_rdev)
+            copy.chmod(0o666)
     (dev / "fd").symlink_to("/proc/self/fd")
     _tmpfs(dev / "shm", "1777")
     _bind(dev, Path("/dev"))
 
 
-def _add_qemu_user() -> None:
+def add_qemu_user() -> None:
     """libvirtd wants it, and the package that would add it also starts system services."""
     uid, gid = layout.qemu_ids()
     for name, line in (
@@ -53,13 +54,18 @@ def _add_qemu_user() -> None:
         _bind(copy, real)
 
 
-def _main(paths: Layout, kvm: bool) -> None:
-    os.umask(0o022)
+def furnish(kvm: bool) -> None:
+    """What any private libvirtd needs of a new mount namespace."""
     # A new /run also hides the machine's D-Bus, and a new /sys its cgroups.
     _tmpfs(Path("/run"))
     linux.mount("sysfs", "/sys", "sysfs", 0)
     _private_dev(kvm)
-    _add_qemu_user()
+
+
+def _main(paths: Layout, kvm: bool) -> None:
+    os.umask(0o022)
+    furnish(kvm)
+    add_qemu_user()
     _tmpfs(layout.RAM_DISKS_INSIDE)
     _bind(paths.libvirt_run, Path("/run/libvirt"))
     _bind(paths.libvirt / "etc", Path("/etc/libvirt"))

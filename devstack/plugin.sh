@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: Apache-2.0
+# shellcheck shell=bash
+# devstack sources this once for each phase.
+
+# shellcheck source=devstack/lib/memlego
+source "$MEMLEGO_DIR/devstack/lib/memlego"
+
+case "$1 ${2:-}" in
+"stack install")
+    echo_summary "Installing MemLego"
+    install_memlego
+    ;;
+"stack post-config")
+    # nova's services have their configuration by now, and have not started.
+    echo_summary "Configuring MemLego"
+    configure_memlego
+    if is_service_enabled n-sch; then
+        configure_memlego_scheduler
+    fi
+    if is_service_enabled n-api-meta n-cpu; then
+        configure_memlego_vendordata
+    fi
+    if is_service_enabled memlego-agent; then
+        configure_memlego_compute
+        start_memlego
+    fi
+    ;;
+"stack extra")
+    if is_service_enabled g-api; then
+        load_memlego_metadefs
+    fi
+    ;;
+"unstack "*)
+    stop_memlego
+    ;;
+"clean "*)
+    cleanup_memlego
+    ;;
+esac

@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The test cloud: a controller and two computes, in namespaces of their own."""
+
+import json
+import os
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from memlego_plugin import linux, tools
+from memlego_plugin.nova.report import Report
+from tests.openstack import images
+from tests.openstack.cloud import controller, settings
+from tests.openstack.cloud.compute import Compute
+from tests.openstack.cloud.controller import Controller
+from tests.openstack.cloud.machine import ADDRESSES
+
+KEPT_LOGS = Path(__file__).parents[3] / "build/test-logs/openstack"
+
+
+class Cloud:
+    def __init__(self, directory):
+        self.dir = directory
+        self.controller = Controller(directory)
+        self.computes = [Compute(directory, 1), Compute(directory, 2)]
+
+    def join(self):
+        """From here on this thread sees only the cloud, as OS_CLOUD."""
+        linux.enter_network_namespace(Path(f"/proc/{self.controller.pid}/ns/net"))
+        linux.disable_huge_pages()
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            del os.environ[name]
+        os.environ["OS_CLOUD"] = "test"
+        os.environ["OS_CLIENT_CONFIG_FILE"] = str(self.dir / "clouds.yaml")
+        os.environ["MEMLEGO_CONF"] = str(self.controller.dir / "etc/memlego/memlego.conf")
+
+    def set_up(self, *with_memlego):
+        """Give each compute MemLego or take it away, and wait until nova can use them."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Compute.set_up, self.computes, with_memlego))
+        if not (self.dir / "discovered").exists():
+            self.controller.run("nova-manage", "cell_v2", "discover_hosts")
+            (self.dir / "discovered").touch()
+
+    @contextmanager
+    def without_broker(self):
+        with self.controller.without("rabbit"):
+            yield
+        self.controller.wait_for_broker()
+
+    def report(self, host):
+        """What the scheduler has from a host."""
+        query = f"SELECT stats FROM nova.compute_nodes WHERE host = '{host}'"
+        return Report.from_stats(json.loads(self.controller.sql(query)))
+
+    def _bring_up(self):
+        linux.enter_network_namespace()
+        linux.disable_huge_pages()
+        addresses = "".join(f"address add {each}/32 dev lo\n" for each in ADDRESSES.values())
+        tools.run("ip", "-batch", "-", feed=f"link set lo up\n{addresses}")
+        clouds = {"clouds": {"test": {"auth": settings.ADMIN}}}
+        (self.dir / "clouds.yaml").write_text(json.dumps(clouds))
+        for compute in self.computes:
+            compute.bring_up()
+        self.controller.bring_up()
+
+
+@contextmanager
+def running():
+    """Its logs are kept under build/test-logs."""
+    controller.servers()
+    images.kernel()
+    with ExitStack() as stack:
+        # Not /tmp, which may be in RAM.
+        directory = stack.enter_context(tempfile.TemporaryDirectory(".memlego", dir="/var/tmp"))
+        cloud = Cloud(Path(directory))
+        shutil.rmtree(KEPT_LOGS, ignore_errors=True)
+        for machine in (cloud.controller, *cloud.computes):
+            stack.callback(_keep_logs, machine)
+            stack.callback(machine.power_off)
+        # In a thread, so that the caller keeps the network until it joins.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(cloud._bring_up).result()
+        yield cloud
+
+
+def _keep_logs(machine):
+    if machine.dir.exists():
+        shutil.copytree(machine.dir / "log", KEPT_LOGS / machine.name)

@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A compute node: libvirtd, sshd and nova-compute, with MemLego or without."""
+
+import json
+import shutil
+import uuid
+from contextlib import contextmanager
+
+from memlego_plugin import tools
+from memlego_plugin.sandbox import layout
+from tests.openstack import images
+from tests.openstack.cloud import controller, settings
+from tests.openstack.cloud.machine import Machine
+
+_QEMU = "/usr/bin/qemu-system-x86_64"
+_STARTED = "Creating RPC server for service"
+OPERATOR_VENDOR_DATA = "#!/bin/sh\ntouch /run/the-operator-was-here\n"
+
+
+class Compute(Machine):
+    def __init__(self, cloud_dir, number):
+        super().__init__(cloud_dir, f"compute{number}", "n-cpu")
+        self._number = number
+        self.environment |= {
+            "MEMLEGO_BUDGET_MB": "1100",
+            "MEMLEGO_POOL_MB": "128",
+            "MEMLEGO_REQUIRE_SWAP": "False",
+            # The second has none, as where libvirt runs in a container of its own.
+            "MEMLEGO_LIBVIRT_HOOK": str(number == 1),
+        }
+
+    def bring_up(self):
+        self.power_on()
+        for name in ("nova/instances", "libvirt"):
+            self.path(f"/var/lib/{name}").mkdir(parents=True, exist_ok=True)
+        self._start_libvirtd()
+        self._start_sshd()
+
+    @property
+    def has_memlego(self):
+        return self.path("/run/memlego-agent.process").exists()
+
+    def set_up(self, memlego):
+        """As an operator would, under whatever instances run."""
+        if self.path("/run/n-cpu.process").exists() and memlego == self.has_memlego:
+            return
+        self.stop("n-cpu")
+        nova_conf = settings.nova_compute(self) | {
+            "api": {"vendordata_jsonfile_path": "/etc/nova/vd"}
+        }
+        self.write("/etc/nova/nova.conf", settings.ini(nova_conf))
+        self.write("/etc/nova/vd", json.dumps({"cloud-init": OPERATOR_VENDOR_DATA}))
+        if memlego:
+            self.environment["MEMLEGO_GUEST_KERNELS"] = str(images.kernel().headers.directory)
+            self.devstack("phase", "stack", "post-config")
+            self.wait_for_agent()
+        elif self.has_memlego:
+            self.devstack("phase", "unstack")
+            self.devstack("phase", "clean")
+            self.restart("libvirtd")
+        self.wait_for("libvirtd", lambda: not self.virsh("version", check=False).returncode)
+        starts = self.log("n-cpu").count(_STARTED)
+        self.start("n-cpu", "nova-compute")
+        self.wait_for("n-cpu", lambda: self.log("n-cpu").count(_STARTED) > starts)
+
+    def wait_for_agent(self):
+        def reaches_libvirt():
+            answer = self.run("memlego", "status", "--json", check=False).stdout
+            return answer and json.loads(answer)["host"]["libvirt"] == "up"
+
+        self.wait_for("memlego-agent", reaches_libvirt)
+
+    def virsh(self, *words, check=True):
+        return self.run("virsh", "--connect=qemu:///system", *words, check=check)
+
+    def leftovers(self):
+        """Whatever MemLego holds for any guest."""
+        places = ("/run/memlego/pool", "/var/lib/memlego/ledger", "/dev/shm")
+        return [f"{p}/{file.name}" for p in places for file in self.path(p).glob("*-*-*-*-*")]
+
+    def window_backed_mb(self, server):
+        return self.path(f"/run/memlego/pool/{server.id}/window").stat().st_blocks >> 11
+
+    @contextmanager
+    def without_ivshmem(self):
+        """Its QEMU has no device of that name, like those of the RHEL family."""
+        changed = self.path("/run/qemu")
+        shutil.copy(_QEMU, changed)
+        changed.write_bytes(changed.read_bytes().replace(b"ivshmem-plain", b"nothing-plain"))
+        self.run("mount", "--bind", "/run/qemu", _QEMU)
+        try:
+            self.restart("libvirtd")
+            yield
+        finally:
+            self.run("umount", "--lazy", _QEMU)
+            changed.unlink()
+            self.restart("libvirtd")
+
+    def _start_libvirtd(self):
+        shutil.rmtree(self.dir / "etc/libvirt/qemu/networks", ignore_errors=True)
+        first_port = 49152 + 100 * self._number
+        self.write(
+            "/etc/libvirt/qemu.conf",
+            f'user = "{layout.QEMU_USER}"\ngroup = "{layout.QEMU_USER}"\n'
+            'security_driver = "none"\nremember_owner = 0\nstdio_handler = "file"\n'
+            "cgroup_controllers = []\nnamespaces = []\n"
+            f"migration_port_min = {first_port}\nmigration_port_max = {first_port + 99}\n",
+        )
+        self.write(
+            "/etc/libvirt/libvirtd.conf",
+            'auth_unix_ro = "none"\nauth_unix_rw = "none"\nauth_tcp = "none"\n'
+            f'listen_tls = 0\nlisten_tcp = 1\nlisten_addr = "{self.address}"\n'
+            f'host_uuid = "{uuid.uuid5(uuid.NAMESPACE_DNS, self.name)}"\n',
+        )
+        self.start("libvirtd", "libvirtd --listen")
+
+    def _start_sshd(self):
+        """nova copies disks with scp."""
+        key = self.dir.with_name("ssh-key")
+        if not key.exists():
+            tools.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+        self.write(
+            "/etc/ssh/ssh_config",
+            f"IdentityFile {key}\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n",
+        )
+        self.write(
+            "/etc/ssh/sshd_config",
+            f"ListenAddress {self.address}\nHostKey {key}\nAuthorizedKeysFile {key}.pub\n"
+            "StrictModes no\nPasswordAuthentication no\nSubsystem sftp internal-sftp\n",
+        )
+        passwd = self.path("/etc/passwd")
+        users = passwd.read_text().replace("root:x:0:0:root:/root", "root:*:0:0::/var/lib/root")
+        passwd.write_text(f"{users}sshd:*:65533:65534::/run/sshd:/usr/sbin/nologin\n")
+        self.path("/run/sshd").mkdir()
+        self.start("sshd", f"{controller.servers()}/usr/sbin/sshd -D -e")

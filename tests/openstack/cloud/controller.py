@@ -1,0 +1,151 @@
+# SPDX-License-Identifier: Apache-2.0
+"""MariaDB, RabbitMQ, keystone, placement, glance, neutron and nova's control plane."""
+
+import socket
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import openstack
+
+from memlego_plugin.bundle import sources
+from memlego_plugin.sandbox import cache
+from tests.openstack.cloud import settings
+from tests.openstack.cloud.machine import VENV, Machine
+from tests.openstack.cloud.settings import PORTS, ini, url
+
+_DATABASES = ("keystone", "placement", "glance", "neutron", "nova", "nova_api", "nova_cell0")
+_CATALOG = {
+    "placement": ("placement", ""),
+    "glance": ("image", ""),
+    "neutron": ("network", ""),
+    "nova": ("compute", "/v2.1"),
+}
+_MARIADB = "--no-defaults --user=root --datadir=/var/lib/mysql --innodb-flush-method=nosync"
+
+
+def servers():
+    """Unpacked and not installed, as installing would start them on this machine."""
+    packages = ["openssh-server", "rabbitmq-server"]
+    return cache.built("servers", "1", lambda root: sources.unpack(packages, root))
+
+
+def listens(address, port):
+    with suppress(OSError), socket.create_connection((address, port), timeout=5):
+        return True
+    return False
+
+
+def _answers(service):
+    try:
+        return bool(urllib.request.urlopen(url(service), timeout=300))
+    except urllib.error.HTTPError as error:
+        return error.code < 500
+    except OSError:
+        return False
+
+
+class Controller(Machine):
+    def __init__(self, cloud_dir):
+        super().__init__(cloud_dir, "controller", "g-api,n-api,n-cond,n-sch")
+
+    def bring_up(self):
+        self.power_on()
+        self.write("/etc/keystone/keystone.conf", ini(settings.KEYSTONE))
+        self.write("/etc/placement/placement.conf", ini(settings.PLACEMENT))
+        self.write("/etc/glance/glance-api.conf", ini(settings.GLANCE))
+        self.write("/etc/neutron/neutron.conf", ini(settings.NEUTRON))
+        self.write("/etc/neutron/plugins/ml2/ml2_conf.ini", "")
+        self.write("/etc/nova/nova.conf", ini(settings.nova_controller(self)))
+        self.write("/etc/nova/api-paste.ini", (VENV / "etc/nova/api-paste.ini").read_text())
+        self.devstack("phase", "stack", "post-config")
+        self._start_rabbitmq()
+        self._start_mariadb()
+        steps = (self._keystone, self._neutron, self._nova, self._placement, self._glance)
+        with ThreadPoolExecutor(3) as pool:
+            for step in [pool.submit(step) for step in steps]:
+                step.result()
+        self.wait_for_broker()
+        # These two give up if Placement is not there.
+        self.start("n-cond", "nova-conductor")
+        self.start("n-sch", "nova-scheduler")
+
+    def wait_for_broker(self):
+        self.wait_for("rabbit", lambda: listens(self.address, 5672))
+
+    def sql(self, script):
+        client = "mariadb --no-defaults --socket=/run/mysql.sock --raw --skip-column-names"
+        return self.run(*client.split(), feed=script).stdout
+
+    def _start_rabbitmq(self):
+        self.write("/etc/rabbitmq/rabbitmq.conf", "loopback_users = none\nlog.console = true\n")
+        self.write("/etc/rabbitmq/rabbitmq-env.conf", "")
+        self.environment["RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS"] = "+S 1 +sbwt none +sbwtdcpu none"
+        server = next(servers().glob("usr/lib/rabbitmq/lib/*/sbin/rabbitmq-server"))
+        # In this mode the script becomes the broker, so that its pid is the broker's.
+        self.start("rabbit", f"env RUNNING_UNDER_SYSTEMD=1 {server}")
+
+    def _start_mariadb(self):
+        self.run("mariadb-install-db", *_MARIADB.split(), "--skip-test-db")
+        self.start(
+            "mysql",
+            f"mariadbd {_MARIADB} --socket=/run/mysql.sock --skip-grant-tables --skip-name-resolve "
+            "--innodb-flush-log-at-trx-commit=0 --innodb-doublewrite=0 --max-connections=500 "
+            "--innodb-file-per-table=0 --sync-frm=0 --debug-no-sync",
+        )
+        self.wait_for("mysql", lambda: listens(self.address, 3306))
+        script = "".join(f"CREATE DATABASE {name} CHARACTER SET utf8;" for name in _DATABASES)
+        self.sql(script)
+
+    def _serve(self, service, module="wsgi.api"):
+        # Through Python, as some of them would read gunicorn's command line as their own.
+        self.write(
+            f"/run/serve_{service}.py",
+            f"import sys\ndel sys.argv[1:]\nfrom {service}.{module} import *\n",
+        )
+        self.start(
+            service,
+            f"gunicorn --bind 0.0.0.0:{PORTS[service]} --threads 12 --keep-alive 0 --timeout 600 "
+            f"--chdir /run serve_{service}:application",
+        )
+        self.wait_for(service, lambda: _answers(service))
+
+    def _keystone(self):
+        owner = ("--keystone-user=root", "--keystone-group=root")
+        self.run("keystone-manage", "db_sync")
+        self.run("keystone-manage", "fernet_setup", *owner)
+        self.run(
+            "keystone-manage",
+            "bootstrap",
+            f"--bootstrap-password={settings.PASSWORD}",
+            f"--bootstrap-public-url={url('keystone')}/v3",
+        )
+        self._serve("keystone")
+        identity = openstack.connect(auth=settings.ADMIN, load_envvars=False).identity
+        for name, (kind, suffix) in _CATALOG.items():
+            service = identity.create_service(name=name, type=kind)
+            identity.create_endpoint(
+                service_id=service.id, interface="public", url=url(name) + suffix
+            )
+        project, user = identity.find_project("admin"), identity.find_user("admin")
+        identity.assign_project_role_to_user(project, user, identity.find_role("service"))
+
+    def _placement(self):
+        self.run("placement-manage", "db", "sync")
+        self._serve("placement")
+
+    def _glance(self):
+        self.run("glance-manage", "db", "sync")
+        self.devstack("phase", "stack", "extra")
+        self._serve("glance")
+
+    def _neutron(self):
+        self.run("neutron-db-manage", "upgrade", "heads")
+        self._serve("neutron")
+
+    def _nova(self):
+        self.run("nova-manage", "api_db", "sync")
+        self.run("nova-manage", "cell_v2", "map_cell0")
+        self.run("nova-manage", "cell_v2", "create_cell", "--name=cell1")
+        self.run("nova-manage", "db", "sync")
+        self._serve("nova", "wsgi.osapi_compute")

@@ -1,0 +1,136 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Bootable qcow2 images, built from the distribution's packages and cached."""
+
+import lzma
+import shutil
+from pathlib import Path
+
+from memlego_plugin import tools
+from memlego_plugin.bundle import sources
+from memlego_plugin.sandbox import cache, image, kernels
+
+HERE = Path(__file__).parent
+# An emulator does not speculate, and a busy host can make its timers look broken.
+_COMMAND_LINE = "console=ttyS0 quiet mitigations=off no_timer_check tsc=reliable"
+_TINY_MODULES = (
+    *("virtio_pci", "virtio_blk", "virtio_balloon", "virtio_console"),
+    *("ata_piix", "sr_mod", "isofs", "button", "evdev"),
+)
+_DEBIAN = "cloud-init,dbus,ifupdown,kmod,linux-image-cloud-amd64,systemd-sysv,udev"
+_COMPILER = "dpkg-dev,gcc,libc6-dev,make,patch,rpm,xz-utils"
+
+
+def kernel():
+    return kernels.fetch(kernels.default_series(), print)
+
+
+def tiny():
+    """busybox with the daemon and module preinstalled, all in an initramfs. It boots in seconds."""
+
+    def build(directory):
+        root, tree = directory / "root", directory / "initramfs"
+        _fill_initramfs(tree, directory)
+        root.mkdir()
+        shutil.copy(kernel().vmlinuz, root / "vmlinuz")
+        names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
+        archive = f"--file={root / 'initrd.img'}"
+        tools.run("cpio", "--create", "--format=newc", archive, cwd=tree, feed=names)
+        _make_bootable(root, 40, directory / "image.qcow2")
+
+    files = [Path(__file__), HERE / "tiny-init", *sources.SOURCES.glob("[dk]*/*.[ch]")]
+    return cache.built("tiny", cache.fingerprint([kernel().release], files), build) / "image.qcow2"
+
+
+def debian(compiler=False):
+    """Debian with cloud-init and nothing of MemLego's. /srv/mirror stands in for its network.
+
+    With `compiler`, that has DKMS, headers and a newer kernel, and gcc is installed.
+    """
+
+    def build(directory):
+        root = directory / "root"
+        suite, mirrors = image.debian_archive()
+        tools.run(
+            *("unshare", "--mount", "mmdebstrap", "--variant=apt"),
+            f"--include={_DEBIAN}{f',{_COMPILER}' * compiler}",
+            *(f"--dpkgopt=path-exclude=/usr/share/{each}/*" for each in ("doc", "locale", "man")),
+            *(suite, root, *mirrors),
+        )
+        _fill_mirror(root / "srv/mirror", compiler)
+        (root / "etc/apt/sources.list").write_text("deb [trusted=yes] file:/srv/mirror ./\n")
+        (root / "etc/resolv.conf").write_text("")
+        (root / "etc/fstab").write_text("/dev/vda1 / ext4 defaults 0 0\n")
+        (root / "etc/cloud/cloud.cfg.d/90-test.cfg").write_text(
+            "datasource_list: [ConfigDrive, None]\napt: {preserve_sources_list: true}\n"
+        )
+        _make_bootable(root, 2040, directory / "image.qcow2")
+
+    name = "debian-cloud" + "-compiler" * compiler
+    version = cache.fingerprint([kernel().release], [Path(__file__)])
+    return cache.built(name, version, build) / "image.qcow2"
+
+
+def newer_kernel():
+    return kernels.fetch(kernels.SERIES[-1], print).release
+
+
+def _fill_mirror(mirror, compiler):
+    packages = ["hello"]
+    if compiler:
+        packages += ["dkms", "lsb-release", "libelf1", f"linux-image-{newer_kernel()}"]
+        for release in (kernel().release, newer_kernel()):
+            packages += sources.header_packages(release)
+            packages += [p for p in sources.depends(f"linux-headers-{release}") if "compiler" in p]
+    mirror.mkdir()
+    tools.run("apt-get", "download", *packages, cwd=mirror)
+    (mirror / "Packages").write_text(tools.run("dpkg-scanpackages", ".", cwd=mirror))
+
+
+def _fill_initramfs(tree, scratch):
+    for name in ("bin", "sbin", "modules", "etc/acpi/PWRF"):
+        (tree / name).mkdir(parents=True)
+    (scratch / "busybox").mkdir()
+    sources.unpack(["busybox-static"], scratch / "busybox")
+    shutil.copy(next((scratch / "busybox").glob("**/bin/busybox")), tree / "bin")
+    sources.build_daemon(tree / "bin")
+    image.build_load(tree / "bin")
+    kernel().headers.build_module(tree / "memlego.ko")
+    for name, text in {
+        "init": (HERE / "tiny-init").read_text(),
+        "sbin/modprobe": '#!/bin/sh\nexec /bin/insmod /memlego.ko "$2"\n',
+        "etc/acpi/PWRF/00000080": "#!/bin/sh\nexec poweroff -f\n",
+    }.items():
+        (tree / name).write_text(text)
+        (tree / name).chmod(0o755)
+
+    base, release = scratch / "base", kernel().release
+    (base / "lib/modules").mkdir(parents=True)
+    tools.run("cp", "--archive", "--link", kernel().modules, base / "lib/modules")
+    tools.run("depmod", "--basedir", base, release)
+    query = ("--dirname", base, "--set-version", release, "--show-depends", "--all")
+    needed = tools.run("modprobe", *query, *_TINY_MODULES).splitlines()
+    for order, file in enumerate(dict.fromkeys(line.split()[1] for line in needed if "/" in line)):
+        data = Path(file).read_bytes()
+        module = tree / f"modules/{order:02}.ko"
+        module.write_bytes(lzma.decompress(data) if file.endswith("xz") else data)
+
+
+def _make_bootable(root, size_mb, qcow2):
+    """GRUB before one partition. It boots /vmlinuz, which Debian points at the newest kernel."""
+    raw, core = qcow2.with_suffix(".raw"), qcow2.with_name("core")
+    (root / "boot/grub").mkdir(parents=True, exist_ok=True)
+    (root / "boot/grub/grub.cfg").write_text(
+        f"linux /vmlinuz root=/dev/vda1 rw {_COMMAND_LINE}\ninitrd /initrd.img\nboot\n"
+    )
+    tools.run("truncate", f"--size={size_mb + 1}M", raw)
+    tools.run("sfdisk", raw, feed="2048,,L,*\n")
+    tools.run("mke2fs", "-q", "-t", "ext4", "-E", "offset=1048576", "-d", root, raw, f"{size_mb}M")
+    modules = ("biosdisk", "part_msdos", "ext2", "normal", "linux", "boot")
+    tools.run("grub-mkimage", "-O", "i386-pc", "-p", "(hd0,1)/boot/grub", "-o", core, *modules)
+    with raw.open("r+b") as disk:
+        disk.write(Path("/usr/lib/grub/i386-pc/boot.img").read_bytes()[:440])
+        disk.seek(512)
+        disk.write(core.read_bytes())
+    tools.run("qemu-img", "convert", "-O", "qcow2", raw, qcow2)
+    for path in set(qcow2.parent.iterdir()) - {qcow2}:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A cloud as its administrator and one ordinary tenant see it."""
+
+import base64
+import json
+import os
+import secrets
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import openstack
+
+from memlego_plugin import conf
+from memlego_plugin.service import rpc
+from tests.openstack import images
+from tests.openstack.server import Server
+from tests.openstack.waiting import until
+
+# A tiny image has the daemon, and leaves it to the user data to start.
+DAEMON = "memlego-guestd &\n"
+_LIBRARY = (images.HERE / "guest.sh").read_text()
+
+
+class Rig(ExitStack):
+    def __init__(self, image_files):
+        super().__init__()
+        self._files = image_files
+        self._images = {}
+        self.config = Path(os.environ.get("MEMLEGO_CONF", "/etc/memlego/memlego.conf"))
+        conf.load([self.config])
+        self._agents = rpc.Caller(rpc.configuration([self.config]))
+        self.admin = self.enter_context(openstack.connect())
+        identity, name, password = self.admin.identity, _name("tenant"), secrets.token_hex(8)
+        project = identity.create_project(name=name)
+        self.callback(identity.delete_project, project)
+        user = identity.create_user(name=name, password=password)
+        self.callback(identity.delete_user, user)
+        identity.assign_project_role_to_user(project, user, identity.find_role("member"))
+        self.admin.compute.put(
+            f"/os-quota-sets/{project.id}", json={"quota_set": {"instances": 20}}
+        )
+        self.project = project
+        self.tenant = self.enter_context(
+            self.admin.connect_as(username=name, password=password, project_id=project.id)
+        )
+        # Only an administrator may choose a host.
+        identity.assign_project_role_to_user(
+            project, self.admin.current_user_id, identity.find_role("admin")
+        )
+        self._placer = self.enter_context(self.admin.connect_as(project_id=project.id))
+
+    def memlego(self, *words, check=True):
+        command = [Path(sys.executable).with_name("memlego"), "--config-file", self.config, *words]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert not (check and result.returncode), result.stderr
+        return result
+
+    def status(self, host):
+        return self._agents.call(host, "status", 30)
+
+    def hosts(self):
+        return sorted(each.host for each in self.admin.compute.services(binary="nova-compute"))
+
+    def flavor(self, ram_mb, swap_disk_mb=0, disk_gb=1, extra_specs=None, **keys):
+        compute = self.admin.compute
+        flavor = compute.create_flavor(
+            name=_name("flavor"), ram=ram_mb, vcpus=1, disk=disk_gb, swap=swap_disk_mb
+        )
+        self.callback(compute.delete_flavor, flavor)
+        if keys:
+            options = [f"--{key.replace('_', '-')}={value}" for key, value in keys.items()]
+            self.memlego("flavor", "set", flavor.name, *options)
+        if extra_specs:
+            compute.create_flavor_extra_specs(flavor, extra_specs)
+        return flavor
+
+    def image(self, kind="tiny", **properties):
+        key = json.dumps([kind, properties])
+        if key not in self._images:
+            self._images[key] = self.tenant.image.create_image(
+                _name(kind),
+                filename=str(self._files[kind].result()),
+                disk_format="qcow2",
+                container_format="bare",
+                meta=properties,
+                validate_checksum=False,
+                allow_duplicates=True,
+            )
+            self.callback(self.tenant.image.delete_image, self._images[key])
+        return self._images[key]
+
+    def create(self, flavor, script="", image=None, host=None, user_data=None):
+        """Returns as soon as nova has the request."""
+        user_data = user_data or f"{_LIBRARY}say up\n{script}"
+        body = {
+            "name": _name("server"),
+            "flavorRef": flavor.id,
+            "imageRef": (image or self.image()).id,
+            "networks": "none",
+            "config_drive": True,
+            "user_data": base64.b64encode(user_data.encode()).decode(),
+        } | ({"host": host} if host else {})
+        compute = (self._placer if host else self.tenant).compute
+        answer = compute.post("/servers", json={"server": body}, microversion="2.74")
+        assert answer.ok, answer.text
+        return Server(self, answer.json()["server"]["id"])
+
+    def boot(self, *args, **kwargs):
+        server = self.create(*args, **kwargs)
+        server.until("ACTIVE")
+        return server
+
+    def delete_servers(self):
+        for server in self.tenant.compute.servers():
+            self.tenant.compute.delete_server(server)
+        until(lambda: not list(self.tenant.compute.servers()), "the servers to go")
+
+    def placement(self, host, what):
+        placement = self.admin.placement
+        node = next(
+            h.name
+            for h in self.admin.compute.hypervisors(details=True)
+            if h.service_details["host"] == host
+        )
+        provider = next(placement.resource_providers(name=node))
+        return placement.get(
+            f"/resource_providers/{provider.id}/{what}", microversion="1.26"
+        ).json()[what]
+
+
+def _name(kind):
+    return f"memlego-test-{kind}-{secrets.token_hex(3)}"

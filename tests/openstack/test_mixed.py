@@ -1,0 +1,80 @@
+# SPDX-License-Identifier: Apache-2.0
+"""MemLego comes to a running cloud one host at a time, and hosts differ."""
+
+import re
+
+from memlego_plugin.flavor import FLOOR_CLASS, trait
+from tests.openstack.rig import DAEMON
+from tests.openstack.waiting import until
+
+
+def definition(compute, server):
+    xml = compute.virsh("dumpxml", "--inactive", server.id).stdout
+    return re.sub("<nova:creationTime>.*", "", xml)
+
+
+def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cloud, bare_rig):
+    rig, (first, second) = bare_rig, cloud.computes
+    cloud.set_up(False, False)
+    plain = rig.flavor(192, swap_disk_mb=128)
+    managed = rig.flavor(192, swap_disk_mb=128, min_mb=128, swap_mb=64)
+    script = f"{DAEMON}while wait_for_nudge; do say alive; done"
+    stays, joins = (rig.create(plain, script, host=first.name) for _ in range(2))
+    for server in (stays, joins):
+        server.until("ACTIVE")
+        server.hear("up")
+    stays.do("reboot", type="HARD")
+    stays.hear("up", new_boot=True)
+    stock_xml = definition(first, stays)
+
+    cloud.set_up(True, False)
+    for server in (stays, joins):
+        server.nudge()
+        server.hear("alive")
+        assert server.guest()["min_mb"] is None
+    floors = rig.placement(first.name, "inventories")[FLOOR_CLASS]
+    assert (floors["total"], floors["reserved"]) == (1100 - 128, 2 * 192)
+    assert {trait("balloon"), trait("swap")} <= set(rig.placement(first.name, "traits"))
+    assert FLOOR_CLASS not in rig.placement(second.name, "inventories")
+
+    joins.do("resize", "VERIFY_RESIZE", flavorRef=managed.id)
+    joins.act("confirmResize")
+    assert joins.host == first.name
+    joins.until_bricks("balloon", "swap")
+    until(
+        lambda: rig.placement(first.name, "inventories")[FLOOR_CLASS]["reserved"] == 192,
+        "Placement",
+    )
+    assert rig.placement(first.name, "usages")[FLOOR_CLASS] == 128
+
+    stays.do("reboot", type="HARD")
+    assert definition(first, stays) == stock_xml
+
+    # Too large for what is left of the first host's budget, though not for nova's ratio.
+    assert rig.boot(rig.flavor(512)).host == second.name
+    assert f"{first.name}: a budget of 1100 MiB is too small" in cloud.controller.log("n-sch")
+    # With no keys for Placement, only the filter keeps it off the host without MemLego.
+    stray = rig.create(rig.flavor(192, extra_specs={"memlego:min_mb": "128"}), host=second.name)
+    stray.until("ERROR")
+    assert f"{second.name}: it does not have MemLego" in cloud.controller.log("n-sch")
+
+
+def test_a_host_with_no_ivshmem_offers_the_balloon(cloud, rig):
+    host = cloud.computes[1].name
+
+    def offers_swap():
+        return trait("swap") in rig.placement(host, "traits")
+
+    with cloud.computes[1].without_ivshmem():
+        until(lambda: not offers_swap(), "the trait to go")
+        assert rig.status(host)["host"]["missing_bricks"] == {
+            "swap": "the host's QEMU has no ivshmem"
+        }
+        ballooned = rig.boot(rig.flavor(192, min_mb=128), host=host)
+        refused = rig.create(rig.flavor(192, 128, min_mb=128, swap_mb=64), host=host)
+        refused.until("ERROR")
+        assert refused.fault.startswith("No valid host")
+        ballooned.until_bricks("balloon")
+        rig.delete_servers()
+    until(offers_swap, "the trait to come back")
+    until(lambda: cloud.report(host).bricks == ("balloon", "swap"), "the scheduler to know")

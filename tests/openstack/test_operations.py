@@ -1,0 +1,247 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Every nova operation works on a managed instance, or is refused with the reason."""
+
+import pytest
+
+from tests.openstack.rig import DAEMON
+from tests.openstack.waiting import until
+
+WINDOW_MB = 128
+# More than its RAM. Each nudge starts or ends a spell of hard swapping, with every byte checked.
+KEEPER = f"""{DAEMON}
+until grep -q memlego /proc/swaps; do sleep 0.2; done
+load resize 170
+while say calm; do
+    wait_for_nudge
+    until load touch 1; load verify; say verified; nudged; do :; done
+done
+"""
+
+
+@pytest.fixture
+def flavor(rig):
+    return rig.flavor(192, 256, min_mb=192, swap_mb=WINDOW_MB - 28)
+
+
+def keeper(rig, flavor, **where):
+    server = rig.boot(flavor, KEEPER, **where)
+    server.hear("calm")
+    # What beat its credit to the disk reaches the pool when it is next swapped.
+    check_data(server)
+    return server
+
+
+def check_data(server, swapping_already=False):
+    if not swapping_already:
+        server.nudge()
+    server.hear("verified")
+    server.until_guest(lambda g: g["swap"] and g["swap"]["stored_mb"] >= 20, "data in the pool")
+    server.nudge()
+    server.hear("calm")
+
+
+def swap_hard(server):
+    server.nudge()
+    server.hear("verified")
+
+
+def check_only_on(rig, server, host):
+    """No window is inflated, and no other host has anything of the server's."""
+
+    def statuses():
+        return [rig.status(each) for each in hosts]
+
+    def tidy(status):
+        granted = sum(guest["swap_mb"] for guest in status["guests"])
+        here = any(guest["uuid"] == server.id for guest in status["guests"])
+        wanted_here = status["host"]["name"] == host
+        return status["host"]["pool_granted_mb"] == granted and here == wanted_here
+
+    hosts = rig.hosts()
+    until(lambda: all(map(tidy, statuses())), "tidy hosts", context=statuses)
+
+
+def check_rebooted(rig, server):
+    server.hear("up", new_boot=True)
+    server.until_bricks("balloon", "swap")
+    check_only_on(rig, server, server.host)
+
+
+def test_pause_suspend_and_snapshot_keep_what_is_swapped_while_it_swaps_hard(rig, flavor):
+    server = keeper(rig, flavor)
+    host = server.host
+    swap_hard(server)
+
+    server.do("pause", "PAUSED")
+    server.do("unpause")
+    server.hear("verified")
+
+    server.do("suspend", "SUSPENDED")
+    server.until_guest(lambda g: g["state"] == "saved" and g["swap_mb"] >= 20, "its chunks")
+    check_only_on(rig, server, host)
+    server.do("resume")
+    server.hear("verified")
+
+    snapshot = server.act("createImage", name="memlego-test-snapshot").json()["image_id"]
+    rig.callback(rig.tenant.image.delete_image, snapshot)
+    server.until("ACTIVE")
+    assert rig.tenant.image.get_image(snapshot).status == "active"
+    check_data(server, swapping_already=True)
+    check_only_on(rig, server, host)
+
+
+def test_stop_start_reboots_rescue_rebuild_shelve_and_delete(rig, flavor):
+    server = rig.boot(flavor, DAEMON)
+    check_rebooted(rig, server)
+
+    server.do("os-stop", "SHUTOFF")
+    server.until_guest(lambda g: (g["state"], g["swap_mb"], g["min_mb"]) == ("stopped", 0, 192), "")
+    for action, status, arguments in (
+        ("os-start", "ACTIVE", {}),
+        ("reboot", "ACTIVE", {"type": "SOFT"}),
+        ("reboot", "ACTIVE", {"type": "HARD"}),
+        ("rescue", "RESCUE", {"adminPass": "test"}),
+        ("unrescue", "ACTIVE", {}),
+        ("rebuild", "ACTIVE", {"imageRef": rig.image().id}),
+    ):
+        server.do(action, status, **arguments)
+        check_rebooted(rig, server)
+
+    server.act("shelve")
+    until(lambda: server.show().status == "SHELVED_OFFLOADED", "the offload")
+    check_only_on(rig, server, None)
+    server.do("unshelve")
+    check_rebooted(rig, server)
+
+    rig.delete_servers()
+    check_only_on(rig, server, None)
+
+
+def test_resize_revert_and_cold_migration(rig, flavor):
+    server = rig.boot(flavor, DAEMON)
+    check_rebooted(rig, server)
+    home = server.host
+
+    server.do("resize", "VERIFY_RESIZE", flavorRef=rig.flavor(256, 64, min_mb=160, swap_mb=32).id)
+    server.hear("up", new_boot=True)
+    server.until_bricks("balloon", "swap")
+    assert (server.guest()["ram_mb"], server.guest()["min_mb"]) == (256, 160)
+    server.do("revertResize")
+    check_rebooted(rig, server)
+    assert (server.host, server.guest()["min_mb"]) == (home, 192)
+
+    other = next(host for host in rig.hosts() if host != home)
+    server.do("migrate", "VERIFY_RESIZE", as_admin=True, host=other)
+    server.act("confirmResize")
+    check_rebooted(rig, server)
+    assert server.host == other
+
+
+def start_migration(server):
+    server.act("os-migrateLive", as_admin=True, host=None, block_migration="auto")
+
+
+def midway(rig, server):
+    """The migration, once some of the guest's memory has gone across."""
+
+    def under_way():
+        assert server.show().status == "MIGRATING", server.migration()
+        running = list(rig.admin.compute.server_migrations(server.id))
+        return running and running[0].memory_processed_bytes and running[0]
+
+    return until(under_way, "the migration")
+
+
+def test_live_migration_there_and_back_keeps_what_is_swapped(rig, flavor):
+    server = keeper(rig, flavor)
+    home = server.host
+
+    start_migration(server)
+    server.until("ACTIVE")
+    assert server.host != home
+    assert server.guest()["swap_mb"] >= 20
+    check_only_on(rig, server, server.host)
+
+    swap_hard(server)
+    start_migration(server)
+    rig.admin.compute.force_complete_server_migration(midway(rig, server), server.id)
+    server.until("ACTIVE")
+    assert server.host == home
+    server.hear("verified")
+    check_data(server, swapping_already=True)
+    check_only_on(rig, server, home)
+
+
+def test_a_migration_that_is_aborted_midway_and_loses_both_agents_loses_no_data(cloud, rig, flavor):
+    source, destination = cloud.computes
+    server = keeper(rig, flavor, host=source.name)
+    swap_hard(server)
+
+    start_migration(server)
+    migration = midway(rig, server)
+    for compute in cloud.computes:
+        compute.restart("memlego-agent")
+    for compute in cloud.computes:
+        compute.wait_for_agent()
+    until(lambda: source.window_backed_mb(server) == WINDOW_MB, "QEMU to read the whole window")
+    rig.admin.compute.abort_server_migration(migration, server.id)
+    server.until("ACTIVE")
+
+    assert (server.host, server.migration().status) == (source.name, "cancelled")
+    server.hear("verified")
+    check_data(server, swapping_already=True)
+    check_only_on(rig, server, source.name)
+    until(lambda: source.window_backed_mb(server) <= server.guest()["swap_mb"] < WINDOW_MB, "holes")
+    assert destination.leftovers() == []
+
+
+def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cloud, rig, flavor):
+    # One has libvirt's hook, and the other has not.
+    servers = [rig.boot(flavor, DAEMON, host=compute.name) for compute in cloud.computes]
+    first, second = cloud.computes
+    with first.without("memlego-agent"), second.without("memlego-agent"):
+        for server in servers:
+            server.hear("up")
+            server.act("reboot", type="HARD")
+        for server in servers:
+            server.until("ACTIVE")
+            server.hear("up", new_boot=True)
+        server = servers[1]
+        server.do("suspend", "ACTIVE")
+        assert "start memlego-agent" in server.last_action().events[0].details
+        server.do("os-stop", "SHUTOFF")
+        server.do("os-start")
+        server.hear("up", new_boot=True)
+
+        until(lambda: not any(cloud.report(c.name).agent_up for c in cloud.computes), "reports")
+        refused = rig.create(flavor)
+        refused.until("ERROR")
+        assert f"{first.name}: its agent does not answer" in cloud.controller.log("n-sch")
+        rig.boot(rig.flavor(128))
+    for server in servers:
+        server.until_bricks("balloon", "swap")
+    until(lambda: all(cloud.report(c.name).agent_up for c in cloud.computes), "reports")
+
+
+def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
+    lost, other = cloud.computes[1], cloud.computes[0]
+    server = rig.boot(flavor, DAEMON, host=lost.name)
+    check_rebooted(rig, server)
+    service = next(rig.admin.compute.services(host=lost.name, binary="nova-compute"))
+
+    lost.power_off()
+    rig.admin.compute.update_service_forced_down(service, forced=True)
+    try:
+        server.do("evacuate", as_admin=True, host=other.name)
+        server.hear("up", new_boot=True)
+        server.until_bricks("balloon", "swap")
+        silent = rig.memlego("status", "--all-hosts", check=False)
+        assert silent.returncode == 4
+        assert f"Host {other.name}" in silent.stdout
+        assert f"the agent of '{lost.name}' did not answer" in silent.stderr
+    finally:
+        lost.bring_up()
+        cloud.set_up(True, True)
+        rig.admin.compute.update_service_forced_down(service, forced=False)
+    check_only_on(rig, server, other.name)
+    assert lost.leftovers() == []

@@ -1,0 +1,168 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Floors are never oversubscribed, and instances that exceed the budget share it."""
+
+import json
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from uuid import uuid4
+
+import oslo_messaging
+
+from memlego_plugin.flavor import FLOOR_CLASS
+from memlego_plugin.service import alerts, rpc
+from memlego_plugin.service.client import Client
+from tests.openstack.waiting import until
+
+OVERHEAD_MB = 100
+
+
+def room_for_two_mb(rig, host):
+    status = rig.status(host)["host"]
+    return status["budget_mb"] - status["pool_mb"] - 2 * OVERHEAD_MB
+
+
+def boot_ten(rig, flavor):
+    rig.image()
+    with ThreadPoolExecutor(10) as pool:
+        servers = list(pool.map(lambda _: rig.create(flavor), range(10)))
+    winners = [server for server in servers if server.settle() == "ACTIVE"]
+    return winners, [server for server in servers if server not in winners]
+
+
+def test_ten_concurrent_boots_never_oversubscribe_the_floors(rig):
+    hosts = rig.hosts()
+    floor_mb = room_for_two_mb(rig, hosts[0]) // 2 - 32
+    winners, losers = boot_ten(rig, rig.flavor(floor_mb + 16, min_mb=floor_mb))
+
+    assert sorted(server.host for server in winners) == sorted(2 * hosts)
+    for server in losers:
+        assert server.fault.startswith("No valid host was found")
+    for host in hosts:
+        assert rig.placement(host, "usages")[FLOOR_CLASS] == 2 * floor_mb
+        assert [guest["min_mb"] for guest in rig.status(host)["guests"]] == 2 * [floor_mb]
+
+
+def test_a_boot_that_an_agent_refuses_goes_to_another_host(cloud, rig):
+    full, other = cloud.computes
+    flavor = rig.flavor(192, min_mb=128)
+    # The first is the scheduler's favourite, and cannot tell it that it has filled up.
+    group = rig.admin.compute.create_aggregate(name=flavor.name)
+    rig.callback(rig.admin.compute.delete_aggregate, group)
+    rig.admin.compute.set_aggregate_metadata(group, {"memlego_weight_multiplier": "100"})
+    rig.admin.compute.add_host_to_aggregate(group, full.name)
+    try:
+        with ExitStack() as filling:
+            with full.paused("n-cpu"):
+                agent = Client(full.path("/run/memlego/agent.sock"))
+                filling.enter_context(agent.holding("admit", uuid=str(uuid4()), ram_mb=700))
+                server = rig.create(flavor)
+                until(lambda: rig.placement(full.name, "usages")[FLOOR_CLASS], "its choice")
+            server.until("ACTIVE")
+    finally:
+        rig.admin.compute.remove_host_from_aggregate(group, full.name)
+    assert server.host == other.name
+    assert "is not admitted: a budget of 1100 MiB is too small" in full.log("memlego-agent")
+    assert f"{full.name} weighs 1.00 for instance {server.id}" in cloud.controller.log("n-sch")
+    until(lambda: not cloud.report(full.name).visitors, "the host's report")
+
+
+def traders(rig, host):
+    """Two instances that cannot both have their load in RAM, and take it up or drop it by turns."""
+    room_mb = room_for_two_mb(rig, host)
+    ram_mb, load_mb = room_mb * 2 // 3, room_mb * 7 // 16
+    script = f"""
+    while wait_for_nudge; do
+        load resize {load_mb}; say loaded
+        until load touch 1; nudged; do :; done
+        load verify; load resize 0; say idle
+    done"""
+    flavor = rig.flavor(ram_mb, 512, min_mb=128)
+    servers = [rig.boot(flavor, script, host=host) for _ in range(2)]
+    for server in servers:
+        server.hear("up")
+        server.until_bricks("balloon")
+    assert 2 * ram_mb > room_mb
+    return servers, load_mb
+
+
+@contextmanager
+def notifications(rig):
+    heard = queue.Queue()
+
+    class Endpoint:
+        def warn(self, _context, publisher, event, payload, _metadata):
+            heard.put((publisher, event, payload))
+
+    transport = oslo_messaging.get_notification_transport(rpc.configuration([rig.config]))
+    targets = [oslo_messaging.Target(topic="notifications")]
+    listener = oslo_messaging.get_notification_listener(transport, targets, [Endpoint()])
+    listener.start()
+
+    def hear(event, server):
+        while True:
+            _, kind, payload = heard.get(timeout=120)
+            if kind == event and server.id in json.dumps(payload):
+                return payload
+
+    try:
+        yield hear
+    finally:
+        listener.stop()
+        listener.wait()
+
+
+def test_two_instances_trade_memory_and_the_operator_hears_when_that_is_not_enough(rig):
+    host = rig.hosts()[0]
+    (first, second), load_mb = traders(rig, host)
+
+    for busy, idle in ((first, second), (second, first)):
+        busy.nudge()
+        busy.hear("loaded")
+        busy.until_guest(lambda guest: guest["current_mb"] > load_mb + 100, "RAM for its load")
+        assert 128 <= idle.guest()["current_mb"] < load_mb
+        if busy is first:
+            busy.nudge()
+            busy.hear("idle")
+
+    with notifications(rig) as hear:
+        first.nudge()
+        payload = hear(alerts.OUT_OF_DONORS, first)
+    assert (payload["version"], payload["host"]) == ("1.0", host)
+
+    hosts = json.loads(rig.memlego("status", "--all-hosts", "--json").stdout)["hosts"]
+    assert [each["host"]["name"] for each in hosts] == rig.hosts()
+    assert {guest["uuid"] for guest in hosts[0]["guests"]} == {first.id, second.id}
+
+
+def test_with_the_broker_down_a_host_keeps_balancing_and_reports_later(cloud, rig):
+    compute = cloud.computes[0]
+    (first, second), load_mb = traders(rig, compute.name)
+
+    def guest(server):
+        status = json.loads(compute.run("memlego", "status", "--json").stdout)
+        return next(each for each in status["guests"] if each["uuid"] == server.id)
+
+    with cloud.without_broker():
+        compute.restart("memlego-agent")
+        compute.wait_for_agent()
+        failed = rig.memlego("status", "--all-hosts", check=False)
+        assert (failed.returncode, "message broker" in failed.stderr) == (4, True), failed.stderr
+        # The second started last, and so has the more.
+        assert guest(first)["current_mb"] < load_mb + 100
+        compute.virsh("inject-nmi", first.id)
+        until(lambda: guest(first)["current_mb"] > load_mb + 100, "RAM for its load")
+        compute.virsh("inject-nmi", second.id)
+        until(lambda: "Out of donors" in compute.log("memlego-agent").split("Budget")[-1], "want")
+    with notifications(rig) as hear:
+        hear(alerts.OUT_OF_DONORS, second)
+
+
+def test_the_operator_hears_of_a_guest_that_stops_cooperating(rig):
+    script = "wait_for_nudge; head -c 20000 /dev/zero >$(ls /dev/vport*)"
+    server = rig.boot(rig.flavor(192, min_mb=128), script)
+    server.hear("up")
+    server.until_bricks("balloon")
+    with notifications(rig) as hear:
+        server.nudge()
+        assert hear(alerts.UNCOOPERATIVE, server)["reason"] == "protocol"
