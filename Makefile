@@ -75,7 +75,7 @@ cloud: build/openstack-$(NOVA)/installed
 BENCH_VENV := $(if $(filter filter,$(B)),build/openstack-$(NOVA),.venv)
 
 bench: $(BENCH_VENV)/installed
-	$(BENCH_VENV)/bin/python -m tests.bench $(B) $(ARGS)
+	$(BENCH_VENV)/bin/python -W ignore -m tests.bench $(B) $(ARGS)
 
 sample-config: setup
 	$(BIN)/oslo-config-generator --config-file etc/config-generator.conf

@@ -67,9 +67,10 @@ def _write(
         with openstack.connect(cloud=args.os_cloud, api_timeout=60) as cloud:
             found = _find(cloud.compute, args.name)
             keys = wanted(Flavor(found.ram, int(found.swap or 0), found.extra_specs))
+            stale = [key for key in found.extra_specs if flavors.is_ours(key) and key not in keys]
             if keys:
                 cloud.compute.create_flavor_extra_specs(found, dict(keys))
-            for key in filter(flavors.is_ours, found.extra_specs.keys() - keys.keys()):
+            for key in stale:
                 cloud.compute.delete_flavor_extra_specs_property(found, key)
             return keys
     except (openstack.exceptions.ConfigException, keystone.AuthPluginException) as error:

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import libvirt
 from nova import exception, objects, version
 from nova.compute import power_state, vm_states
 from nova.compute import utils as compute_utils
@@ -83,20 +84,16 @@ class MemLegoDriver(driver.LibvirtDriver):
     @overrides
     def spawn(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
         """For a boot, an unshelve, an evacuation and a rebuild. Only the last has a place."""
-        booting = instance.vm_state == vm_states.BUILDING
+        with _refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
+            booting = instance.vm_state == vm_states.BUILDING
+            spec = (instances.checked_spec if booting else instances.spec_of)(instance)
         unshelving = instance.vm_state == vm_states.SHELVED_OFFLOADED
+        is_new = booting or unshelving or instance.host != CONF.host
+        hold = self._agent.admitting if is_new else self._agent.keeping
         with ExitStack() as stack:
-            with _refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
-                parse = instances.checked_spec if booting else instances.spec_of
-                claim = instance.uuid, instance.flavor.memory_mb, parse(instance, instance.flavor)
-            is_new = booting or unshelving or instance.migration_context
             # nova reschedules a boot that fails so.
             with _refusing(exception.ComputeResourcesUnavailable):
-                if is_new and claim[2] and (reason := _no_balloon()):
-                    raise InvalidError(reason)
-                stack.enter_context(
-                    (self._agent.admitting if is_new else self._agent.keeping)(*claim)
-                )
+                stack.enter_context(hold(instance.uuid, instance.flavor.memory_mb, spec))
             super().spawn(context, instance, *args, **kw)
 
     @overrides
@@ -191,7 +188,10 @@ class MemLegoDriver(driver.LibvirtDriver):
     ) -> Any:
         with ExitStack() as on_failure:
             with _refusing(_rolled_back):
-                if spec := instances.checked_spec(instance, flavor):
+                resizing = flavor.flavorid != instance.flavor.flavorid
+                if spec := (instances.checked_spec if resizing else instances.spec_of)(
+                    instance, flavor
+                ):
                     migration_id = instance.migration_context.migration_id
                     host = objects.Migration.get_by_id(
                         context.elevated(), migration_id
@@ -248,12 +248,15 @@ class MemLegoDriver(driver.LibvirtDriver):
             )
             return
 
+        ended = []
+
         def after_release(method: Callable[..., None]) -> Callable[..., None]:
             # First, as nova may begin the instance's next operation once `method` has run.
             def run(*args: Any, **kw: Any) -> None:
                 self._agent.release(instance.uuid)
                 self._agent.release(instance.uuid, dest)
                 method(*args, **kw)
+                ended.append(method)
 
             return run
 
@@ -265,8 +268,16 @@ class MemLegoDriver(driver.LibvirtDriver):
             compute_utils.add_instance_fault_from_exc(context, instance, Refused(reason=error))
             return
         ends = after_release(post_method), after_release(recover_method)
-        with postcopy.off(bool(domain.window_mb)):
-            super().live_migration(context, instance, dest, *ends, block_migration, migrate_data)
+        try:
+            with postcopy.off(bool(domain.window_mb)):
+                super().live_migration(
+                    context, instance, dest, *ends, block_migration, migrate_data
+                )
+        except libvirt.libvirtError:
+            # nova raises libvirt's error again after it has rolled back, which would put an
+            # instance that runs on unharmed in ERROR.
+            if ended != [recover_method]:
+                raise
 
     @overrides
     def _live_migration_operation(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
@@ -289,11 +300,10 @@ class MemLegoDriver(driver.LibvirtDriver):
 
 def _no_balloon() -> str | None:
     """The setting of nova's that keeps a balloon from working, if there is one."""
-    libvirt = CONF.libvirt
-    if libvirt.virt_type not in ("kvm", "qemu"):
-        return f"[libvirt] virt_type={libvirt.virt_type} has no balloon: use kvm"
-    if libvirt.mem_stats_period_seconds <= 0:
+    if CONF.libvirt.virt_type not in ("kvm", "qemu"):
+        return f"[libvirt] virt_type={CONF.libvirt.virt_type} has no balloon: use kvm"
+    if CONF.libvirt.mem_stats_period_seconds <= 0:
         return "[libvirt] mem_stats_period_seconds=0 leaves the balloon out: set it to 10"
-    if libvirt.file_backed_memory:
+    if CONF.libvirt.file_backed_memory:
         return "[libvirt] file_backed_memory keeps guests' RAM out of the budget: set it to 0"
     return None

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """From nova's objects to specs."""
 
+import functools
 import logging
 from dataclasses import replace
 from typing import Any
@@ -20,9 +21,9 @@ def flavor_of(flavor: Any) -> Flavor:
     return Flavor(flavor.memory_mb, flavor.swap or 0, flavor.extra_specs)
 
 
-def checked_spec(instance: Any, flavor: Any) -> Spec | None:
+def checked_spec(instance: Any, flavor: Any = None) -> Spec | None:
     """Raises InvalidError for a flavor or an image that cannot work."""
-    ceiling = flavor_of(flavor).ceiling()
+    ceiling = flavor_of(flavor or instance.flavor).ceiling()
     # nova drops properties that it does not know from ImageMeta, but not from here.
     stored = instance.system_metadata.items()
     properties = {k.removeprefix(_IMAGE): str(v) for k, v in stored if k.startswith(_IMAGE)}
@@ -47,7 +48,12 @@ def promise_of(flavor: Any) -> Promise:
 
 
 def _ceiling(flavor: Any) -> Spec | None:
+    return _parse(flavor.memory_mb, flavor.swap or 0, tuple(flavor.extra_specs.items()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(ram_mb: int, swap_mb: int, extra_specs: tuple[tuple[str, str], ...]) -> Spec | None:
     try:
-        return flavor_of(flavor).ceiling()
+        return Flavor(ram_mb, swap_mb, dict(extra_specs)).ceiling()
     except InvalidError:
         return None

@@ -7,7 +7,7 @@ name each guest, and the filter can allow for those that have come or gone since
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -41,7 +41,7 @@ class Report:
             "load": vars(self.load),
             "visitors": {key: [p.ram_mb, p.min_mb] for key, p in self.visitors.items()},
         }
-        uuids = sorted(instances)
+        uuids = sorted(instances)  # so that nova does not save a report that says nothing new
         sizes = [[instances[key].ram_mb, instances[key].min_mb] for key in uuids]
         compact = functools.partial(json.dumps, separators=(",", ":"))
         return {_HOST: compact(host), _INSTANCES: " ".join(uuids), _SIZES: compact(sizes)}
@@ -68,8 +68,8 @@ class Report:
             raise ValueError(repr(error)) from None
 
 
-def lists_exactly(stats: Mapping[str, str], uuids: Mapping[str, object]) -> bool:
-    return " ".join(sorted(uuids)) == stats[_INSTANCES]
+def unreported(stats: Mapping[str, str], uuids: Iterable[str]) -> set[str]:
+    return set(uuids).difference(stats[_INSTANCES].split())
 
 
 def instances(stats: Mapping[str, str]) -> dict[str, Promise]:

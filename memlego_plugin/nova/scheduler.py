@@ -14,7 +14,7 @@ from memlego_plugin.errors import InvalidError, NoRoomError
 from memlego_plugin.nova import instances, options, report
 from memlego_plugin.nova.report import Report
 from memlego_plugin.policy import admission
-from memlego_plugin.policy.admission import Load, Promise
+from memlego_plugin.policy.admission import Capacity, Load, Promise
 from memlego_plugin.spec import Spec
 
 # Under nova's name, so that its log levels apply.
@@ -41,22 +41,18 @@ class MemLegoFilter(filters.BaseHostFilter):
             LOG.info("Instance %s cannot work on any host: %s", request.instance_uuid, error)
             raise exception.NoValidHost(reason=f"MemLego: {error}") from None
 
+        uuid, bricks = request.instance_uuid, ceiling.bricks if ceiling else ()
+        wanted = instances.promise_of(request.flavor)
         refusals = []
         for host in hosts:
-            if reason := _obstacle(host, request, ceiling):
-                LOG.debug(
-                    "%s cannot take instance %s: %s", host.host, request.instance_uuid, reason
-                )
+            if reason := _obstacle(host, uuid, wanted, bricks):
+                LOG.debug("%s cannot take instance %s: %s", host.host, uuid, reason)
                 refusals.append(f"{host.host}: {reason}")
             else:
                 yield host
         if refusals:
-            LOG.info(
-                "%d hosts cannot take instance %s. %s",
-                len(refusals),
-                request.instance_uuid,
-                ". ".join(refusals[:_MOST_REASONS_LOGGED]),
-            )
+            first = ". ".join(refusals[:_MOST_REASONS_LOGGED])
+            LOG.info("%d hosts cannot take instance %s. %s", len(refusals), uuid, first)
 
     def host_passes(self, host: Any, request: Any) -> bool:
         return any(True for _ in self.filter_all([host], request))
@@ -112,46 +108,44 @@ def _check_new_image(request: Any, ceiling: Spec | None) -> None:
             flavors.resolve(ceiling, {k: str(v) for k, v in image["properties"].items()})
 
 
-def _obstacle(host: Any, request: Any, ceiling: Spec | None) -> str | None:
+def _obstacle(host: Any, uuid: str, wanted: Promise, bricks: tuple[str, ...]) -> str | None:
+    """`bricks` is empty for an ordinary instance."""
     try:
         told = Report.from_stats(host.stats)
     except ValueError as error:
         return f"its report cannot be read ({error}): upgrade MemLego on the scheduler"
     if not told:
-        return "it does not have MemLego" if ceiling else None
-    if ceiling:
-        if not told.agent_up:
-            return "its agent does not answer"
-        for brick in ceiling.bricks:
-            if brick not in told.bricks:
-                return f"it has no {brick} brick"
+        return "it does not have MemLego" if bricks else None
+    if bricks and not told.agent_up:
+        return "its agent does not answer"
+    for brick in bricks:
+        if brick not in told.bricks:
+            return f"it has no {brick} brick"
     if not told.capacity:
-        return (
-            "its agent does not answer, so its budget is not known" if told.load.gaps_mb else None
-        )
-    wanted = Promise(request.flavor.memory_mb, ceiling.min_mb if ceiling else None)
-    load = _load_now(host, told, request.instance_uuid, wanted).plus([wanted])
+        unknown = "its agent does not answer, so its budget is not known"
+        return unknown if told.load.gaps_mb else None
+
+    listed = host.instances
+    come = report.unreported(host.stats, listed)
+    # Claimed or chosen, but not listed yet: most likely the rest of this very burst.
+    coming = [wanted] * (1 + max(0, host.num_instances - len(listed)))
+    coming += [_guess(listed[key], wanted) for key in come if key != uuid]
+    # If it fits beside all that were reported, it does not matter which have gone since.
+    if not _shortfall(told.capacity, told.load.plus(coming)):
+        return None
+    reported = report.instances(host.stats).items()
+    staying = [promise for key, promise in reported if key in listed and key != uuid]
+    staying += [p for key, p in told.visitors.items() if key != uuid and key not in come]
+    return _shortfall(told.capacity, Load().plus(staying + coming))
+
+
+def _shortfall(capacity: Capacity, load: Load) -> str | None:
     try:
-        admission.check_backstop(told.capacity, load)
-        admission.check_budget(told.capacity, load)
+        admission.check_backstop(capacity, load)
+        admission.check_budget(capacity, load)
     except NoRoomError as error:
         return str(error)
     return None
-
-
-def _load_now(host: Any, told: Report, uuid: str, wanted: Promise) -> Load:
-    """The host's guests but for `uuid`, with the instances that came or went since its report."""
-    listed = host.instances
-    load = told.load
-    if uuid in listed or uuid in told.visitors or not report.lists_exactly(host.stats, listed):
-        known = report.instances(host.stats)
-        guests = {key: known.get(key) or _guess(listed[key], wanted) for key in listed}
-        guests = {**guests, **told.visitors}
-        guests.pop(uuid, None)
-        load = Load().plus(guests.values())
-    # Claimed or chosen, but not listed yet: most likely the rest of this very burst.
-    unlisted = host.num_instances - len(listed)
-    return load.plus([wanted] * unlisted) if unlisted > 0 else load
 
 
 def _guess(instance: Any, wanted: Promise) -> Promise:

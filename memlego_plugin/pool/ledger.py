@@ -57,6 +57,8 @@ class Ledger:
         """The entry is on disk when this returns; if it fails, the old one still is."""
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         document = {"version": VERSION, **vars(entry), "held": chunks.to_runs(entry.held)}
+        if not entry.moving_until:
+            del document["moving_until"]
         draft = self._directory / f"{entry.uuid}.new"
         with draft.open("w", encoding="ascii") as file:
             json.dump(document, file)

@@ -21,6 +21,8 @@ class Notifier:
         self._waiting: queue.Queue[tuple[str, Mapping[str, object]]] = queue.Queue(_MOST_WAITING)
         transport = oslo_messaging.get_notification_transport(conf)
         conf.set_default("driver", ["messagingv2"], "oslo_messaging_notifications")
+        # -1 should mean for ever, but while a connection is first made it means not at all.
+        conf.set_default("retry", 1 << 30, "oslo_messaging_notifications")
         self._notifier = oslo_messaging.Notifier(transport, f"memlego-agent:{host}")
         threading.Thread(target=self._send_all, name="notifier", daemon=True).start()
 

@@ -2,6 +2,7 @@
 """Run one benchmark, print its table and write build/bench/NAME.json."""
 
 import argparse
+import importlib
 import json
 import platform
 import signal
@@ -11,9 +12,9 @@ from pathlib import Path
 
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.up import ACCELERATORS, choose_accel
-from tests.bench import shift, swap
 
-BENCHMARKS = {"shift": shift, "swap": swap}
+BENCHMARKS = ("filter", "shift", "swap")
+WITHOUT_GUESTS = ("filter",)
 
 
 def main():
@@ -27,10 +28,14 @@ def main():
 
     # Not /tmp, which may be in RAM: the uncached disks must be on a disk.
     with tempfile.TemporaryDirectory(prefix="memlego-bench-", dir="/var/tmp") as scratch:
-        results = BENCHMARKS[args.name].run(Path(scratch), accel, args.kernel)
+        # Only the one, as each has its own needs: the filter's is nova.
+        benchmark = importlib.import_module(f"tests.bench.{args.name}")
+        results = benchmark.run(Path(scratch), accel, args.kernel)
 
     output = Path("build/bench") / f"{args.name}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
+    if args.name in WITHOUT_GUESTS:
+        accel, args.kernel = "none", None
     facts = {"accelerator": accel, "guest_kernel": args.kernel, "host": platform.platform()}
     output.write_text(json.dumps({"version": 1, **facts, **results.to_json()}, indent=2) + "\n")
     results.show()

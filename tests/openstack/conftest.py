@@ -33,6 +33,8 @@ def image_files(request):
     builders = {"tiny": images.tiny, "debian": images.debian}
     if any("with_compiler" in item.name for item in request.session.items):
         builders["debian-compiler"] = lambda: images.debian(compiler=True)
+    if not any("test_debian" in item.nodeid for item in request.session.items):
+        del builders["debian"]
     with ThreadPoolExecutor(1) as thread:
         yield {name: thread.submit(build) for name, build in builders.items()}
 

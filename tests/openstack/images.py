@@ -3,6 +3,7 @@
 
 import lzma
 import shutil
+import sys
 from pathlib import Path
 
 from memlego_plugin import tools
@@ -44,7 +45,7 @@ def tiny():
 def debian(compiler=False):
     """Debian with cloud-init and nothing of MemLego's. /srv/mirror stands in for its network.
 
-    With `compiler`, that has DKMS, headers and a newer kernel, and gcc is installed.
+    With `compiler`, that has DKMS, headers, a newer kernel and our packages, and gcc is installed.
     """
 
     def build(directory):
@@ -65,8 +66,9 @@ def debian(compiler=False):
         )
         _make_bootable(root, 2040, directory / "image.qcow2")
 
+    packaged = [file for file in sources.SOURCES.rglob("*") if file.is_file() and compiler]
     name = "debian-cloud" + "-compiler" * compiler
-    version = cache.fingerprint([kernel().release], [Path(__file__)])
+    version = cache.fingerprint([kernel().release], [Path(__file__), *packaged])
     return cache.built(name, version, build) / "image.qcow2"
 
 
@@ -82,6 +84,10 @@ def _fill_mirror(mirror, compiler):
             packages += sources.header_packages(release)
             packages += [p for p in sources.depends(f"linux-headers-{release}") if "compiler" in p]
     mirror.mkdir()
+    if compiler:
+        memlego = str(Path(sys.executable).with_name("memlego"))
+        options = (f"--kernel={kernel().headers.directory}", f"--dir={mirror}", "--deb", "--rpm")
+        tools.run(memlego, "bundle", "build", *options)
     tools.run("apt-get", "download", *packages, cwd=mirror)
     (mirror / "Packages").write_text(tools.run("dpkg-scanpackages", ".", cwd=mirror))
 

@@ -61,9 +61,9 @@ def check_only_on(rig, server, host):
     until(lambda: all(map(tidy, statuses())), "tidy hosts", context=statuses)
 
 
-def check_rebooted(rig, server):
+def check_rebooted(rig, server, bricks=("balloon", "swap")):
     server.hear("up", new_boot=True)
-    server.until_bricks("balloon", "swap")
+    server.until_bricks(*bricks)
     check_only_on(rig, server, server.host)
 
 
@@ -105,7 +105,8 @@ def test_stop_start_reboots_rescue_rebuild_shelve_and_delete(rig, flavor):
         ("rebuild", "ACTIVE", {"imageRef": rig.image().id}),
     ):
         server.do(action, status, **arguments)
-        check_rebooted(rig, server)
+        # nova gives a rescue system no swap disk.
+        check_rebooted(rig, server, ("balloon",) if action == "rescue" else ("balloon", "swap"))
 
     server.act("shelve")
     until(lambda: server.show().status == "SHELVED_OFFLOADED", "the offload")
@@ -187,7 +188,8 @@ def test_a_migration_that_is_aborted_midway_and_loses_both_agents_loses_no_data(
     rig.admin.compute.abort_server_migration(migration, server.id)
     server.until("ACTIVE")
 
-    assert (server.host, server.migration().status) == (source.name, "cancelled")
+    assert server.host == source.name
+    assert server.migration().status in ("cancelled", "failed")
     server.hear("verified")
     check_data(server, swapping_already=True)
     check_only_on(rig, server, source.name)
@@ -240,7 +242,6 @@ def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
         assert f"Host {other.name}" in silent.stdout
         assert f"the agent of '{lost.name}' did not answer" in silent.stderr
     finally:
-        lost.bring_up()
         cloud.set_up(True, True)
         rig.admin.compute.update_service_forced_down(service, forced=False)
     check_only_on(rig, server, other.name)

@@ -37,7 +37,9 @@ def test_ten_concurrent_boots_never_oversubscribe_the_floors(rig):
 
     assert sorted(server.host for server in winners) == sorted(2 * hosts)
     for server in losers:
-        assert server.fault.startswith("No valid host was found")
+        # Both are nova's NoValidHost. Placement's own retries can let a few too many through
+        # on MariaDB, and those get the second when the agents refuse them.
+        assert server.fault.startswith(("No valid host", "Exceeded maximum number of retries"))
     for host in hosts:
         assert rig.placement(host, "usages")[FLOOR_CLASS] == 2 * floor_mb
         assert [guest["min_mb"] for guest in rig.status(host)["guests"]] == 2 * [floor_mb]

@@ -4,6 +4,7 @@
 import errno
 import json
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -249,3 +250,25 @@ def test_an_entry_from_a_later_release_is_refused_and_not_rebuilt(tmp_path):
     (tmp_path / "u.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(MemLegoError, match="has format 2"):
         Ledger(tmp_path).read()
+
+
+def test_a_move_outlasts_the_agent_and_no_thaw_ends_it_early(tmp_path):
+    window = FakeWindow(Machine(), tmp_path / "pool/a")
+
+    def account():
+        pool = Pool(2 * POOL_CHUNKS, tmp_path / "pool", Ledger(tmp_path), Path)
+        with mock.patch.object(Pool, "_window", lambda *_: window):
+            pool.load()
+            return pool.open(Entry("a"))
+
+    first = account()
+    first.provide_window(WINDOW_MB, (0, 0))
+    granted = first.grant(3)
+    assert first.begin_move(until=int(time.time()) + 600) == granted
+
+    second = account()
+    second.thaw(second.epoch)
+    assert (second.frozen, second.grant(1), second.entry.held) == (True, 0, granted)
+    second.end_move()
+    second.thaw(second.epoch)
+    assert not second.frozen

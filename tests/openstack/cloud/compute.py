@@ -42,6 +42,8 @@ class Compute(Machine):
 
     def set_up(self, memlego):
         """As an operator would, under whatever instances run."""
+        if not self.is_on:
+            self.bring_up()
         if self.path("/run/n-cpu.process").exists() and memlego == self.has_memlego:
             return
         self.stop("n-cpu")

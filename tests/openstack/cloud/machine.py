@@ -53,9 +53,11 @@ class Machine:
             cwd=Path(__file__).parents[3],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        assert self._holder.stdout.readline(), f"{self.name} did not come up"
+        said = self._holder.stdout.readline()
+        assert said == b"ready\n", said + self._holder.stdout.read()
         pid = self._holder.pid
         self._pid_file.write_text(Path(f"/proc/{pid}/task/{pid}/children").read_text())
 

@@ -33,6 +33,7 @@ ADMIN = {
     "user_domain_name": "Default",
     "project_domain_name": "Default",
 }
+_LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s %(instance)s%(message)s"
 _LOGIN = {"auth_type": "password", **ADMIN, "valid_interfaces": "public"}
 _TOKENS = {
     "keystone_authtoken": {**_LOGIN, "interface": "public", "token_cache_time": 3600},
@@ -80,7 +81,7 @@ def _nova(machine, **defaults):
             "rpc_response_timeout": 120,
             "allow_resize_to_same_host": True,
             "default_log_levels": "nova.service=DEBUG,nova.scheduler.memlego=DEBUG,amqp=WARN",
-            "logging_context_format_string": "%(asctime)s %(levelname)s %(name)s %(instance)s%(message)s",
+            "logging_context_format_string": _LOG_FORMAT,
             **defaults,
         },
         "oslo_concurrency": {"lock_path": "/run/nova"},
@@ -117,7 +118,7 @@ def nova_compute(machine):
             "virt_type": "qemu",
             # qemu64, which has neither erms nor fsrm: they are emulated a byte at a time.
             "cpu_mode": "none",
-            "tb_cache_size": 32,
+            "tb_cache_size": 64,
             "live_migration_scheme": "tcp",
             "live_migration_inbound_addr": machine.address,
             "live_migration_bandwidth": MIGRATION_MB_S,

@@ -1,0 +1,107 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The filter and the weigher on nova's own objects, with no cloud."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nova import exception, objects
+from nova.scheduler import weights
+
+from memlego_plugin.nova import instances
+from memlego_plugin.nova.scheduler import MemLegoFilter, MemLegoWeigher
+from memlego_plugin.policy import admission
+from memlego_plugin.policy.admission import Capacity, Promise
+from tests.openstack.hosts import arrive, flavor, host, request
+
+MANAGED, ORDINARY = flavor(400, min_mb=100), flavor(400)
+FLAVORS = st.builds(
+    lambda ram, floor: flavor(ram, min_mb=min(ram, floor)) if floor else flavor(ram),
+    st.integers(64, 900),
+    st.none() | st.integers(32, 900),
+)
+
+
+def passes(state, wanted, uuid=None):
+    return MemLegoFilter().host_passes(state, request(wanted, uuid))
+
+
+@settings(max_examples=100)
+@given(st.lists(FLAVORS, max_size=6), st.lists(FLAVORS, max_size=2), st.integers(0, 3), FLAVORS)
+def test_the_filter_is_the_admission_rule_whatever_came_or_went_since_the_report(
+    reported, come, gone, wanted
+):
+    state = host("h", reported, 2000)
+    for uuid in list(state.instances)[:gone]:
+        del state.instances[uuid]
+        state.num_instances -= 1
+    for each in come:
+        arrive(state, flavor=each)
+    promises = [instances.promise_of(each) for each in (*reported[gone:], *come, wanted)]
+    fits = admission.needed_mb(Capacity(2000, 100, 50, None), promises) <= 2000
+    assert passes(state, wanted) == fits
+
+
+def test_instances_that_are_chosen_but_not_listed_count_as_the_one_asked_for():
+    state = host("h", [], 100 + 300 + 3 * 150)
+    state.num_instances = 2
+    assert passes(state, MANAGED)
+    state.num_instances = 3
+    assert not passes(state, MANAGED)
+
+
+def test_a_visitor_counts_and_an_instance_that_resizes_in_place_counts_once():
+    state = host("h", [ORDINARY], 1000, visitors={"leaving": Promise(400, None)})
+    assert not passes(state, flavor(64))
+    assert passes(state, ORDINARY, next(iter(state.instances)))
+
+
+@pytest.mark.parametrize(
+    ("state", "wanted", "reason"),
+    [
+        (host("h"), MANAGED, "it does not have MemLego"),
+        (host("h", [], 9000, agent_up=False), MANAGED, "its agent does not answer"),
+        (host("h", [], 9000, bricks=("balloon",)), flavor(400, min_mb=99, swap_mb=8), "no swap"),
+        (host("h", [], 9000, capacity=Capacity(9000, 0, 0, 200)), MANAGED, "add 100 MiB of swap"),
+        (host("h", [MANAGED], 9000, agent_up=False, capacity=None), ORDINARY, "is not known"),
+        (host("h", [], 500), ORDINARY, "raise budget_mb to 550"),
+    ],
+)
+def test_it_logs_why_not(caplog, state, wanted, reason):
+    with caplog.at_level("INFO"):
+        assert not passes(state, wanted)
+    assert reason in caplog.text
+
+
+def test_ordinary_instances_need_neither_memlego_nor_its_agent():
+    assert passes(host("h"), ORDINARY)
+    assert passes(host("h", [], 9000, agent_up=False), ORDINARY)
+    assert passes(host("h", [ORDINARY], 9000, agent_up=False, capacity=None), ORDINARY)
+
+
+def test_a_report_of_a_later_release_closes_only_that_host():
+    later, known = host("later", [], 9000), host("known", [], 9000)
+    later.stats["memlego"] = '{"version": 2}'
+    assert list(MemLegoFilter().filter_all([later, known], request(MANAGED))) == [known]
+
+
+def test_an_image_or_a_port_that_pins_memory_is_refused_with_the_reason():
+    locked, passed_through = request(MANAGED), request(MANAGED)
+    locked.image = objects.ImageMeta.from_dict({"properties": {"hw_locked_memory": "true"}})
+    passed_through.pci_requests = objects.InstancePCIRequests(
+        requests=[objects.InstancePCIRequest(count=1)]
+    )
+    for each, reason in ((locked, "locked memory"), (passed_through, "PCI passthrough")):
+        with pytest.raises(exception.NoValidHost, match=reason):
+            MemLegoFilter().host_passes(host("h", [], 9000), each)
+
+
+def test_the_weigher_prefers_low_pressure_and_pool_headroom():
+    hosts = [
+        host("both", [], 9000, pressure=0.5, pool_free=0.2),
+        host("idle", [], 9000),
+        host("pool", [], 9000, pool_free=0.2),
+        host("pressed", [], 9000, pressure=0.5),
+    ]
+    handler = weights.HostWeightHandler()
+    ranked = handler.get_weighed_objects([MemLegoWeigher()], hosts, request(MANAGED))
+    assert [each.obj.host for each in ranked] == ["idle", "pressed", "pool", "both"]
