@@ -11,6 +11,7 @@ SCRIPTS := .ci/run tools/install-packages etc/libvirt/hooks/qemu.d/memlego \
 NOVA ?= 34.0.0
 PREVIOUS_NOVA := 33.0.2
 CLOUD := tests/openstack/cloud
+CONSTRAINTS := $(CLOUD)/constraints-$(NOVA).txt
 CLOUD_VENV := $(CURDIR)/build/openstack-$(NOVA)
 
 .PHONY: help setup demo check lint test test-openstack test-long cloud bench sample-config clean
@@ -34,12 +35,12 @@ setup: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-build/openstack-$(NOVA)/installed: .venv/installed $(CLOUD)/requirements.txt $(CLOUD)/constraints.txt
+build/openstack-$(NOVA)/installed: .venv/installed $(CLOUD)/requirements.txt $(CONSTRAINTS)
 	tools/install-packages openstack
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) '$(CLOUD_VENV)'
 	$(BIN)/uv pip install --quiet --python '$(CLOUD_VENV)' --compile-bytecode nova==$(NOVA) \
-		--requirement $(CLOUD)/requirements.txt --constraint $(CLOUD)/constraints.txt
-	VENV='$(CLOUD_VENV)' $(CLOUD)/devstack phase stack install
+		--requirement $(CLOUD)/requirements.txt --constraint $(CONSTRAINTS)
+	UV_CONSTRAINT=$(CONSTRAINTS) VENV='$(CLOUD_VENV)' $(CLOUD)/devstack phase stack install
 	touch $@
 
 demo: setup

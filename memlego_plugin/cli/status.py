@@ -4,7 +4,6 @@
 import argparse
 import json
 import logging
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,8 +38,6 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _run_for_all(args: argparse.Namespace) -> None:
-    # Where eventlet is installed, oslo.messaging imports it, and it has a lecture to give.
-    warnings.simplefilter("ignore")
     from memlego_plugin.service import rpc  # noqa: PLC0415 - slow to import
 
     read = cfg.ConfigOpts()

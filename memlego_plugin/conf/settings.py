@@ -4,12 +4,12 @@
 import grp
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from oslo_config import cfg
-from oslo_log import log
 from oslo_service import opts as service_opts
 
 from memlego_plugin.conf.lint import lint
@@ -17,6 +17,10 @@ from memlego_plugin.conf.options import DEFAULTS, GROUPS
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import procfs
 from memlego_plugin.policy.model import Tuning
+
+# Some releases import eventlet, which would warn of its own end in every command.
+with warnings.catch_warnings(action="ignore"):
+    from oslo_log import log
 
 MAX_SOCKET_PATH = 107
 

@@ -83,11 +83,13 @@ class Agent:
                 raise InvalidError(
                     f"the agent is called {told['name']!r}: set [host] name = {host}"
                 )
-            self._quick.call("reserve", for_s=0, **_claim(uuid, ram_mb, spec))
+            self._quick.call("check_arrival", **_claim(uuid, ram_mb, spec))
 
-    def check_departure(self) -> None:
+    def check_departure(self, xml: str) -> None:
         if not self.capacity()["messaging"]:
             raise InvalidError("the agent of the source needs [DEFAULT] transport_url")
+        with self.saving(xml):
+            pass
 
     def expect_unmanaged(self, uuid: str, ram_mb: int) -> None:
         with _optional(uuid):

@@ -219,7 +219,7 @@ class MemLegoDriver(driver.LibvirtDriver):
     ) -> Any:
         if self._domain(instance).spec:
             with _refusing(exception.MigrationPreCheckError):
-                self._agent.check_departure()
+                self._agent.check_departure(self._xml(instance))
         return super().check_can_live_migrate_source(context, instance, *args, **kw)
 
     @overrides

@@ -52,6 +52,7 @@ class Handlers:
             "unset_spec": self._unset_spec,
             "freeze": self._freeze,
             "admit": self._admit,
+            "check_arrival": self._check_arrival,
             "reserve": self._here_or_there("reserve"),
             "release": self._here_or_there("release"),
             "hand_over": self._hand_over,
@@ -92,6 +93,10 @@ class Handlers:
         claim, resident = _claim(request), request.flag("resident")
         held = self._places.held(self._guest(request.uuid()), claim, resident)
         await request.until_hang_up.enter_async_context(held)
+
+    async def _check_arrival(self, request: Request) -> None:
+        claim = _claim(request)
+        await self._places.check_arrival(self._guest(request.uuid()), claim)
 
     async def _reserve(self, request: Request) -> None:
         terms = _claim(request), request.number("for_s", _MOST_RESERVED_S), request.flag("arriving")

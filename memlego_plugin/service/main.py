@@ -59,34 +59,35 @@ def main() -> int:
     args, rest = files.parse_known_args()
     os.umask(state.UMASK)
     try:
-        _serve(conf.load(args.config_file, rest, cfg.CONF))
+        options = cfg.ConfigOpts()
+        _serve(conf.load(args.config_file, rest, options), options)
     except (MemLegoError, OSError) as error:
         print(f"memlego-agent: {error}", file=sys.stderr)
         return 1
     return 0
 
 
-def _serve(settings: conf.Settings) -> None:
+def _serve(settings: conf.Settings, options: cfg.ConfigOpts) -> None:
     promised = [e.admitted for e in Ledger(settings.ledger_dir).read().values() if e.admitted]
     admission.check_budget(books.capacity(settings), [admission.Promise(*t) for t in promised])
 
     with state.agent_lock(settings):
         listener = api.listen(settings.socket, settings.socket_gid)
-        log.setup(cfg.CONF, "memlego")
+        log.setup(options, "memlego")
         LOG.info("Budget %d MiB, of which the pool has %d", settings.budget_mb, settings.pool_mb)
         if procfs.huge_pages_refill_balloons():
             LOG.warning(
                 "khugepaged will refill what balloons free, and guests are charged for that: "
                 "write 0 to /sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_none"
             )
-        agent = Agent(settings, state.open_pool(settings), conf.files_read(cfg.CONF))
+        agent = Agent(settings, state.open_pool(settings), conf.files_read(options))
 
         backend.init_backend(backend.BackendType.THREADING)
         from oslo_service import service  # noqa: PLC0415 - it binds the back end on import
 
         # One process, so that its pid is the agent's and nothing is forked under libvirt.
         service.launch(
-            cfg.CONF,
+            options,
             AgentService(lambda: agent.run(listener)),
             restart_method="mutate",
             no_fork=True,

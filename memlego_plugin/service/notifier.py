@@ -6,8 +6,9 @@ import queue
 import threading
 from collections.abc import Mapping
 
-import oslo_messaging
 from oslo_config import cfg
+
+from memlego_plugin.service.messaging import oslo_messaging
 
 LOG = logging.getLogger(__name__)
 

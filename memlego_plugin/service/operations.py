@@ -3,6 +3,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -104,11 +105,8 @@ class Operations:
                 guest.account.charged_whole = guest.account.frozen
                 books.changed.set()
                 while books.free_mb() < 0:
-                    if (short_mb := self._short_at_best_mb(guest)) > 0:
-                        raise NoRoomError(
-                            f"{guest.name!r} cannot {purpose}: {short_mb} MiB are missing even "
-                            "with every other guest at its floor; stop one, or raise budget_mb"
-                        )
+                    window_mb = guest.account.charged_chunks() * CHUNK_MB
+                    self.check_possible(guest, purpose, books.charge_mb(guest), window_mb)
                     await asyncio.sleep(_POLL_S)
         except BaseException as error:
             short_mb = -books.free_mb()
@@ -121,12 +119,16 @@ class Operations:
             raise
         LOG.info("Room for %r to %s took %.1f s", guest.name, purpose, time.monotonic() - began)
 
-    def _short_at_best_mb(self, guest: Guest) -> int:
+    def check_possible(self, guest: Guest, purpose: str, charge_mb: int, window_mb: int) -> None:
+        """Refuse at once what no amount of waiting for donors would make room for."""
         settings = self._books.settings
-        least_mb = max(settings.pool_mb, guest.account.charged_chunks() * CHUNK_MB)
+        least_mb = charge_mb + max(settings.pool_mb, window_mb)
         for other in self._books.guests.values():
-            charge_mb = self._books.charge_mb(other)
-            if other is not guest and other.spec:
-                charge_mb = min(charge_mb, other.spec.min_mb + settings.overhead_mb)
-            least_mb += charge_mb
-        return least_mb - settings.budget_mb
+            if other is not guest:
+                floor_mb = other.spec.min_mb + settings.overhead_mb if other.spec else math.inf
+                least_mb += int(min(self._books.charge_mb(other), floor_mb))
+        if least_mb > settings.budget_mb:
+            raise NoRoomError(
+                f"{guest.name!r} cannot {purpose}: {least_mb - settings.budget_mb} MiB are missing "
+                "even with every other guest at its floor; stop one, or raise budget_mb"
+            )

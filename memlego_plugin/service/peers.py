@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-import oslo_messaging
 from oslo_config import cfg
 
 from memlego_plugin.service import api, rpc
+from memlego_plugin.service.messaging import oslo_messaging
 
 LOG = logging.getLogger(__name__)
 

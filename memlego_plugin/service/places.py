@@ -61,6 +61,15 @@ class Places:
                 guest.holds.remove(claim.promise)
                 guest.reservation = None
 
+    async def check_arrival(self, guest: Guest, claim: Claim) -> None:
+        """Refuse a live migration that could not succeed. Nothing is set aside."""
+        with at_work_on(guest):
+            await self._books.complete.wait()
+            self._check(guest, claim)
+            if spec := claim.spec:
+                charge_mb = spec.min_mb + self._books.settings.overhead_mb
+                self._operations.check_possible(guest, "move here", charge_mb, spec.window_mb)
+
     async def reserve(self, guest: Guest, claim: Claim, for_s: int, arriving: bool) -> None:
         """Keep a place for a while. A guest that is `arriving` alive gets its RAM as well."""
         with at_work_on(guest):

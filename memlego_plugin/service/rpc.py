@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import oslo_messaging
 from oslo_config import cfg
 
 from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
 from memlego_plugin.service.client import result_of
+from memlego_plugin.service.messaging import oslo_messaging
 
 TOPIC = "memlego"
 VERSION = "1.0"
@@ -28,11 +28,10 @@ _MOST_AT_ONCE = 25
 
 
 def configuration(files: Sequence[Path]) -> cfg.ConfigOpts:
-    """oslo.messaging's own reading of the files."""
+    """oslo.messaging's own reading of the files. Some releases work only with the global one."""
     oslo_messaging.set_transport_defaults(control_exchange=TOPIC)
-    conf = cfg.ConfigOpts()
-    conf([], default_config_files=[str(file) for file in files], default_config_dirs=[])
-    return conf
+    cfg.CONF([], default_config_files=[str(file) for file in files], default_config_dirs=[])
+    return cfg.CONF
 
 
 def in_thread(function: Callable[[], Any]) -> concurrent.futures.Future[Any]:

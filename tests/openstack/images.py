@@ -17,7 +17,7 @@ _TINY_MODULES = (
     *("virtio_pci", "virtio_blk", "virtio_balloon", "virtio_console"),
     *("ata_piix", "sr_mod", "isofs", "button", "evdev"),
 )
-_DEBIAN = "cloud-init,dbus,ifupdown,kmod,linux-image-cloud-amd64,systemd-sysv,udev"
+_DEBIAN = "cloud-init,dbus,e2fsprogs,ifupdown,linux-image-cloud-amd64,openssh-client,systemd-sysv"
 _COMPILER = "dpkg-dev,gcc,libc6-dev,make,patch,rpm,xz-utils"
 
 
@@ -59,10 +59,12 @@ def debian(compiler=False):
         )
         _fill_mirror(root / "srv/mirror", compiler)
         (root / "etc/apt/sources.list").write_text("deb [trusted=yes] file:/srv/mirror ./\n")
+        (root / "etc/default/locale").write_text("LANG=C.UTF-8\n")
         (root / "etc/resolv.conf").write_text("")
         (root / "etc/fstab").write_text("/dev/vda1 / ext4 defaults 0 0\n")
         (root / "etc/cloud/cloud.cfg.d/90-test.cfg").write_text(
             "datasource_list: [ConfigDrive, None]\napt: {preserve_sources_list: true}\n"
+            "ssh_genkeytypes: [ed25519]\n"
         )
         _make_bootable(root, 2040, directory / "image.qcow2")
 

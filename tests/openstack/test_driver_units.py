@@ -10,33 +10,26 @@ from pathlib import Path
 
 import nova
 import pytest
-from nova import objects, version
+from nova import version
 from nova.virt.libvirt.driver import LibvirtDriver
 
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.nova import compat
+from memlego_plugin.nova.driver import MemLegoDriver
 
-objects.register_all()
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture
-def driver():
-    from memlego_plugin.nova.driver import MemLegoDriver  # noqa: PLC0415 - it needs the objects
-
-    return MemLegoDriver
-
-
-def test_every_override_is_checked_and_fits_this_nova(driver, caplog):
-    compat.check(driver, LibvirtDriver, version.version_string())
+def test_every_override_is_checked_and_fits_this_nova(caplog):
+    compat.check(MemLegoDriver, LibvirtDriver, version.version_string())
     assert not caplog.text
-    for name, method in vars(driver).items():
+    for name, method in vars(MemLegoDriver).items():
         if callable(method) and not name.startswith("__") and hasattr(LibvirtDriver, name):
             assert method.overrides, name
 
 
-def test_an_untested_nova_gets_a_warning_and_one_that_does_not_fit_an_error(driver, caplog):
-    compat.check(driver, LibvirtDriver, "99.0.0")
+def test_an_untested_nova_gets_a_warning_and_one_that_does_not_fit_an_error(caplog):
+    compat.check(MemLegoDriver, LibvirtDriver, "99.0.0")
     assert "this is 99.0.0" in caplog.text
 
     class Changed(LibvirtDriver):
@@ -47,7 +40,7 @@ def test_an_untested_nova_gets_a_warning_and_one_that_does_not_fit_an_error(driv
 
     for base, complaint in ((Changed, "suspend takes"), (Gone, "_soft_reboot is gone")):
         with pytest.raises(InvalidError, match=complaint):
-            compat.check(driver, base, "99.0.0")
+            compat.check(MemLegoDriver, base, "99.0.0")
 
 
 def test_a_wheel_beside_nova_has_the_driver_and_can_build_a_bundle(tmp_path):

@@ -67,9 +67,17 @@ def check_rebooted(rig, server, bricks=("balloon", "swap")):
     check_only_on(rig, server, server.host)
 
 
+def snapshot(rig, server):
+    image = server.act("createImage", name="memlego-test-snapshot").json()["image_id"]
+    rig.callback(rig.tenant.image.delete_image, image)
+    server.until("ACTIVE")
+    assert rig.tenant.image.get_image(image).status == "active"
+
+
 def test_pause_suspend_and_snapshot_keep_what_is_swapped_while_it_swaps_hard(rig, flavor):
-    server = keeper(rig, flavor)
-    host = server.host
+    # On the test cloud, this one suspends an instance to snapshot it.
+    host = rig.hosts()[1]
+    server = keeper(rig, flavor, host=host)
     swap_hard(server)
 
     server.do("pause", "PAUSED")
@@ -82,17 +90,15 @@ def test_pause_suspend_and_snapshot_keep_what_is_swapped_while_it_swaps_hard(rig
     server.do("resume")
     server.hear("verified")
 
-    snapshot = server.act("createImage", name="memlego-test-snapshot").json()["image_id"]
-    rig.callback(rig.tenant.image.delete_image, snapshot)
-    server.until("ACTIVE")
-    assert rig.tenant.image.get_image(snapshot).status == "active"
+    snapshot(rig, server)
     check_data(server, swapping_already=True)
     check_only_on(rig, server, host)
 
 
 def test_stop_start_reboots_rescue_rebuild_shelve_and_delete(rig, flavor):
-    server = rig.boot(flavor, DAEMON)
+    server = rig.boot(flavor, DAEMON, host=rig.hosts()[0])
     check_rebooted(rig, server)
+    snapshot(rig, server)
 
     server.do("os-stop", "SHUTOFF")
     server.until_guest(lambda g: (g["state"], g["swap_mb"], g["min_mb"]) == ("stopped", 0, 192), "")
@@ -171,6 +177,67 @@ def test_live_migration_there_and_back_keeps_what_is_swapped(rig, flavor):
     server.hear("verified")
     check_data(server, swapping_already=True)
     check_only_on(rig, server, home)
+
+
+def test_a_window_too_large_for_the_budget_refuses_a_suspend_and_a_migration(rig):
+    server = rig.boot(rig.flavor(192, 2048, min_mb=192, swap_mb=2048), DAEMON)
+    server.hear("up")
+    for begin in (lambda: server.act("suspend"), lambda: start_migration(server)):
+        begin()
+        server.until("ACTIVE")
+        details = [event.details or "" for event in server.last_action().events]
+        assert any("MiB are missing even with every other guest" in each for each in details)
+    server.until_bricks("balloon", "swap")
+    check_only_on(rig, server, server.host)
+
+
+@pytest.mark.long
+def test_ballooned_paused_and_ordinary_instances_migrate_and_others_make_room(rig):
+    here, there = rig.hosts()
+    script = "load resize 60; say loaded; while wait_for_nudge; do load verify; say verified; done"
+    flavor = rig.flavor(448, 128, min_mb=160, swap_mb=32)
+    moving, stays, meets = (rig.boot(flavor, DAEMON + script, host=h) for h in (here, here, there))
+    for server in (moving, stays, meets):
+        server.hear("loaded")
+
+    def migrate(server, status="ACTIVE"):
+        before = server.host
+        start_migration(server)
+        server.until(status)
+        assert server.host != before
+        for host in (here, there):
+            until(lambda h=host: (s := rig.status(h)["host"])["used_mb"] <= s["budget_mb"], host)
+
+    def check(server):
+        server.nudge()
+        server.hear("verified")
+        server.until_bricks("balloon", "swap")
+        check_only_on(rig, server, server.host)
+
+    moving.until_guest(lambda guest: guest["current_mb"] < 448, "its balloon")
+    migrate(moving)
+    check(moving)
+    stays.until_guest(lambda guest: guest["current_mb"] == 448, "the memory that was left")
+    assert meets.guest()["current_mb"] < 448
+
+    meets.do("suspend", "SUSPENDED")
+    moving.until_guest(lambda guest: guest["current_mb"] == 448, "the memory that was left")
+    meets.do("resume")
+    check(meets)
+    meets.do("reboot", type="SOFT")
+    meets.hear("loaded", new_boot=True)
+
+    moving.do("pause", "PAUSED")
+    migrate(moving, "PAUSED")
+    moving.do("unpause")
+    check(moving)
+
+    moving.act("forceDelete")
+    check_only_on(rig, moving, None)
+    ordinary = rig.boot(rig.flavor(192), host=there)
+    ordinary.hear("up")
+    migrate(ordinary)
+    check_only_on(rig, ordinary, here)
 
 
 def test_a_migration_that_is_aborted_midway_and_loses_both_agents_loses_no_data(cloud, rig, flavor):

@@ -257,7 +257,7 @@ def test_a_move_outlasts_the_agent_and_no_thaw_ends_it_early(tmp_path):
 
     def account():
         pool = Pool(2 * POOL_CHUNKS, tmp_path / "pool", Ledger(tmp_path), Path)
-        with mock.patch.object(Pool, "_window", lambda *_: window):
+        with mock.patch.object(Pool, "_window", return_value=window):
             pool.load()
             return pool.open(Entry("a"))
 

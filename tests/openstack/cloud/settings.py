@@ -126,6 +126,7 @@ def nova_compute(machine):
             "live_migration_permit_post_copy": True,
         },
         "compute": {"shutdown_retry_interval": 2},
+        "workarounds": {"disable_libvirt_livesnapshot": machine.name == "compute2"},
         "vnc": {"enabled": False},
         "nova_sys_admin": {"helper_command": "privsep-helper"},
         "privsep_osbrick": {"helper_command": "privsep-helper"},

@@ -1,0 +1,24 @@
+# SPDX-License-Identifier: Apache-2.0
+import pytest
+
+from memlego_plugin.sandbox import kernels
+
+# These exercise the agent and the daemon, which are the same on every kernel.
+SAME_ON_EACH_KERNEL = (
+    "test_chunks_move_to_disk_when_the_host_asks",
+    "test_without_the_agent_it_writes_through_and_a_new_one_takes_it_up",
+    "test_a_lost_ledger_is_rebuilt",
+    "test_the_daemon_can_be_killed_at_any_moment",
+    "test_the_pool_goes_on_without_libvirtd",
+    "test_if_the_disk_cannot_be_taken_over_plain_swap_stays_on",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (
+            item.originalname in SAME_ON_EACH_KERNEL
+            and item.callspec.params["host"] != kernels.SERIES[0]
+        ):
+            item.add_marker(pytest.mark.long)
