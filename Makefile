@@ -59,15 +59,15 @@ check: lint
 
 test: lint
 	$(BIN)/pytest --durations=10
-	$(MAKE) test-openstack
+	OS_CLOUD= $(MAKE) test-openstack
 
 test-openstack: build/openstack-$(NOVA)/installed
 	'$(CLOUD_VENV)/bin/pytest' --durations=10 tests/openstack $(ARGS)
 
 test-long: setup
 	$(BIN)/pytest -m long
-	$(MAKE) test-openstack ARGS='-m long'
-	$(MAKE) test-openstack NOVA=$(PREVIOUS_NOVA)
+	OS_CLOUD= $(MAKE) test-openstack ARGS='-m long'
+	OS_CLOUD= $(MAKE) test-openstack NOVA=$(PREVIOUS_NOVA)
 
 cloud: build/openstack-$(NOVA)/installed
 	'$(CLOUD_VENV)/bin/python' -m tests.openstack.cloud

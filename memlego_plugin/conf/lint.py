@@ -3,6 +3,7 @@
 
 import codecs
 import difflib
+import re
 from pathlib import Path
 
 from oslo_config import cfg, iniparser, types
@@ -53,6 +54,13 @@ def _read(path: Path) -> dict[str, dict[str, list[str]]]:
 
 
 def _lint_key(section: str, key: str, values: list[str], default_keys: set[str]) -> None:
+    for value in values:
+        # Only the comment is shown, as the value may have a password.
+        if comment := re.search(r"\s([#;].*)", value):
+            raise InvalidError(
+                f"[{section}] {key} ends in {comment[1]!r}, which would count as part of its "
+                "value: put the comment on a line of its own"
+            )
     group = section.lower()
     options = {opt.name: opt for opt in GROUPS.get(group, [])}
     if key in options:

@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Every option, for oslo.config and its sample generator."""
 
-import socket
-
 from oslo_config import cfg
 
 from memlego_plugin.policy.model import Tuning
@@ -23,9 +21,8 @@ GROUPS: dict[str, list[cfg.Opt]] = {
     "host": [
         cfg.StrOpt(
             "name",
-            default=socket.gethostname(),
-            sample_default="<the host's name>",
-            help="What other agents call this host. Under nova, its [DEFAULT] host.",
+            help="What other agents call this host. Under nova, its [DEFAULT] host. "
+            "If unset, the host's own name.",
         ),
         cfg.IntOpt(
             "budget_mb",

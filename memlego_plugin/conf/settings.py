@@ -4,6 +4,7 @@
 import grp
 import os
 import re
+import socket
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -124,7 +125,7 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         save_dir=Path(conf.libvirt.save_dir),
         socket=Path(conf.api.socket),
         socket_gid=gid,
-        host_name=conf.host.name,
+        host_name=conf.host.name or socket.gethostname(),
         bundle_dir=Path(conf.guest.bundle_dir),
         transport_url=conf.transport_url or None,
     )

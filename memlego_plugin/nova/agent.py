@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from memlego_plugin.errors import InvalidError, MemLegoError, NoRoomError, UnavailableError
+from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
 from memlego_plugin.host import domain_xml
 from memlego_plugin.service.client import Client
 from memlego_plugin.spec import Spec
@@ -58,7 +58,7 @@ class Agent:
                         self._patient.call("prepare_reboot", uuid=domain.uuid)
                     elif answered:
                         self._patient.call("prepare_start", xml=xml)
-            except NoRoomError as error:
+            except MemLegoError as error:
                 if domain.spec:
                     raise
                 LOG.warning("Instance %s is not managed, and starts anyway: %s", domain.uuid, error)

@@ -5,8 +5,8 @@ Wherever nova can take a refusal and leave the instance as it was, that is where
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -24,30 +24,12 @@ from memlego_plugin.nova import compat, instances, options, postcopy
 from memlego_plugin.nova.agent import Agent
 from memlego_plugin.nova.compat import overrides
 from memlego_plugin.nova.inventory import Inventory
+from memlego_plugin.nova.refusals import Refused, refusing, rolled_back
 
 LOG = logging.getLogger("nova.virt.memlego")
 CONF = options.registered()
 
 _PINNING_PORTS = (*network_model.VNIC_TYPES_DIRECT_PASSTHROUGH, network_model.VNIC_TYPE_VDPA)
-
-
-class Refused(exception.NovaException):
-    msg_fmt = "MemLego: %(reason)s"
-    code = 409
-
-
-def _rolled_back(reason: str) -> Exception:
-    return exception.InstanceFaultRollback(Refused(reason=reason))  # type: ignore[no-any-return]
-
-
-@contextmanager
-def _refusing(to_nova: Callable[..., Exception], **fields: object) -> Iterator[None]:
-    """Turn our errors into the exception that makes nova do the right thing."""
-    try:
-        yield
-    except MemLegoError as error:
-        own_words = to_nova in (Refused, _rolled_back)
-        raise to_nova(reason=f"{'' if own_words else 'MemLego: '}{error}", **fields) from error
 
 
 class MemLegoDriver(driver.LibvirtDriver):
@@ -56,7 +38,7 @@ class MemLegoDriver(driver.LibvirtDriver):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        with _refusing(Refused):
+        with refusing():
             compat.check(MemLegoDriver, driver.LibvirtDriver, version.version_string())
         self._agent = Agent(Path(CONF.memlego.socket), CONF.memlego.timeout_s)
         if reason := _no_balloon():
@@ -84,7 +66,7 @@ class MemLegoDriver(driver.LibvirtDriver):
     @overrides
     def spawn(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
         """For a boot, an unshelve, an evacuation and a rebuild. Only the last has a place."""
-        with _refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
+        with refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
             booting = instance.vm_state == vm_states.BUILDING
             spec = (instances.checked_spec if booting else instances.spec_of)(instance)
         unshelving = instance.vm_state == vm_states.SHELVED_OFFLOADED
@@ -92,7 +74,7 @@ class MemLegoDriver(driver.LibvirtDriver):
         hold = self._agent.admitting if is_new else self._agent.keeping
         with ExitStack() as stack:
             # nova reschedules a boot that fails so.
-            with _refusing(exception.ComputeResourcesUnavailable):
+            with refusing(exception.ComputeResourcesUnavailable):
                 stack.enter_context(hold(instance.uuid, instance.flavor.memory_mb, spec))
             super().spawn(context, instance, *args, **kw)
 
@@ -104,10 +86,8 @@ class MemLegoDriver(driver.LibvirtDriver):
             return domain_xml.with_spec(xml, spec) if spec else xml
         except InvalidError as error:
             if instance.vm_state == vm_states.BUILDING:
-                reason = f"MemLego: {error}"
-                raise exception.BuildAbortException(
-                    instance_uuid=instance.uuid, reason=reason
-                ) from None
+                with refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
+                    raise
             LOG.warning("Instance %s is not managed: %s", instance.uuid, error)
             return xml
 
@@ -121,7 +101,7 @@ class MemLegoDriver(driver.LibvirtDriver):
             if power_on
             else self._agent.keeping(domain.uuid, domain.ram_mb, domain.spec)
         )
-        with _refusing(Refused), hold:
+        with refusing(), hold:
             return super()._create_guest(context, xml, instance, power_on, *args, **kw)
 
     @overrides
@@ -133,7 +113,7 @@ class MemLegoDriver(driver.LibvirtDriver):
 
     @overrides
     def _soft_reboot(self, instance: Any) -> bool:
-        with _refusing(Refused), self._agent.starting(self._xml(instance), replacing_qemu=True):
+        with refusing(), self._agent.starting(self._xml(instance), replacing_qemu=True):
             return bool(super()._soft_reboot(instance))
 
     @overrides
@@ -144,20 +124,20 @@ class MemLegoDriver(driver.LibvirtDriver):
     @overrides
     def attach_interface(self, context: Any, instance: Any, image_meta: Any, vif: Any) -> None:
         if vif["vnic_type"] in _PINNING_PORTS and self._domain(instance).spec:
-            raise Refused(reason=f"a {vif['vnic_type']} port would pin the instance's memory")
+            raise Refused(reason=f"MemLego: a {vif['vnic_type']} port would pin its memory")
         super().attach_interface(context, instance, image_meta, vif)
 
     # Saves
 
     @overrides
     def suspend(self, context: Any, instance: Any) -> None:
-        with _refusing(_rolled_back), self._agent.saving(self._xml(instance)):
+        with refusing(rolled_back), self._agent.saving(self._xml(instance)):
             super().suspend(context, instance)
 
     @overrides
     def resume(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
         # Before nova begins, as it answers a start that fails by deleting the saved memory.
-        with _refusing(_rolled_back), self._agent.starting(self._xml(instance)):
+        with refusing(rolled_back), self._agent.starting(self._xml(instance)):
             super().resume(context, instance, *args, **kw)
 
     @overrides
@@ -186,18 +166,15 @@ class MemLegoDriver(driver.LibvirtDriver):
     def migrate_disk_and_power_off(
         self, context: Any, instance: Any, dest: str, flavor: Any, *args: Any, **kw: Any
     ) -> Any:
-        with ExitStack() as on_failure:
-            with _refusing(_rolled_back):
-                resizing = flavor.flavorid != instance.flavor.flavorid
-                if spec := (instances.checked_spec if resizing else instances.spec_of)(
-                    instance, flavor
-                ):
-                    migration_id = instance.migration_context.migration_id
-                    host = objects.Migration.get_by_id(
-                        context.elevated(), migration_id
-                    ).dest_compute
-                    if self._agent.reserve(instance.uuid, flavor.memory_mb, spec, host):
-                        on_failure.callback(self._agent.release, instance.uuid, host)
+        resizing = flavor.flavorid != instance.flavor.flavorid
+        with ExitStack() as on_failure, refusing(rolled_back):
+            spec = (instances.checked_spec if resizing else instances.spec_of)(instance, flavor)
+            if spec:
+                # `dest` is only an address.
+                migration_id = instance.migration_context.migration_id
+                host = objects.Migration.get_by_id(context.elevated(), migration_id).dest_compute
+                if self._agent.reserve(instance.uuid, flavor.memory_mb, spec, host):
+                    on_failure.callback(self._agent.release, instance.uuid, host)
             disks = super().migrate_disk_and_power_off(context, instance, dest, flavor, *args, **kw)
             on_failure.pop_all()
             return disks
@@ -208,7 +185,7 @@ class MemLegoDriver(driver.LibvirtDriver):
     def check_can_live_migrate_destination(
         self, context: Any, instance: Any, *args: Any, **kw: Any
     ) -> Any:
-        with _refusing(exception.MigrationPreCheckError):
+        with refusing(exception.MigrationPreCheckError):
             spec = instances.spec_of(instance)
             self._agent.check_arrival(instance.uuid, instance.flavor.memory_mb, spec, CONF.host)
         return super().check_can_live_migrate_destination(context, instance, *args, **kw)
@@ -218,7 +195,7 @@ class MemLegoDriver(driver.LibvirtDriver):
         self, context: Any, instance: Any, *args: Any, **kw: Any
     ) -> Any:
         if self._domain(instance).spec:
-            with _refusing(exception.MigrationPreCheckError):
+            with refusing(exception.MigrationPreCheckError):
                 self._agent.check_departure(self._xml(instance))
         return super().check_can_live_migrate_source(context, instance, *args, **kw)
 
@@ -226,7 +203,7 @@ class MemLegoDriver(driver.LibvirtDriver):
     def pre_live_migration(self, context: Any, instance: Any, *args: Any, **kw: Any) -> Any:
         migrate_data = super().pre_live_migration(context, instance, *args, **kw)
         if not instances.spec_of(instance):
-            with _refusing(exception.MigrationPreCheckError):
+            with refusing(exception.MigrationPreCheckError):
                 self._agent.expect_unmanaged(instance.uuid, instance.flavor.memory_mb)
         return migrate_data
 
@@ -265,7 +242,9 @@ class MemLegoDriver(driver.LibvirtDriver):
         except MemLegoError as error:
             LOG.warning("Instance %s cannot move to %s: %s", instance.uuid, dest, error)
             recover_method(context, instance, dest, migrate_data)
-            compute_utils.add_instance_fault_from_exc(context, instance, Refused(reason=error))
+            compute_utils.add_instance_fault_from_exc(
+                context, instance, Refused(reason=f"MemLego: {error}")
+            )
             return
         ends = after_release(post_method), after_release(recover_method)
         try:

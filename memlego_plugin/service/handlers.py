@@ -108,6 +108,8 @@ class Handlers:
 
     async def _hand_over(self, request: Request) -> None:
         guest, host = self._known(request), request.text("host")
+        # This finds a silent agent soon, and before anything is frozen.
+        await self._ask(host, "release", rpc.TIMEOUT_S, uuid=guest.uuid)
         try:
             xml, held = await self._places.send(guest)
             timeout_s = rpc.TIMEOUT_S + self._books.settings.make_room_timeout_s

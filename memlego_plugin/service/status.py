@@ -78,7 +78,7 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
     why_not = {"balloon": _balloon_gap(guest)} if wanted or domain.problem else {}
     if wanted and wanted.swap_mb:
         why_not["swap"] = _swap_gap(guest, link, books)
-    report = link.report() if link else None
+    report = link.report() if link and link.has_window else None
     return {
         "name": guest.name,
         "uuid": guest.uuid,

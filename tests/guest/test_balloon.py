@@ -61,6 +61,7 @@ def test_when_a_guest_deflates_by_itself_the_others_make_room(rig):
         with rig.stopped(int(rig.paths.agent_pid.read_text())):
             load.do(f"resize {BUSY_MB}")
         rig.until_guest("auto", lambda guest: guest["target_mb"] > BUSY_MB + 50)
+        rig.until(lambda: "'auto' does not cooperate" in (rig.paths.logs / "agent.log").read_text())
         rig.until(lambda: settled(rig))
         assert Meter(rig).held_mb() <= BUDGET_MB
         assert load.do("verify").count == BUSY_MB * 256

@@ -80,7 +80,8 @@ def test_a_tenant_boots_a_stock_image_which_installs_swaps_to_the_pool_and_can_l
         check := "load verify; load resize 0",
         remove := "memlego-guest remove",
         SWAPS,
-        traces := "find /usr /etc /var/lib /sys/module -name '*memlego*' ! -name memlego-load",
+        traces := "find /usr /etc /var/lib /sys/module -name '*memlego*' ! -name "
+        "memlego-load ! -path '/var/lib/cloud/*'",
     )
     debian = Debian(rig, rig.image("debian"), steps)
     server = debian.server

@@ -196,7 +196,8 @@ def test_ballooned_paused_and_ordinary_instances_migrate_and_others_make_room(ri
     here, there = rig.hosts()
     script = "load resize 60; say loaded; while wait_for_nudge; do load verify; say verified; done"
     flavor = rig.flavor(448, 128, min_mb=160, swap_mb=32)
-    moving, stays, meets = (rig.boot(flavor, DAEMON + script, host=h) for h in (here, here, there))
+    moving, stays = (rig.boot(flavor, DAEMON + script, host=here) for _ in range(2))
+    meets = rig.boot(rig.flavor(576, 128, min_mb=160, swap_mb=32), DAEMON + script, host=there)
     for server in (moving, stays, meets):
         server.hear("loaded")
 
@@ -218,7 +219,7 @@ def test_ballooned_paused_and_ordinary_instances_migrate_and_others_make_room(ri
     migrate(moving)
     check(moving)
     stays.until_guest(lambda guest: guest["current_mb"] == 448, "the memory that was left")
-    assert meets.guest()["current_mb"] < 448
+    assert meets.guest()["current_mb"] < 576
 
     meets.do("suspend", "SUSPENDED")
     moving.until_guest(lambda guest: guest["current_mb"] == 448, "the memory that was left")
@@ -262,6 +263,31 @@ def test_a_migration_that_is_aborted_midway_and_loses_both_agents_loses_no_data(
     check_only_on(rig, server, source.name)
     until(lambda: source.window_backed_mb(server) <= server.guest()["swap_mb"] < WINDOW_MB, "holes")
     assert destination.leftovers() == []
+
+
+@pytest.mark.long
+def test_a_migration_whose_agents_cannot_agree_is_rolled_back(cloud, rig, flavor):
+    source, destination = cloud.computes
+    server = keeper(rig, flavor, host=source.name)
+    config = destination.path("/etc/memlego/memlego.conf")
+    working = config.read_text()
+    try:
+        # It answers its own nova-compute, so every check before the migration passes.
+        config.write_text(f"{working}[DEFAULT]\ncontrol_exchange = elsewhere\n")
+        destination.restart("memlego-agent")
+        destination.wait_for_agent()
+        start_migration(server)
+        server.until("ACTIVE")
+        assert server.migration().status == "failed"
+        server.do("migrate", as_admin=True, host=destination.name)
+        details = [event.details or "" for event in server.last_action().events]
+        assert any(f"agent of '{destination.name}' did not answer" in each for each in details)
+    finally:
+        config.write_text(working)
+        destination.restart("memlego-agent")
+        destination.wait_for_agent()
+    check_data(server)
+    check_only_on(rig, server, source.name)
 
 
 def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cloud, rig, flavor):

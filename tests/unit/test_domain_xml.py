@@ -5,7 +5,7 @@ import pytest
 
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import domain_xml
-from memlego_plugin.spec import Spec
+from memlego_plugin.spec import GuestAgent, Spec
 
 UUID = "0b1f0a52-7c5e-4d0e-9c53-2f8f6f1d7a11"
 SPEC = Spec(min_mb=256, shares=2000, swap_mb=96)
@@ -41,6 +41,13 @@ def test_setting_again_replaces_the_spec_and_resizes_the_window():
     again = domain_xml.with_spec(domain_xml.with_spec(domain(), SPEC), Spec(512, swap_mb=200))
     assert [again.count(tag) for tag in ("<memlego:spec", "<channel", "<shmem")] == [1, 1, 1]
     assert domain_xml.parse(again).window_mb == 256
+
+
+@pytest.mark.parametrize("agent", list(GuestAgent))
+def test_the_tenants_choice_of_agent_is_stored_and_none_has_no_channel(agent):
+    xml = domain_xml.with_spec(domain(), Spec(256, agent=agent))
+    assert domain_xml.parse(xml).spec.agent is agent
+    assert ("<channel" in xml) == (agent is not GuestAgent.NONE)
 
 
 def test_metadata_format_1():

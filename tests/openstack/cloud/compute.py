@@ -25,6 +25,8 @@ class Compute(Machine):
             "MEMLEGO_BUDGET_MB": "1100",
             "MEMLEGO_POOL_MB": "128",
             "MEMLEGO_REQUIRE_SWAP": "False",
+            # That knob is the real machine's. Huge pages are off for the cloud's processes.
+            "MEMLEGO_TUNE_KHUGEPAGED": "False",
             # The second has none, as where libvirt runs in a container of its own.
             "MEMLEGO_LIBVIRT_HOOK": str(number == 1),
         }
