@@ -95,6 +95,9 @@ class Watcher:
             await self._books.admit(guest)
         if guest.run:
             await self._measure(guest.run, domain)
+            if guest.run.in_job and guest.account.entry.moving and not guest.operations:
+                # The job keeps it frozen now, and for no longer than it lasts.
+                await guest.change(guest.account.end_move)
         if guest.busy or guest.generation != generation:
             self._owes_a_look = True
             return True

@@ -23,8 +23,8 @@ def flavor(rig):
     return rig.flavor(192, 256, min_mb=192, swap_mb=WINDOW_MB - 28)
 
 
-def keeper(rig, flavor, **where):
-    server = rig.boot(flavor, KEEPER, **where)
+def keeper(rig, flavor, **options):
+    server = rig.boot(flavor, KEEPER, **options)
     server.hear("calm")
     # What beat its credit to the disk reaches the pool when it is next swapped.
     check_data(server)
@@ -160,7 +160,9 @@ def midway(rig, server):
 
 
 def test_live_migration_there_and_back_keeps_what_is_swapped(rig, flavor):
-    server = keeper(rig, flavor)
+    # The other tests have the pc machine. The cloud kernel has no driver for q35's SATA.
+    q35 = rig.image(hw_machine_type="q35", hw_cdrom_bus="scsi", hw_scsi_model="virtio-scsi")
+    server = keeper(rig, flavor, image=q35)
     home = server.host
 
     start_migration(server)

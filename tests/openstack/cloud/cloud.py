@@ -88,4 +88,4 @@ def running():
 
 def _keep_logs(machine):
     if machine.dir.exists():
-        shutil.copytree(machine.dir / "log", KEPT_LOGS / machine.name)
+        shutil.copytree(machine.dir / "log", KEPT_LOGS / machine.name, dirs_exist_ok=True)
