@@ -14,6 +14,7 @@ import pytest
 from tests.openstack import images
 from tests.openstack.cloud import cloud as clouds
 from tests.openstack.rig import Rig
+from tests.openstack.waiting import until
 
 FOREIGN_CLOUD = bool(os.environ.get("OS_CLOUD"))
 
@@ -30,11 +31,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def image_files(request):
     """Being built, in a thread that keeps this machine's network."""
-    builders = {"tiny": images.tiny, "debian": images.debian}
-    if any("with_compiler" in item.name for item in request.session.items):
-        builders["debian-compiler"] = lambda: images.debian(compiler=True)
-    if not any("test_debian" in item.nodeid for item in request.session.items):
-        del builders["debian"]
+    builders = {"tiny": images.tiny}
+    for item in request.session.items:
+        if "with_compiler" in item.name:
+            builders["debian-compiler"] = lambda: images.debian(compiler=True)
+        elif "test_debian" in item.nodeid:
+            builders["debian"] = images.debian
     with ThreadPoolExecutor(1) as thread:
         yield {name: thread.submit(build) for name, build in builders.items()}
 
@@ -69,7 +71,9 @@ def bare_rig(session_rig, own_cloud):
     session_rig.delete_servers()
     for compute in own_cloud.computes if own_cloud else ():
         assert "Traceback" not in compute.log("memlego-agent")
-        assert compute.leftovers() == []
+        until(lambda each=compute: not each.leftovers(), "no leftovers", 30, compute.leftovers)
+        # The next test may need all of the budget, which a stale report would hide.
+        until(lambda each=compute: not own_cloud.has_visitors(each), "a fresh report")
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 """A cloud as its administrator and one ordinary tenant see it."""
 
 import base64
+import itertools
 import json
 import os
 import secrets
@@ -113,9 +114,15 @@ class Rig(ExitStack):
         return server
 
     def delete_servers(self):
-        for server in self.tenant.compute.servers():
-            self.tenant.compute.delete_server(server)
-        until(lambda: not list(self.tenant.compute.servers()), "the servers to go")
+        def all_gone():
+            servers = list(self.tenant.compute.servers())
+            # Again and again, as a broker that has just restarted may lose the request.
+            for server in servers if next(looks) % 20 == 0 else ():
+                self.tenant.compute.delete_server(server)
+            return not servers
+
+        looks = itertools.count()
+        until(all_gone, "the servers to go", 240, pause_s=0.5)
 
     def placement(self, host, what):
         placement = self.admin.placement

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tests.openstack.waiting import until
 
+_LINE = re.compile(r"TEST ([0-9a-f-]{36}) (\d+) (.*?)\r?\n")
+
 
 @dataclass(frozen=True)
 class Line:
@@ -33,7 +35,8 @@ class Server:
 
     @property
     def fault(self):
-        return self.show().fault["message"]
+        # nova records it a moment after the status.
+        return until(lambda: self.show().fault, "a fault")["message"]
 
     def act(self, action, as_admin=False, **arguments):
         compute = (self.rig.admin if as_admin else self.rig.tenant).compute
@@ -58,10 +61,17 @@ class Server:
         self.act(action, **arguments)
         self.until(status)
 
-    def last_action(self):
+    def until_refused(self, reason):
+        """Until the last action has this in an event, and has left the instance running."""
         compute = self.rig.admin.compute
-        newest = next(compute.server_actions(self.id))
-        return compute.get_server_action(newest.request_id, self.id)
+        request_id = next(compute.server_actions(self.id)).request_id
+
+        def details():
+            events = compute.get_server_action(request_id, self.id).events
+            return "\n".join(event.details or "" for event in events)
+
+        until(lambda: reason in details(), reason, context=details)
+        self.until("ACTIVE")
 
     def migration(self):
         mine = self.rig.admin.compute.migrations(server_id=self.id)
@@ -80,18 +90,23 @@ class Server:
             self.last = None
 
         def next_line():
-            for boot_id, number, said in re.findall(r"TEST (\S+) (\d+) (.*?)\r?\n", self.console()):
-                line, last = Line(boot_id, int(number), said), self.last
-                assert not said.startswith("FAILED"), said
-                if boot_id in self._earlier_boots or (last and line.number <= last.number):
-                    continue
-                assert not last or boot_id == last.boot_id, "the guest has rebooted"
-                if said.startswith(text):
-                    return line
-            return None
+            return next((line for line in self._unheard() if line.text.startswith(text)), None)
 
         self.last = until(next_line, repr(text), timeout_s, lambda: self.console()[-3000:], 1)
         return self.last.text.removeprefix(text).strip()
+
+    def catch_up(self):
+        """From here on, `hear` gives only what the guest has yet to say."""
+        self.last = [self.last, *self._unheard()][-1]
+
+    def _unheard(self):
+        last = self.last
+        for boot_id, number, text in _LINE.findall(self.console()):
+            assert not text.startswith("FAILED"), text
+            if boot_id not in self._earlier_boots:
+                assert not last or boot_id == last.boot_id, "the guest has rebooted"
+                if not last or int(number) > last.number:
+                    yield Line(boot_id, int(number), text)
 
     def guest(self, host=None):
         """As 'memlego status' has it, or None."""

@@ -62,11 +62,18 @@ def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cl
 def test_a_host_with_no_ivshmem_offers_the_balloon(cloud, rig):
     host = cloud.computes[1].name
 
-    def offers_swap():
-        return trait("swap") in rig.placement(host, "traits")
+    def offers(*bricks):
+        # nova disables a host from when libvirtd restarts until it has found it again.
+        traits = {
+            each
+            for each in rig.placement(host, "traits")
+            if "MEMLEGO" in each or "DISABLED" in each
+        }
+        enabled = next(rig.admin.compute.services(host=host)).status == "enabled"
+        return enabled and traits == set(map(trait, bricks)) and cloud.report(host).bricks == bricks
 
     with cloud.computes[1].without_ivshmem():
-        until(lambda: not offers_swap(), "the trait to go")
+        until(lambda: offers("balloon"), "the trait to go")
         assert rig.status(host)["host"]["missing_bricks"] == {
             "swap": "the host's QEMU has no ivshmem"
         }
@@ -76,5 +83,4 @@ def test_a_host_with_no_ivshmem_offers_the_balloon(cloud, rig):
         assert refused.fault.startswith("No valid host")
         ballooned.until_bricks("balloon")
         rig.delete_servers()
-    until(offers_swap, "the trait to come back")
-    until(lambda: cloud.report(host).bricks == ("balloon", "swap"), "the scheduler to know")
+    until(lambda: offers("balloon", "swap"), "the trait to come back")

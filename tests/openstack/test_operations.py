@@ -32,7 +32,11 @@ def keeper(rig, flavor, **options):
 
 
 def check_data(server, swapping_already=False):
-    if not swapping_already:
+    if swapping_already:
+        # The round that is under way may have begun before whatever was done to it.
+        server.catch_up()
+        server.hear("verified")
+    else:
         server.nudge()
     server.hear("verified")
     server.until_guest(lambda g: g["swap"] and g["swap"]["stored_mb"] >= 20, "data in the pool")
@@ -82,12 +86,12 @@ def test_pause_suspend_and_snapshot_keep_what_is_swapped_while_it_swaps_hard(rig
 
     server.do("pause", "PAUSED")
     server.do("unpause")
-    server.hear("verified")
 
     server.do("suspend", "SUSPENDED")
     server.until_guest(lambda g: g["state"] == "saved" and g["swap_mb"] >= 20, "its chunks")
     check_only_on(rig, server, host)
     server.do("resume")
+    server.catch_up()
     server.hear("verified")
 
     snapshot(rig, server)
@@ -176,7 +180,6 @@ def test_live_migration_there_and_back_keeps_what_is_swapped(rig, flavor):
     rig.admin.compute.force_complete_server_migration(midway(rig, server), server.id)
     server.until("ACTIVE")
     assert server.host == home
-    server.hear("verified")
     check_data(server, swapping_already=True)
     check_only_on(rig, server, home)
 
@@ -186,9 +189,7 @@ def test_a_window_too_large_for_the_budget_refuses_a_suspend_and_a_migration(rig
     server.hear("up")
     for begin in (lambda: server.act("suspend"), lambda: start_migration(server)):
         begin()
-        server.until("ACTIVE")
-        details = [event.details or "" for event in server.last_action().events]
-        assert any("MiB are missing even with every other guest" in each for each in details)
+        server.until_refused("MiB are missing even with every other guest")
     server.until_bricks("balloon", "swap")
     check_only_on(rig, server, server.host)
 
@@ -259,8 +260,7 @@ def test_a_migration_that_is_aborted_midway_and_loses_both_agents_loses_no_data(
     server.until("ACTIVE")
 
     assert server.host == source.name
-    assert server.migration().status in ("cancelled", "failed")
-    server.hear("verified")
+    until(lambda: server.migration().status in ("cancelled", "failed"), "the rollback")
     check_data(server, swapping_already=True)
     check_only_on(rig, server, source.name)
     until(lambda: source.window_backed_mb(server) <= server.guest()["swap_mb"] < WINDOW_MB, "holes")
@@ -280,10 +280,9 @@ def test_a_migration_whose_agents_cannot_agree_is_rolled_back(cloud, rig, flavor
         destination.wait_for_agent()
         start_migration(server)
         server.until("ACTIVE")
-        assert server.migration().status == "failed"
-        server.do("migrate", as_admin=True, host=destination.name)
-        details = [event.details or "" for event in server.last_action().events]
-        assert any(f"agent of '{destination.name}' did not answer" in each for each in details)
+        until(lambda: server.migration().status == "failed", "the rollback")
+        server.act("migrate", as_admin=True, host=destination.name)
+        server.until_refused(f"agent of '{destination.name}' did not answer")
     finally:
         config.write_text(working)
         destination.restart("memlego-agent")
@@ -304,8 +303,8 @@ def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cl
             server.until("ACTIVE")
             server.hear("up", new_boot=True)
         server = servers[1]
-        server.do("suspend", "ACTIVE")
-        assert "start memlego-agent" in server.last_action().events[0].details
+        server.act("suspend")
+        server.until_refused("start memlego-agent")
         server.do("os-stop", "SHUTOFF")
         server.do("os-start")
         server.hear("up", new_boot=True)

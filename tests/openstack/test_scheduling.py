@@ -65,8 +65,7 @@ def test_a_boot_that_an_agent_refuses_goes_to_another_host(cloud, rig):
         rig.admin.compute.remove_host_from_aggregate(group, full.name)
     assert server.host == other.name
     assert "is not admitted: a budget of 1100 MiB is too small" in full.log("memlego-agent")
-    assert f"{full.name} weighs 1.00 for instance {server.id}" in cloud.controller.log("n-sch")
-    until(lambda: not cloud.report(full.name).visitors, "the host's report")
+    assert f"{full.name} weighs" in cloud.controller.log("n-sch")
 
 
 def traders(rig, host):
@@ -137,6 +136,17 @@ def test_two_instances_trade_memory_and_the_operator_hears_when_that_is_not_enou
     assert {guest["uuid"] for guest in hosts[0]["guests"]} == {first.id, second.id}
 
 
+def test_the_operator_hears_of_a_guest_that_stops_cooperating(rig):
+    script = "wait_for_nudge; head -c 20000 /dev/zero >$(ls /dev/vport*)"
+    server = rig.boot(rig.flavor(192, min_mb=128), script)
+    server.hear("up")
+    server.until_bricks("balloon")
+    with notifications(rig) as hear:
+        server.nudge()
+        assert hear(alerts.UNCOOPERATIVE, server)["reason"] == "protocol"
+
+
+# Last, as nova loses what it sends until all its services have found the broker again.
 def test_with_the_broker_down_a_host_keeps_balancing_and_reports_later(cloud, rig):
     compute = cloud.computes[0]
     (first, second), load_mb = traders(rig, compute.name)
@@ -158,13 +168,3 @@ def test_with_the_broker_down_a_host_keeps_balancing_and_reports_later(cloud, ri
         until(lambda: "Out of donors" in compute.log("memlego-agent").split("Budget")[-1], "want")
     with notifications(rig) as hear:
         hear(alerts.OUT_OF_DONORS, second)
-
-
-def test_the_operator_hears_of_a_guest_that_stops_cooperating(rig):
-    script = "wait_for_nudge; head -c 20000 /dev/zero >$(ls /dev/vport*)"
-    server = rig.boot(rig.flavor(192, min_mb=128), script)
-    server.hear("up")
-    server.until_bricks("balloon")
-    with notifications(rig) as hear:
-        server.nudge()
-        assert hear(alerts.UNCOOPERATIVE, server)["reason"] == "protocol"

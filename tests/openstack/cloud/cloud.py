@@ -55,6 +55,9 @@ class Cloud:
         query = f"SELECT stats FROM nova.compute_nodes WHERE host = '{host}'"
         return Report.from_stats(json.loads(self.controller.sql(query)))
 
+    def has_visitors(self, compute):
+        return compute.has_memlego and self.report(compute.name).visitors
+
     def _bring_up(self):
         linux.enter_network_namespace()
         linux.disable_huge_pages()

@@ -39,7 +39,7 @@ _TOKENS = {
     "keystone_authtoken": {**_LOGIN, "interface": "public", "token_cache_time": 3600},
 }
 # Two cores may leave any service without one for a while.
-_RABBIT = {"oslo_messaging_rabbit": {"heartbeat_timeout_threshold": 0}}
+_RABBIT = {"oslo_messaging_rabbit": {"heartbeat_timeout_threshold": 0, "rabbit_interval_max": 2}}
 
 KEYSTONE = {
     "database": {"connection": database("keystone")},
@@ -101,6 +101,8 @@ def nova_controller(machine):
         "database": {"connection": database("nova")},
         "conductor": {"workers": 1},
         "scheduler": {"workers": 1},
+        # As in devstack. Or a boot that one test has fail would sway the next test's.
+        "filter_scheduler": {"build_failure_weight_multiplier": 0},
     }
 
 
