@@ -126,10 +126,14 @@ def _obstacle(host: Any, uuid: str, wanted: Promise, bricks: tuple[str, ...]) ->
         return unknown if told.load.gaps_mb else None
 
     listed = host.instances
-    come = report.unreported(host.stats, listed)
-    # Claimed or chosen, but not listed yet: most likely the rest of this very burst.
-    coming = [wanted] * (1 + max(0, host.num_instances - len(listed)))
-    coming += [_guess(listed[key], wanted) for key in come if key != uuid]
+    unreported = report.unreported(host.stats, listed)
+    # nova's count is fresher than its list, which lacks instances that are being built, and
+    # keeps those that have live-migrated away for minutes.
+    newcomers = max(0, host.num_instances - len(listed) + len(unreported))
+    come = sorted(unreported)[:newcomers]
+    coming = [_guess(listed[key], wanted) for key in come if key != uuid]
+    # Those that are not listed are most likely the rest of this very burst.
+    coming += [wanted] * (1 + newcomers - len(come))
     # If it fits beside all that were reported, it does not matter which have gone since.
     if not _shortfall(told.capacity, told.load.plus(coming)):
         return None

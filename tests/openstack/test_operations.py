@@ -275,7 +275,9 @@ def test_a_migration_whose_agents_cannot_agree_is_rolled_back(cloud, rig, flavor
     working = config.read_text()
     try:
         # It answers its own nova-compute, so every check before the migration passes.
-        config.write_text(f"{working}[DEFAULT]\ncontrol_exchange = elsewhere\n")
+        config.write_text(
+            f"{working}[DEFAULT]\ntransport_url = rabbit://{cloud.controller.address}:1/\n"
+        )
         destination.restart("memlego-agent")
         destination.wait_for_agent()
         start_migration(server)

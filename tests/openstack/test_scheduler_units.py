@@ -49,6 +49,14 @@ def test_instances_that_are_chosen_but_not_listed_count_as_the_one_asked_for():
     assert not passes(state, MANAGED)
 
 
+def test_an_instance_that_has_migrated_away_does_not_count_though_it_is_still_listed():
+    state = host("h", [ORDINARY], 1000)
+    arrive(state, flavor=ORDINARY)
+    assert not passes(state, ORDINARY)
+    state.num_instances -= 1
+    assert passes(state, ORDINARY)
+
+
 def test_a_visitor_counts_and_an_instance_that_resizes_in_place_counts_once():
     state = host("h", [ORDINARY], 1000, visitors={"leaving": Promise(400, None)})
     assert not passes(state, flavor(64))
