@@ -72,8 +72,6 @@ def bare_rig(session_rig, own_cloud):
     for compute in own_cloud.computes if own_cloud else ():
         assert "Traceback" not in compute.log("memlego-agent")
         until(lambda each=compute: not each.leftovers(), "no leftovers", 30, compute.leftovers)
-        # The next test may need all of the budget, which a stale report would hide.
-        until(lambda each=compute: not own_cloud.has_visitors(each), "a fresh report")
 
 
 @pytest.fixture

@@ -318,7 +318,6 @@ def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cl
         rig.boot(rig.flavor(128))
     for server in servers:
         server.until_bricks("balloon", "swap")
-    until(lambda: all(cloud.report(c.name).agent_up for c in cloud.computes), "reports")
 
 
 def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):

@@ -16,6 +16,7 @@ from tests.openstack.cloud import controller, settings
 from tests.openstack.cloud.compute import Compute
 from tests.openstack.cloud.controller import Controller
 from tests.openstack.cloud.machine import ADDRESSES
+from tests.openstack.waiting import until
 
 KEPT_LOGS = Path(__file__).parents[3] / "build/test-logs/openstack"
 
@@ -43,6 +44,8 @@ class Cloud:
         if not (self.dir / "discovered").exists():
             self.controller.run("nova-manage", "cell_v2", "discover_hosts")
             (self.dir / "discovered").touch()
+        for compute in self.computes:
+            until(lambda each=compute: self._is_known_as_it_is(each), f"{compute.name}'s report")
 
     @contextmanager
     def without_broker(self):
@@ -55,8 +58,12 @@ class Cloud:
         query = f"SELECT stats FROM nova.compute_nodes WHERE host = '{host}'"
         return Report.from_stats(json.loads(self.controller.sql(query)))
 
-    def has_visitors(self, compute):
-        return compute.has_memlego and self.report(compute.name).visitors
+    def _is_known_as_it_is(self, compute):
+        """A test may need all of the budget, which the last test's report would hide."""
+        report = self.report(compute.name)
+        if not compute.has_memlego:
+            return not report
+        return report and report.agent_up and not report.visitors
 
     def _bring_up(self):
         linux.enter_network_namespace()
