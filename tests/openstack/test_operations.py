@@ -240,7 +240,9 @@ def test_ballooned_paused_and_ordinary_instances_migrate_and_others_make_room(ri
     check_only_on(rig, moving, None)
     ordinary = rig.boot(rig.flavor(192), host=there)
     ordinary.hear("up")
-    migrate(ordinary)
+    # Running, it would use post-copy, for which the test cloud's QEMU has no userfaultfd.
+    ordinary.do("pause", "PAUSED")
+    migrate(ordinary, "PAUSED")
     check_only_on(rig, ordinary, here)
 
 
