@@ -62,7 +62,10 @@ class Server:
         self.until(status)
 
     def until_refused(self, reason):
-        """Until the last action has this in an event, and has left the instance running."""
+        """Until the last action has this in an event, and has left the instance running.
+
+        nova clears the task state once more after a refused suspend, so let no action follow one.
+        """
         compute = self.rig.admin.compute
         request_id = next(compute.server_actions(self.id)).request_id
 

@@ -152,6 +152,12 @@ def start_migration(server):
     server.act("os-migrateLive", as_admin=True, host=None, block_migration="auto")
 
 
+def finish_migration(server, status="ACTIVE"):
+    """The source is still cleaning up when the instance's status says that it is over."""
+    server.until(status)
+    until(lambda: server.migration().status == "completed", "its end", context=server.migration)
+
+
 def midway(rig, server):
     """The migration, once some of the guest's memory has gone across."""
 
@@ -170,7 +176,7 @@ def test_live_migration_there_and_back_keeps_what_is_swapped(rig, flavor):
     home = server.host
 
     start_migration(server)
-    server.until("ACTIVE")
+    finish_migration(server)
     assert server.host != home
     assert server.guest()["swap_mb"] >= 20
     check_only_on(rig, server, server.host)
@@ -178,7 +184,7 @@ def test_live_migration_there_and_back_keeps_what_is_swapped(rig, flavor):
     swap_hard(server)
     start_migration(server)
     rig.admin.compute.force_complete_server_migration(midway(rig, server), server.id)
-    server.until("ACTIVE")
+    finish_migration(server)
     assert server.host == home
     check_data(server, swapping_already=True)
     check_only_on(rig, server, home)
@@ -187,7 +193,7 @@ def test_live_migration_there_and_back_keeps_what_is_swapped(rig, flavor):
 def test_a_window_too_large_for_the_budget_refuses_a_suspend_and_a_migration(rig):
     server = rig.boot(rig.flavor(192, 2048, min_mb=192, swap_mb=2048), DAEMON)
     server.hear("up")
-    for begin in (lambda: server.act("suspend"), lambda: start_migration(server)):
+    for begin in (lambda: start_migration(server), lambda: server.act("suspend")):
         begin()
         server.until_refused("MiB are missing even with every other guest")
     server.until_bricks("balloon", "swap")
@@ -207,7 +213,7 @@ def test_ballooned_paused_and_ordinary_instances_migrate_and_others_make_room(ri
     def migrate(server, status="ACTIVE"):
         before = server.host
         start_migration(server)
-        server.until(status)
+        finish_migration(server, status)
         assert server.host != before
         for host in (here, there):
             until(lambda h=host: (s := rig.status(h)["host"])["used_mb"] <= s["budget_mb"], host)
@@ -307,11 +313,11 @@ def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cl
             server.until("ACTIVE")
             server.hear("up", new_boot=True)
         server = servers[1]
-        server.act("suspend")
-        server.until_refused("start memlego-agent")
         server.do("os-stop", "SHUTOFF")
         server.do("os-start")
         server.hear("up", new_boot=True)
+        server.act("suspend")
+        server.until_refused("start memlego-agent")
 
         until(lambda: not any(cloud.report(c.name).agent_up for c in cloud.computes), "reports")
         refused = rig.create(flavor)
@@ -332,6 +338,7 @@ def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
     rig.admin.compute.update_service_forced_down(service, forced=True)
     try:
         server.do("evacuate", as_admin=True, host=other.name)
+        until(lambda: server.host == other.name, "nova to record its new host")
         server.hear("up", new_boot=True)
         server.until_bricks("balloon", "swap")
         silent = rig.memlego("status", "--all-hosts", check=False)
