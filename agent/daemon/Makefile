@@ -4,8 +4,8 @@
 O ?= .
 CFLAGS ?= -O2
 STRICT := -std=gnu11 -Wall -Wextra -Wshadow -Wmissing-prototypes -Werror
-SOURCES := main.c channel.c frame.c swap.c swaps.c takeover.c
+SOURCES := $(wildcard *.c)
 
 $(O)/memlego-guestd: $(SOURCES) $(wildcard *.h ../include/memlego/*.h)
-	$(CC) $(CFLAGS) $(STRICT) -D_GNU_SOURCE -I../include -static -s \
+	$(CC) $(CFLAGS) $(STRICT) -D_GNU_SOURCE -I../include -pthread -static -s \
 		-Wl,--gc-sections -o $@ $(SOURCES)

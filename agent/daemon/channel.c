@@ -52,14 +52,14 @@ bool channel_open(struct channel *channel)
 	return channel->fd >= 0;
 }
 
-bool channel_receive(struct channel *channel, struct offer *offer)
+bool channel_receive(struct channel *channel, struct message *message)
 {
 	struct frame_reader *reader = &channel->reader;
 
 	while (channel->fd >= 0) {
 		ssize_t length;
 
-		if (frame_take_offer(reader, offer))
+		if (frame_take(reader, message))
 			return true;
 		length = read(channel->fd, reader->bytes + reader->length,
 			      sizeof(reader->bytes) - reader->length);
@@ -80,18 +80,14 @@ bool channel_receive(struct channel *channel, struct offer *offer)
 	return false;
 }
 
-void channel_send(struct channel *channel, const struct memlego_report *report,
-		  const uint8_t held[MEMLEGO_MAP_BYTES])
+void channel_send(struct channel *channel, const uint8_t *frame, size_t length)
 {
-	static uint8_t frame[FRAME_MAX];
-
 	if (channel->fd < 0)
 		return;
 	/*
-	 * The driver takes a frame whole or not at all. A report that it does
+	 * The driver takes a frame whole or not at all. One that it does
 	 * not take is no loss: the next one says everything again.
 	 */
-	if (write(channel->fd, frame, frame_put_report(frame, report, held)) < 0 &&
-	    errno != EAGAIN)
+	if (write(channel->fd, frame, length) < 0 && errno != EAGAIN)
 		warn("reporting to the host");
 }

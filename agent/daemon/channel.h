@@ -11,8 +11,7 @@ struct channel {
 
 /* None of these blocks. An unplugged port is closed, to be opened again. */
 bool channel_open(struct channel *channel);
-bool channel_receive(struct channel *channel, struct offer *offer);
-void channel_send(struct channel *channel, const struct memlego_report *report,
-		  const uint8_t held[MEMLEGO_MAP_BYTES]);
+bool channel_receive(struct channel *channel, struct message *message);
+void channel_send(struct channel *channel, const uint8_t *frame, size_t length);
 
 #endif

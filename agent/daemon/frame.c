@@ -23,22 +23,33 @@ static uint32_t frame_crc(const uint8_t *frame, size_t length)
 	return ~crc;
 }
 
-static bool parse_offer(const struct memlego_header *header, const uint8_t *payload,
-			struct offer *offer)
+static bool parse_offer(const uint8_t *payload, size_t length, struct offer *offer)
 {
-	if (header->version != MEMLEGO_WIRE_VERSION || header->type != MEMLEGO_OFFER ||
-	    header->length < sizeof(offer->fields) ||
-	    header->length > sizeof(offer->fields) + sizeof(offer->grant))
+	if (length < sizeof(offer->fields) ||
+	    length > sizeof(offer->fields) + sizeof(offer->grant))
 		return false;
 
 	memset(offer, 0, sizeof(*offer));
 	memcpy(&offer->fields, payload, sizeof(offer->fields));
-	memcpy(offer->grant, payload + sizeof(offer->fields),
-	       header->length - sizeof(offer->fields));
+	memcpy(offer->grant, payload + sizeof(offer->fields), length - sizeof(offer->fields));
 	return true;
 }
 
-bool frame_take_offer(struct frame_reader *reader, struct offer *offer)
+static bool parse(const struct memlego_header *header, const uint8_t *payload,
+		  struct message *message)
+{
+	if (header->version != MEMLEGO_WIRE_VERSION)
+		return false;
+	message->type = header->type;
+	if (header->type == MEMLEGO_OFFER)
+		return parse_offer(payload, header->length, &message->offer);
+	if (header->type != MEMLEGO_TERMS || header->length < sizeof(message->terms))
+		return false;
+	memcpy(&message->terms, payload, sizeof(message->terms));
+	return true;
+}
+
+bool frame_take(struct frame_reader *reader, struct message *message)
 {
 	bool found = false;
 	size_t at = 0;
@@ -56,7 +67,7 @@ bool frame_take_offer(struct frame_reader *reader, struct offer *offer)
 		} else if (frame_crc(frame, HEADER + header.length) != header.crc) {
 			at++;
 		} else {
-			found = parse_offer(&header, frame + HEADER, offer);
+			found = parse(&header, frame + HEADER, message);
 			at += HEADER + header.length;
 		}
 	}
@@ -65,24 +76,36 @@ bool frame_take_offer(struct frame_reader *reader, struct offer *offer)
 	return found;
 }
 
-size_t frame_put_report(uint8_t out[FRAME_MAX], const struct memlego_report *report,
-			const uint8_t held[MEMLEGO_MAP_BYTES])
+/* Put a header before the payload that is in place. */
+static size_t seal(uint8_t out[FRAME_MAX], enum memlego_type type, size_t length)
 {
 	struct memlego_header header = {
 		.version = MEMLEGO_WIRE_VERSION,
-		.type = MEMLEGO_REPORT,
+		.type = type,
+		.length = length,
 	};
+
+	memcpy(header.magic, MEMLEGO_WIRE_MAGIC, sizeof(header.magic));
+	memcpy(out, &header, HEADER);
+	header.crc = frame_crc(out, HEADER + length);
+	memcpy(out, &header, HEADER);
+	return HEADER + length;
+}
+
+size_t frame_put_pressure(uint8_t out[FRAME_MAX], const struct memlego_pressure *pressure)
+{
+	memcpy(out + HEADER, pressure, sizeof(*pressure));
+	return seal(out, MEMLEGO_PRESSURE, sizeof(*pressure));
+}
+
+size_t frame_put_report(uint8_t out[FRAME_MAX], const struct memlego_report *report,
+			const uint8_t held[MEMLEGO_MAP_BYTES])
+{
 	size_t map_bytes = MEMLEGO_MAP_BYTES;
 
 	while (map_bytes && !held[map_bytes - 1])
 		map_bytes--;
-	memcpy(header.magic, MEMLEGO_WIRE_MAGIC, sizeof(header.magic));
-	header.length = sizeof(*report) + map_bytes;
-
-	memcpy(out, &header, HEADER);
 	memcpy(out + HEADER, report, sizeof(*report));
 	memcpy(out + HEADER + sizeof(*report), held, map_bytes);
-	header.crc = frame_crc(out, HEADER + header.length);
-	memcpy(out, &header, HEADER);
-	return HEADER + header.length;
+	return seal(out, MEMLEGO_REPORT, sizeof(*report) + map_bytes);
 }

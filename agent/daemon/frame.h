@@ -19,13 +19,22 @@ struct offer {
 	uint8_t grant[MEMLEGO_MAP_BYTES];
 };
 
+struct message {
+	enum memlego_type type;
+	union {
+		struct offer offer;
+		struct memlego_terms terms;
+	};
+};
+
 /*
- * Take the next whole offer out of the reader, skipping whatever else comes
+ * Take the next whole message out of the reader, skipping whatever else comes
  * before it. When there is none, the reader is left with room for more bytes.
  */
-bool frame_take_offer(struct frame_reader *reader, struct offer *offer);
+bool frame_take(struct frame_reader *reader, struct message *message);
 
-/* Returns the length of the frame written to out. */
+/* Each returns the length of the frame written to out. */
+size_t frame_put_pressure(uint8_t out[FRAME_MAX], const struct memlego_pressure *pressure);
 size_t frame_put_report(uint8_t out[FRAME_MAX], const struct memlego_report *report,
 			const uint8_t held[MEMLEGO_MAP_BYTES]);
 

@@ -1,46 +1,74 @@
 // SPDX-License-Identifier: Apache-2.0
-/* memlego-guestd: carries offers from the host to memlego.ko, and reports back. */
+/* memlego-guestd: tells the host what the guest needs, and passes its offers to memlego.ko. */
 
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <poll.h>
-#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <time.h>
-#include <unistd.h>
+#include <sys/param.h>
 
 #include "channel.h"
+#include "demand.h"
+#include "recall.h"
 #include "swap.h"
+#include "system.h"
 
 /* The host takes a long silence for a dead daemon, and a flood for an attack. */
 #define HEARTBEAT_MS	2000
-#define REPORT_GAP_US	20000
+#define QUIET_MS	8000
+#define REPORT_GAP_MS	20
+#define PRESSURE_GAP_MS	30
 #define NICENESS	(-15)
 
-static int64_t now_ms(void)
-{
-	struct timespec now;
+/* When one kind of message is sent: soon after news, and ever more rarely without. */
+struct pace {
+	int64_t gap_ms, sent_at_ms, heartbeat_ms;
+	bool news;
+};
 
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+static struct channel channel = { .fd = -1 };
+static struct swap_brick swap = { .control = -1, .child = -1 };
+static struct demand_brick demand;
+static struct pace report_pace = { .gap_ms = REPORT_GAP_MS };
+static struct pace pressure_pace = { .gap_ms = PRESSURE_GAP_MS };
+static uint8_t frame[FRAME_MAX];
+
+static int64_t due_ms(const struct pace *pace)
+{
+	return pace->sent_at_ms + (pace->news ? pace->gap_ms : pace->heartbeat_ms);
 }
 
-/* Credit is needed just when the guest is out of memory and busy. */
+static bool take_turn(struct pace *pace)
+{
+	int64_t now = now_ms();
+
+	if (now < due_ms(pace))
+		return false;
+	/* A host that has sent no terms is an older one, and less patient. */
+	if (pace->news || !demand.terms.ram_mb)
+		pace->heartbeat_ms = HEARTBEAT_MS;
+	else
+		pace->heartbeat_ms = MIN(pace->heartbeat_ms * 2, QUIET_MS);
+	pace->sent_at_ms = now;
+	pace->news = false;
+	return true;
+}
+
+/* It is needed just when the guest is out of memory and busy. */
 static void stay_runnable(void)
 {
-	int fd = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
-
-	if (fd < 0 || dprintf(fd, "-1000\n") < 0)
+	if (!write_setting("/proc/self/oom_score_adj", "-1000"))
 		err(EXIT_FAILURE, "opting out of the OOM killer (run as root)");
-	close(fd);
+	/* Each further arena would be locked as well. */
+	mallopt(M_ARENA_MAX, 1);
 	if (mlockall(MCL_CURRENT | MCL_FUTURE))
 		err(EXIT_FAILURE, "locking memory");
-	if (setpriority(PRIO_PROCESS, 0, NICENESS))
-		warn("raising priority");
+	set_thread_niceness(NICENESS);
 }
 
 /*
@@ -55,29 +83,86 @@ static void watch_port(int edges, int port)
 		err(EXIT_FAILURE, "watching the channel");
 }
 
-static void wait_for_news(int edges, int swaps, struct swap_brick *swap)
+/* Returns whether there was any message. */
+static bool listen_to_host(void)
+{
+	static struct message message;
+	bool heard = false;
+
+	while (channel_receive(&channel, &message)) {
+		heard = true;
+		if (message.type == MEMLEGO_TERMS) {
+			demand_apply(&demand, &message.terms);
+		} else {
+			swap_apply(&swap, &message.offer);
+			report_pace.news = true;
+		}
+	}
+	return heard;
+}
+
+static void tell_pressure(bool stalled)
+{
+	static struct memlego_pressure told;
+	static struct recall recall;
+
+	if (stalled || now_ms() >= demand.look_at_ms) {
+		demand_look(&demand, stalled);
+		recall_maintain(&recall, &demand, &swap);
+		pressure_pace.news |= demand_is_news(&demand, &told);
+	}
+	if (take_turn(&pressure_pace)) {
+		told = demand.pressure;
+		channel_send(&channel, frame, frame_put_pressure(frame, &told));
+	}
+}
+
+static void tell_swap(void)
+{
+	static struct memlego_report told;
+	struct memlego_report report;
+
+	swap_maintain(&swap, now_ms());
+	report = swap_report(&swap);
+	report_pace.news |= memcmp(&report, &told, sizeof(report)) != 0;
+	if (take_turn(&report_pace)) {
+		told = report;
+		channel_send(&channel, frame, frame_put_report(frame, &told, swap.state.held));
+	}
+}
+
+/* Returns whether the guest has stalled. */
+static bool wait_for_news(int edges, int swaps)
 {
 	struct pollfd fds[] = {
 		{ .fd = swaps, .events = POLLPRI },
 		{ .fd = edges, .events = POLLIN },
-		{ .fd = swap->control, .events = POLLIN },
-		{ .fd = swap->child, .events = POLLIN },
+		{ .fd = report_pace.news ? -1 : swap.control, .events = POLLIN },
+		{ .fd = demand.stalls, .events = POLLPRI },
+		{ .fd = swap.child, .events = POLLIN },
 	};
+	int64_t until_ms = MIN(demand.look_at_ms, MIN(due_ms(&report_pace), due_ms(&pressure_pace)));
+	int64_t timeout_ms = until_ms - now_ms();
 	struct epoll_event edge;
 
-	if (poll(fds, sizeof(fds) / sizeof(*fds), HEARTBEAT_MS) < 0 && errno != EINTR)
+	if (poll(fds, sizeof(fds) / sizeof(*fds), MAX(timeout_ms, 0)) < 0 && errno != EINTR)
 		err(EXIT_FAILURE, "poll");
 	if (fds[0].revents)
-		swap_refresh(swap);
-	if (fds[1].revents)
+		swap_refresh(&swap);
+	if (fds[1].revents) {
 		epoll_wait(edges, &edge, 1, 0);
+		/* With nothing to read, it is an agent that has come or gone. */
+		if (!listen_to_host())
+			report_pace.news = pressure_pace.news = true;
+	}
+	if (fds[2].revents)
+		report_pace.news = true;
+	return fds[3].revents;
 }
 
 int main(int argc, char **argv)
 {
-	static struct swap_brick swap = { .control = -1, .child = -1 };
-	static struct channel channel = { .fd = -1 };
-	static struct offer offer;
+	bool stalled = false;
 	int edges, swaps;
 
 	if (argc > 1)
@@ -90,19 +175,14 @@ int main(int argc, char **argv)
 	if (swaps < 0)
 		err(EXIT_FAILURE, SWAPS_PATH);
 	swap_refresh(&swap);
+	demand_start(&demand);
+	report_pace.news = pressure_pace.news = true;
 
 	for (;;) {
-		struct memlego_report report;
-
 		if (channel.fd < 0 && channel_open(&channel))
 			watch_port(edges, channel.fd);
-		while (channel_receive(&channel, &offer))
-			swap_apply(&swap, &offer);
-		swap_maintain(&swap, now_ms());
-		report = swap_report(&swap);
-		channel_send(&channel, &report, swap.state.held);
-
-		usleep(REPORT_GAP_US);
-		wait_for_news(edges, swaps, &swap);
+		tell_pressure(stalled);
+		tell_swap();
+		stalled = wait_for_news(edges, swaps);
 	}
 }

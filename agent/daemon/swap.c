@@ -143,11 +143,13 @@ struct memlego_report swap_report(struct swap_brick *swap)
 		close(swap->control);
 		swap->control = -1;
 	}
+	if (!swap->state.stored_pages)
+		swap->draining = false;
 	return (struct memlego_report){
 		.token = swap->offer.token,
 		.status = outcome.status,
 		.error = outcome.error,
-		.want = swap->state.want,
+		.want = swap->draining ? 0 : swap->state.want,
 		.stored_pages = swap->state.stored_pages,
 		.written_through_pages = swap->state.written_through_pages,
 		.demoted_pages = swap->state.demoted_pages,

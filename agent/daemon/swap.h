@@ -15,6 +15,7 @@ struct swap_brick {
 	struct outcome outcome;		/* of the last takeover */
 	int64_t retry_at_ms;
 	int64_t retry_gap_ms;
+	bool draining;			/* ask for no chunks, until all are empty */
 };
 
 void swap_apply(struct swap_brick *swap, const struct offer *offer);

@@ -25,6 +25,8 @@ enum memlego_type {
 	MEMLEGO_OFFER = 1,
 	MEMLEGO_REPORT = 2,
 	MEMLEGO_FETCH = 3,	/* sent by install/bootstrap, never by the daemon */
+	MEMLEGO_TERMS = 4,
+	MEMLEGO_PRESSURE = 5,
 };
 
 /* Host to guest, followed by a map of the chunks newly granted. */
@@ -58,6 +60,46 @@ struct memlego_report {
 	uint32_t stored_pages;
 	uint64_t written_through_pages;
 	uint64_t demoted_pages;
+};
+
+enum memlego_terms_flag {
+	MEMLEGO_TERMS_DEMAND = 1,
+	MEMLEGO_TERMS_PREFETCH = 2,
+	MEMLEGO_TERMS_BURST = 4,
+	MEMLEGO_TERMS_HURRY = 8,	/* some request waits for this balloon */
+};
+
+/* Host to guest, and only to one that has sent its pressure. More fields may follow. */
+struct memlego_terms {
+	uint32_t flags;
+	uint32_t ram_mb;
+	uint32_t scan_ms;	/* between two looks at the working set */
+	uint16_t low_percent;	/* of its size: with less to spare, a growing guest asks */
+	uint16_t spare_percent;	/* of its size: what swap-in must leave free */
+};
+
+enum memlego_pressure_flag {
+	MEMLEGO_PRESSURE_HAS_TERMS = 1,
+	MEMLEGO_PRESSURE_ASKS = 2,
+	MEMLEGO_PRESSURE_HAS_PSI = 4,
+	MEMLEGO_PRESSURE_SCANNED = 8,	/* without it, the hot and cold sizes are zero */
+	MEMLEGO_PRESSURE_CAN_BURST = 16,
+};
+
+/* Guest to host. More fields may follow. */
+struct memlego_pressure {
+	uint32_t flags;
+	uint32_t ballooned_mb;
+	uint32_t movable_mb;
+	uint32_t free_mb;
+	uint32_t available_mb;
+	uint32_t swap_free_mb;
+	uint32_t hot_anon_mb;
+	uint32_t hot_file_mb;
+	uint32_t cold_anon_mb;
+	uint32_t refault_kb_s;
+	uint32_t swap_out_kb_s;
+	uint32_t prefetched_mb;	/* since the daemon started */
 };
 
 #endif

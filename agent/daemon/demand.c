@@ -1,0 +1,225 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * The demand brick's side of the daemon: it notices that the guest needs
+ * memory, and leaves to the host how much it should have.
+ */
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "burst.h"
+#include "demand.h"
+#include "hurry.h"
+#include "prefetch.h"
+#include "system.h"
+#include "workingset.h"
+
+#define BUSY_LOOK_MS	40
+#define IDLE_LOOK_MS	1000
+/* With a trigger for stalls, an idle guest need not watch its watermark closely. */
+#define LEAST_LOOK_MS(demand)	((demand)->stalls < 0 ? 100 : 250)
+#define FILL_PAGES_PER_MS	256	/* what a CPU can fault in */
+#define RATE_MS		250
+#define GIVING_MS	1000
+#define ASKING_MS	300
+#define HURRY_MS	3000
+#define GROWTH_PAGES	(4 * PAGES_PER_MB)
+#define PAGING_KB_S	1024
+
+/* The kernel looks ten times a window. Older ones take no window under 500 ms. */
+static int open_trigger(void)
+{
+	static const char *const triggers[] = { "some 2000 100000", "some 2000 500000" };
+	int fd = open("/proc/pressure/memory", O_RDWR | O_NONBLOCK | O_CLOEXEC);
+
+	if (fd < 0)
+		return -1;
+	for (size_t i = 0; i < sizeof(triggers) / sizeof(*triggers); i++)
+		if (write(fd, triggers[i], strlen(triggers[i]) + 1) > 0)
+			return fd;
+	close(fd);
+	return -1;
+}
+
+void demand_start(struct demand_brick *demand)
+{
+	demand->stalls = -1;
+	gauge_open(&demand->gauge);
+	hurry(false);
+}
+
+void demand_apply(struct demand_brick *demand, const struct memlego_terms *terms)
+{
+	bool on = terms->flags & MEMLEGO_TERMS_DEMAND;
+
+	if (terms->flags & MEMLEGO_TERMS_HURRY) {
+		if (!demand->hurried_until_ms)
+			hurry(true);
+		/* The agent may die before it says that the hurry is over. */
+		demand->hurried_until_ms = now_ms() + HURRY_MS;
+	} else if (demand->hurried_until_ms) {
+		demand->hurried_until_ms = now_ms();
+	}
+	if (on && demand->stalls < 0) {
+		demand->stalls = open_trigger();
+	} else if (!on && demand->stalls >= 0) {
+		close(demand->stalls);
+		demand->stalls = -1;
+	}
+	workingset_set_period(on ? terms->scan_ms : 0);
+	/* The sizes read so far were of another RAM, or of none. */
+	if (terms->ram_mb != demand->terms.ram_mb)
+		demand->now.at_ms = 0;
+	demand->terms = *terms;
+	demand->look_at_ms = 0;
+}
+
+static struct reading take_reading(struct demand_brick *demand)
+{
+	struct reading now = { .at_ms = now_ms() };
+
+	if (demand->terms.flags & MEMLEGO_TERMS_BURST)
+		demand->can_burst = demand->can_burst || burst_prepare();
+	now.memory = gauge_read(&demand->gauge);
+	now.prefetched = prefetch_count();
+	if (demand->can_burst)
+		zones_read(&demand->zones);
+	now.size = (int64_t)demand->terms.ram_mb * PAGES_PER_MB - now.memory.ballooned +
+		   demand->zones.movable;
+	return now;
+}
+
+/* What the guest's programs hold. Neither the balloon nor swapping changes it. */
+static int64_t footprint(const struct reading *reading)
+{
+	return reading->size - reading->memory.available + reading->memory.swapped;
+}
+
+static int64_t refaults(const struct reading *reading)
+{
+	return reading->memory.swap_ins - reading->prefetched + reading->memory.file_refaults;
+}
+
+static uint32_t kb_per_second(const struct demand_brick *demand, int64_t pages)
+{
+	return MAX(pages, 0) * 4000 / MAX(demand->now.at_ms - demand->older.at_ms, RATE_MS);
+}
+
+static uint32_t mb(int64_t pages)
+{
+	return (MAX(pages, 0) + PAGES_PER_MB / 2) / PAGES_PER_MB;
+}
+
+static struct memlego_pressure describe(const struct demand_brick *demand)
+{
+	const struct reading *now = &demand->now, *then = &demand->older;
+	struct coldness cold = workingset_coldness(&now->memory);
+
+	return (struct memlego_pressure){
+		.flags = (demand->terms.ram_mb ? MEMLEGO_PRESSURE_HAS_TERMS : 0) |
+			 (demand->stalls >= 0 ? MEMLEGO_PRESSURE_HAS_PSI : 0) |
+			 (cold.known ? MEMLEGO_PRESSURE_SCANNED : 0) |
+			 (demand->can_burst ? MEMLEGO_PRESSURE_CAN_BURST : 0),
+		.ballooned_mb = mb(now->memory.ballooned),
+		.movable_mb = mb(demand->zones.movable),
+		.free_mb = mb(now->memory.free),
+		.available_mb = mb(now->memory.available),
+		.swap_free_mb = mb(now->memory.swap_free),
+		.hot_anon_mb = cold.known ? mb(now->memory.anon - cold.anon) : 0,
+		.hot_file_mb = cold.known ? mb(now->memory.file - cold.file) : 0,
+		.cold_anon_mb = mb(cold.anon),
+		.refault_kb_s = kb_per_second(demand, refaults(now) - refaults(then)),
+		.swap_out_kb_s = kb_per_second(demand,
+					       now->memory.swap_outs - then->memory.swap_outs),
+		.prefetched_mb = mb(now->prefetched),
+	};
+}
+
+static int64_t watermark(const struct demand_brick *demand)
+{
+	return demand->now.size * demand->terms.low_percent / 100;
+}
+
+/* How many more pages the guest can take before it is at the watermark. */
+static int64_t headroom(const struct demand_brick *demand)
+{
+	const struct memory *now = &demand->now.memory;
+	int64_t hot_cache = (int64_t)demand->pressure.hot_file_mb * PAGES_PER_MB;
+
+	return MAX(now->available - hot_cache, MIN(now->free, now->available)) - watermark(demand);
+}
+
+static bool is_in_need(const struct demand_brick *demand, bool stalled)
+{
+	const struct reading *now = &demand->now;
+
+	if (now->memory.free < watermark(demand) && demand->pressure.refault_kb_s >= PAGING_KB_S)
+		return true;
+	if (headroom(demand) >= 0)
+		return false;
+	/* A donor stalls too, in making room for its balloon. */
+	return footprint(now) - demand->least_footprint >= GROWTH_PAGES ||
+	       (stalled && now->at_ms - demand->shrunk_at_ms > GIVING_MS);
+}
+
+static int64_t next_look_ms(const struct demand_brick *demand, const struct reading *before)
+{
+	const struct reading *now = &demand->now;
+
+	if (!(demand->terms.flags & MEMLEGO_TERMS_DEMAND))
+		return IDLE_LOOK_MS;
+	if (footprint(now) - footprint(before) >= PAGES_PER_MB ||
+	    now->size - before->size >= PAGES_PER_MB)
+		return BUSY_LOOK_MS;
+	if (demand->pressure.flags & MEMLEGO_PRESSURE_ASKS)
+		return RATE_MS;
+	return MIN(MAX(headroom(demand) / FILL_PAGES_PER_MS, LEAST_LOOK_MS(demand)), IDLE_LOOK_MS);
+}
+
+void demand_look(struct demand_brick *demand, bool stalled)
+{
+	struct reading before = demand->now, now = take_reading(demand);
+
+	if (!before.at_ms) {
+		before = demand->older = demand->old = now;
+		demand->least_footprint = footprint(&now);
+	} else if (now.at_ms - demand->old.at_ms >= RATE_MS) {
+		demand->older = demand->old;
+		demand->old = now;
+	}
+	if (now.size < before.size)
+		demand->shrunk_at_ms = now.at_ms;
+	demand->now = now;
+	demand->pressure = describe(demand);
+
+	if ((demand->terms.flags & MEMLEGO_TERMS_DEMAND) && is_in_need(demand, stalled))
+		demand->asked_at_ms = now.at_ms;
+	if (demand->asked_at_ms == now.at_ms || headroom(demand) >= GROWTH_PAGES ||
+	    footprint(&now) < demand->least_footprint)
+		demand->least_footprint = footprint(&now);
+	if (now.at_ms - demand->asked_at_ms < ASKING_MS)
+		demand->pressure.flags |= MEMLEGO_PRESSURE_ASKS;
+
+	if (demand->hurried_until_ms && now.at_ms >= demand->hurried_until_ms) {
+		hurry(false);
+		demand->hurried_until_ms = 0;
+	}
+	demand->look_at_ms = now.at_ms + next_look_ms(demand, &before);
+}
+
+bool demand_is_news(const struct demand_brick *demand, const struct memlego_pressure *told)
+{
+	const struct memlego_pressure *now = &demand->pressure;
+	int64_t step_mb = MAX(mb(demand->now.size) / 64, 4);
+
+#define MOVED(size) (llabs((int64_t)now->size - told->size) >= step_mb)
+	if (now->flags != told->flags || (now->flags & MEMLEGO_PRESSURE_ASKS))
+		return true;
+	return (demand->terms.flags & MEMLEGO_TERMS_DEMAND) &&
+	       (MOVED(available_mb) || MOVED(ballooned_mb) || MOVED(movable_mb) ||
+		MOVED(cold_anon_mb) || MOVED(hot_anon_mb) || MOVED(hot_file_mb));
+#undef MOVED
+}

@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#ifndef GUESTD_DEMAND_H
+#define GUESTD_DEMAND_H
+
+#include <memlego/wire.h>
+
+#include "gauge.h"
+
+struct reading {
+	int64_t at_ms;
+	struct memory memory;
+	int64_t size;			/* pages of RAM, less the balloon, plus burst */
+	int64_t prefetched;
+};
+
+struct demand_brick {
+	int stalls;			/* polls urgent on a stall; -1 without PSI */
+	int64_t look_at_ms;		/* when demand_look() is due */
+	struct memlego_terms terms;	/* zero until the host has sent some */
+	struct memlego_pressure pressure;
+	struct reading now;		/* that the pressure was made from */
+
+	struct gauge gauge;
+	struct zones zones;
+	bool can_burst;
+	struct reading older, old;	/* rates are taken since the older */
+	int64_t least_footprint;	/* since it last asked */
+	int64_t shrunk_at_ms, asked_at_ms, hurried_until_ms;
+};
+
+void demand_start(struct demand_brick *demand);
+void demand_apply(struct demand_brick *demand, const struct memlego_terms *terms);
+/* Bring demand->pressure up to date. @stalled is whether the trigger has fired. */
+void demand_look(struct demand_brick *demand, bool stalled);
+/* Whether the host should hear of the pressure now, when it was last @told that. */
+bool demand_is_news(const struct demand_brick *demand, const struct memlego_pressure *told);
+
+#endif

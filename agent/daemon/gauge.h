@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#ifndef GUESTD_GAUGE_H
+#define GUESTD_GAUGE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define PAGES_PER_MB	256
+#define MOST_ZONES	64
+
+/* All in pages. The last three only ever rise. */
+struct memory {
+	int64_t free, available, anon, file;
+	int64_t swap_free;
+	int64_t swapped;	/* in swap, and not in RAM as well */
+	int64_t ballooned;
+	int64_t swap_ins, swap_outs, file_refaults;
+};
+
+/* Open for good, so that a reading needs no memory. One for each thread. */
+struct gauge {
+	int meminfo, vmstat;
+};
+
+struct zones {
+	int count;
+	struct {
+		uint64_t first, pages;
+	} spans[MOST_ZONES];
+	int64_t movable;	/* usable pages in the movable zones */
+};
+
+void gauge_open(struct gauge *gauge);
+struct memory gauge_read(const struct gauge *gauge);
+void zones_read(struct zones *zones);
+
+#endif

@@ -1,0 +1,44 @@
+// SPDX-License-Identifier: Apache-2.0
+/* The balloon and virtio-mem drivers work on the ordinary per-CPU workqueues. */
+
+#include <ctype.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "hurry.h"
+
+/* A value that nothing else gives a worker, so that ours can be told from others'. */
+#define HURRIED		(-7)
+#define KERNEL_THREADS	"/proc/2/task/2/children"
+
+static bool is_cpu_worker(int pid)
+{
+	char path[32], name[16] = "";
+	ssize_t length;
+	int fd;
+
+	snprintf(path, sizeof(path), "/proc/%d/comm", pid);
+	fd = open(path, O_RDONLY | O_CLOEXEC);
+	if (fd < 0)
+		return false;
+	length = read(fd, name, sizeof(name) - 1);
+	close(fd);
+	return length > 0 && !strncmp(name, "kworker/", strlen("kworker/")) &&
+	       isdigit(name[strlen("kworker/")]);
+}
+
+void hurry(bool on)
+{
+	FILE *threads = fopen(KERNEL_THREADS, "re");
+	int pid;
+
+	if (!threads)
+		return;
+	while (fscanf(threads, "%d", &pid) == 1)
+		if (getpriority(PRIO_PROCESS, pid) == (on ? 0 : HURRIED) && is_cpu_worker(pid))
+			setpriority(PRIO_PROCESS, pid, on ? HURRIED : 0);
+	fclose(threads);
+}

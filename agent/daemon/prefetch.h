@@ -1,0 +1,24 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#ifndef GUESTD_PREFETCH_H
+#define GUESTD_PREFETCH_H
+
+#include "gauge.h"
+
+enum prefetch_state {
+	PREFETCH_IDLE,
+	PREFETCH_RUNNING,
+	PREFETCH_FULL,		/* it ended for want of free memory */
+	PREFETCH_DONE,
+};
+
+/*
+ * Bring swapped pages back in the background, while more than @spare pages are
+ * free. @pooled is how many of them are in the pool.
+ */
+void prefetch_start(int64_t spare, int64_t pooled);
+/* Says once how a pass has ended, and then that there is none. */
+enum prefetch_state prefetch_poll(void);
+/* How many pages it has swapped in so far. */
+int64_t prefetch_count(void);
+
+#endif
