@@ -3,7 +3,7 @@
 
 import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from memlego_plugin.errors import MemLegoError
@@ -15,12 +15,19 @@ echo never >/sys/kernel/mm/transparent_hugepage/enabled
 redis-server --port 0 --unixsocket /run/redis.sock --save '' --daemonize yes
 until redis-cli -s /run/redis.sock ping >/dev/null 2>&1; do sleep 0.1; done
 """
+_START_MEMCACHED = """
+echo never >/sys/kernel/mm/transparent_hugepage/enabled
+memcached -d -u root -s /run/memcached.sock -m 65536 -t 1
+until [ -S /run/memcached.sock ]; do sleep 0.1; done
+"""
 
 
 @dataclass(frozen=True)
 class Work:
     count: int
     seconds: float
+    notes: dict[str, list[int]] = field(default_factory=dict)
+    """What else the command has measured."""
 
     @property
     def per_second(self) -> float:
@@ -29,6 +36,10 @@ class Work:
 
 def start_redis(sandbox: Sandbox, name: str, prelude: str = "") -> None:
     sandbox.run(name, prelude + _START_REDIS)
+
+
+def start_memcached(sandbox: Sandbox, name: str, prelude: str = "") -> None:
+    sandbox.run(name, prelude + _START_MEMCACHED)
 
 
 class Load:
@@ -65,10 +76,13 @@ class Load:
 
     def finish(self, on_progress: Callable[[int], None] | None = None) -> Work:
         assert self._process.stdout
+        notes: dict[str, list[int]] = {}
         for line in self._process.stdout:
             match line.split():
                 case ["done", count, seconds]:
-                    return Work(int(count), float(seconds))
+                    return Work(int(count), float(seconds), notes)
+                case ["note", name, value]:
+                    notes.setdefault(name, []).append(int(value))
                 case ["progress", count]:
                     if on_progress:
                         on_progress(int(count))

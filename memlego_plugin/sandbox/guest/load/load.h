@@ -6,6 +6,7 @@
 
 /* Each of these is a command. Those that return a number return the work done. */
 uint64_t pages_resize(uint64_t mb);
+uint64_t pages_focus(uint64_t mb);
 uint64_t pages_thin(uint64_t percent);
 uint64_t pages_touch(uint64_t seconds);
 uint64_t pages_verify(uint64_t unused);
@@ -13,9 +14,27 @@ uint64_t pages_verify(uint64_t unused);
 uint64_t redis_resize(uint64_t mb);
 uint64_t redis_get(uint64_t seconds);
 uint64_t redis_serve(uint64_t seconds);
+uint64_t redis_latency(uint64_t seconds);
 uint64_t redis_flush(uint64_t unused);
 
+uint64_t memcached_resize(uint64_t mb);
+uint64_t memcached_get(uint64_t seconds);
+
+uint64_t file_resize(uint64_t mb);
+uint64_t file_focus(uint64_t mb);
+uint64_t file_read(uint64_t seconds);
+uint64_t file_map(uint64_t seconds);
+uint64_t file_cached(uint64_t unused);
+
+uint64_t spike_grab(uint64_t mb);
+uint64_t spike_watch(uint64_t mb);
+
 double now(void);
+void note(const char *name, int64_t value);
+/* The number after @name in a file of /proc that is kept open as @fd. */
+int64_t counter(int fd, const char *name);
+int open_counters(const char *path);
+int connect_to(const char *path);
 
 /* splitmix64 */
 static inline uint64_t next_random(uint64_t *state)

@@ -3,15 +3,20 @@
  * memlego-load: work for sandbox guests that checks every byte that it reads.
  *
  * It reads lines of "COMMAND NUMBER", and answers each with "done COUNT SECONDS".
+ * Lines of "progress COUNT" and "note NAME VALUE" may come before that.
  * On a wrong byte it says where, and exits.
  */
 
 #include <err.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "load.h"
 
@@ -20,13 +25,24 @@ static const struct {
 	uint64_t (*run)(uint64_t number);
 } commands[] = {
 	{ "resize", pages_resize },		/* hold MB of incompressible pages */
+	{ "focus", pages_focus },		/* touch only the first MB; 0 for all */
 	{ "thin", pages_thin },			/* free PERCENT of them, at random */
 	{ "touch", pages_touch },		/* update random ones for SECONDS */
 	{ "verify", pages_verify },		/* check all of each */
 	{ "redis-resize", redis_resize },	/* work on MB of values from now on */
 	{ "redis-serve", redis_serve },		/* set them, then get, for SECONDS */
 	{ "redis-get", redis_get },		/* the same, but SECONDS after the sets */
+	{ "redis-latency", redis_latency },	/* time a get now and then, for SECONDS */
 	{ "redis-flush", redis_flush },
+	{ "memcached-resize", memcached_resize },	/* set MB of values */
+	{ "memcached-get", memcached_get },	/* get them for SECONDS */
+	{ "file-resize", file_resize },		/* write a file of MB */
+	{ "file-focus", file_focus },		/* use only its first MB */
+	{ "file-read", file_read },		/* read() random pages for SECONDS */
+	{ "file-map", file_map },		/* the same through a mapping */
+	{ "file-cached", file_cached },		/* count those that are in RAM */
+	{ "grab", spike_grab },			/* hold MB of zeros, as fast as can be */
+	{ "watch", spike_watch },		/* time the balloon's release of MB */
 };
 
 #define COMMANDS (sizeof(commands) / sizeof(*commands))
@@ -37,6 +53,46 @@ double now(void)
 
 	clock_gettime(CLOCK_MONOTONIC, &time);
 	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+void note(const char *name, int64_t value)
+{
+	printf("note %s %" PRId64 "\n", name, value);
+}
+
+int open_counters(const char *path)
+{
+	int fd = open(path, O_RDONLY);
+
+	if (fd < 0)
+		err(EXIT_FAILURE, "%s", path);
+	return fd;
+}
+
+int64_t counter(int fd, const char *name)
+{
+	static char text[8192];
+	ssize_t length = 0, more;
+	const char *at;
+
+	while ((more = pread(fd, text + length, sizeof(text) - 1 - length, length)) > 0)
+		length += more;
+	text[length] = 0;
+	at = strstr(text, name);
+	if (!at)
+		errx(EXIT_FAILURE, "the kernel has no counter '%s'", name);
+	return atoll(at + strlen(name));
+}
+
+int connect_to(const char *path)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	int fd = socket(AF_UNIX, SOCK_STREAM, 0);
+
+	snprintf(address.sun_path, sizeof(address.sun_path), "%s", path);
+	if (fd < 0 || connect(fd, (struct sockaddr *)&address, sizeof(address)))
+		err(EXIT_FAILURE, "%s", path);
+	return fd;
 }
 
 int main(void)

@@ -23,7 +23,7 @@
 
 static uint64_t (*pages)[PAGE_WORDS];
 static uint32_t *versions;
-static uint64_t count, seed, dice;
+static uint64_t count, focus, seed, dice;
 
 static void *reserve(size_t bytes)
 {
@@ -88,6 +88,11 @@ uint64_t pages_resize(uint64_t mb)
 	return count = mb * PAGES_PER_MB;
 }
 
+uint64_t pages_focus(uint64_t mb)
+{
+	return focus = mb * PAGES_PER_MB;
+}
+
 uint64_t pages_thin(uint64_t percent)
 {
 	uint64_t freed = 0;
@@ -104,11 +109,11 @@ uint64_t pages_thin(uint64_t percent)
 uint64_t pages_touch(uint64_t seconds)
 {
 	double end = now() + seconds;
-	uint64_t touches = 0;
+	uint64_t touches = 0, among = focus && focus < count ? focus : count;
 
 	while (count && now() < end) {
 		for (int i = 0; i < BATCH; i++) {
-			uint64_t page = next_random(&dice) % count, expected;
+			uint64_t page = next_random(&dice) % among, expected;
 			volatile uint64_t *words;
 
 			if (versions[page] == FREED)

@@ -15,7 +15,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include "load.h"
@@ -24,6 +23,9 @@
 #define VALUES_PER_MB	4
 #define RECORD_BYTES	100
 #define PIPELINE	128
+#define PAUSE_US	2000
+#define BLOCK		8
+#define MOST_TIMED	(1 << 16)
 #define CORPUS_BYTES	(64 << 10)
 #define STRING(x)	#x
 #define BULK(bytes)	"$" STRING(bytes) "\r\n"
@@ -36,13 +38,10 @@ static int server = -1;
 static void start(void)
 {
 	static const char *const states[] = { "open", "paid", "shipped", "returned" };
-	struct sockaddr_un address = { AF_UNIX, "/run/redis.sock" };
 
 	if (server >= 0)
 		return;
-	server = socket(AF_UNIX, SOCK_STREAM, 0);
-	if (server < 0 || connect(server, (struct sockaddr *)&address, sizeof(address)))
-		err(EXIT_FAILURE, "%s", address.sun_path);
+	server = connect_to("/run/redis.sock");
 	for (size_t at = 0; at < CORPUS_BYTES + VALUE_BYTES;) {
 		uint64_t r = next_random(&dice);
 
@@ -99,13 +98,13 @@ static uint64_t set_next(void)
 	return 1;
 }
 
-static uint64_t get_batch(void)
+static uint64_t get_batch(int count)
 {
 	const size_t head = strlen(BULK(RECORD_BYTES)), each = head + RECORD_BYTES + 2;
 	const char *expected[PIPELINE];
 	char *at = buffer;
 
-	for (int i = 0; i < PIPELINE; i++) {
+	for (int i = 0; i < count; i++) {
 		uint64_t key = next_random(&dice) % keys;
 		uint64_t offset = next_random(&dice) % (VALUE_BYTES / RECORD_BYTES) * RECORD_BYTES;
 
@@ -113,11 +112,11 @@ static uint64_t get_batch(void)
 		at = put_argument(put_argument(at, offset), offset + RECORD_BYTES - 1);
 		expected[i] = value_of(key) + offset;
 	}
-	exchange(at, PIPELINE * each);
-	for (int i = 0; i < PIPELINE; i++)
+	exchange(at, count * each);
+	for (int i = 0; i < count; i++)
 		if (memcmp(buffer + i * each + head, expected[i], RECORD_BYTES))
 			errx(EXIT_FAILURE, "Redis returned a wrong record");
-	return PIPELINE;
+	return count;
 }
 
 uint64_t redis_resize(uint64_t mb)
@@ -137,7 +136,7 @@ uint64_t redis_serve(uint64_t seconds)
 			printf("progress %" PRIu64 "\n", operations);
 			tell_at = time + 1;
 		}
-		operations += keys_set < keys ? set_next() : get_batch();
+		operations += keys_set < keys ? set_next() : get_batch(PIPELINE);
 	}
 	return operations;
 }
@@ -147,6 +146,35 @@ uint64_t redis_get(uint64_t seconds)
 	while (keys_set < keys)
 		set_next();
 	return redis_serve(seconds);
+}
+
+/* Notes each get's microseconds as "giving" if the balloon grew about then, or else as "alone". */
+uint64_t redis_latency(uint64_t seconds)
+{
+	static int32_t microseconds[MOST_TIMED];
+	static bool giving[MOST_TIMED / BLOCK];
+	int vmstat = open_counters("/proc/vmstat"), count = 0;
+	int64_t inflated = counter(vmstat, "balloon_inflate");
+	double end = now() + seconds;
+
+	while (keys && keys_set == keys && count < MOST_TIMED && now() < end) {
+		int64_t before = inflated;
+
+		for (int i = 0; i < BLOCK; i++) {
+			double began;
+
+			usleep(PAUSE_US);
+			began = now();
+			get_batch(1);
+			microseconds[count++] = (now() - began) * 1e6;
+		}
+		inflated = counter(vmstat, "balloon_inflate");
+		giving[count / BLOCK - 1] = inflated > before;
+	}
+	close(vmstat);
+	for (int i = 0; i < count; i++)
+		note(giving[i / BLOCK] ? "giving" : "alone", microseconds[i]);
+	return count;
 }
 
 uint64_t redis_flush(uint64_t unused)

@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: Apache-2.0
+/* A file on the root disk, for the page cache. Each page starts with its number. */
+
+#include <err.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "load.h"
+
+#define PAGE_WORDS	512
+#define PAGE_BYTES	4096
+#define PAGES_PER_MB	256
+#define BATCH		64
+
+static uint64_t count, focus, dice;
+static int file = -1;
+
+uint64_t file_resize(uint64_t mb)
+{
+	static uint64_t pages[PAGES_PER_MB][PAGE_WORDS];
+
+	if (file < 0)
+		file = open("/var/tmp", O_RDWR | O_TMPFILE, 0600);
+	if (file < 0 || ftruncate(file, 0))
+		err(EXIT_FAILURE, "a file in /var/tmp");
+	for (count = 0; count < mb * PAGES_PER_MB; count += PAGES_PER_MB) {
+		for (int i = 0; i < PAGES_PER_MB; i++)
+			pages[i][0] = count + i;
+		if (pwrite(file, pages, sizeof(pages), count * PAGE_BYTES) != sizeof(pages))
+			err(EXIT_FAILURE, "writing the file");
+	}
+	if (fdatasync(file))
+		err(EXIT_FAILURE, "syncing the file");
+	return focus = count;
+}
+
+uint64_t file_focus(uint64_t mb)
+{
+	return focus = mb * PAGES_PER_MB < count ? mb * PAGES_PER_MB : count;
+}
+
+static void *map_focus(void)
+{
+	void *pages = mmap(NULL, focus * PAGE_BYTES, PROT_READ, MAP_SHARED, file, 0);
+
+	if (pages == MAP_FAILED)
+		err(EXIT_FAILURE, "mapping the file");
+	return pages;
+}
+
+/* @pages is its mapping, or NULL to use read(). */
+static uint64_t use(volatile uint64_t (*pages)[PAGE_WORDS], uint64_t seconds)
+{
+	double end = now() + seconds;
+	uint64_t reads = 0;
+
+	for (; focus && now() < end; reads += BATCH) {
+		for (int i = 0; i < BATCH; i++) {
+			uint64_t page = next_random(&dice) % focus, found = ~page;
+
+			if (pages)
+				found = pages[page][0];
+			else if (pread(file, &found, sizeof(found), page * PAGE_BYTES) < 0)
+				err(EXIT_FAILURE, "reading the file");
+			if (found != page)
+				errx(EXIT_FAILURE, "page %" PRIu64 " of the file is wrong", page);
+		}
+	}
+	return reads;
+}
+
+uint64_t file_read(uint64_t seconds)
+{
+	return use(NULL, seconds);
+}
+
+uint64_t file_map(uint64_t seconds)
+{
+	void *pages = map_focus();
+	uint64_t reads = use(pages, seconds);
+
+	munmap(pages, focus * PAGE_BYTES);
+	return reads;
+}
+
+uint64_t file_cached(uint64_t unused)
+{
+	unsigned char *resident = malloc(focus);
+	void *pages = map_focus();
+	uint64_t cached = 0;
+
+	(void)unused;
+	if (!resident || mincore(pages, focus * PAGE_BYTES, resident))
+		err(EXIT_FAILURE, "mincore");
+	for (uint64_t page = 0; page < focus; page++)
+		cached += resident[page] & 1;
+	munmap(pages, focus * PAGE_BYTES);
+	free(resident);
+	return cached;
+}

@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: Apache-2.0
+/* A sudden need for memory, and a stopwatch for the answer to it. */
+
+#include <err.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "load.h"
+
+#define PAGES_PER_MB	256
+#define TICK_US		5000
+#define PATIENCE_S	20
+#define BEGUN_KB	4096
+
+uint64_t spike_grab(uint64_t mb)
+{
+	static size_t bytes;
+	static void *memory;
+
+	if (bytes)
+		munmap(memory, bytes);
+	bytes = mb << 20;
+	if (!bytes)
+		return 0;
+	memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+		      MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+	if (memory == MAP_FAILED)
+		err(EXIT_FAILURE, "mmap");
+	return mb;
+}
+
+/*
+ * Says "progress 0" when it is ready. Then it notes, in microseconds from then,
+ * when memory began to be used, when anything first stalled for it, and when the
+ * balloon let go of its first page and of @mb.
+ */
+uint64_t spike_watch(uint64_t mb)
+{
+	int vmstat = open_counters("/proc/vmstat"), meminfo = open_counters("/proc/meminfo");
+	int stalls = open_counters("/proc/pressure/memory");
+	int64_t deflated = counter(vmstat, "balloon_deflate"), stalled = counter(stalls, "total=");
+	int64_t free_kb = counter(meminfo, "MemFree:"), gained = 0;
+	int64_t begun_at = 0, stall_at = 0, first_at = 0, at = 0, before;
+	double began = now();
+
+	if (mlockall(MCL_CURRENT) || sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){ 1 }))
+		err(EXIT_FAILURE, "making sure to run");
+	printf("progress 0\n");
+	while (gained < (int64_t)mb * PAGES_PER_MB && at < PATIENCE_S * 1e6) {
+		/* A cause is dated by the look before, and an effect by the look that finds it. */
+		before = at + 1;
+		usleep(TICK_US);
+		if (!begun_at && counter(meminfo, "MemFree:") < free_kb - BEGUN_KB)
+			begun_at = before;
+		if (begun_at && !stall_at && counter(stalls, "total=") > stalled)
+			stall_at = before;
+		gained = counter(vmstat, "balloon_deflate") - deflated;
+		at = (now() - began) * 1e6;
+		if (gained && !first_at)
+			first_at = at;
+	}
+	sched_setscheduler(0, SCHED_OTHER, &(struct sched_param){ 0 });
+	close(stalls);
+	close(meminfo);
+	close(vmstat);
+	note("begun", begun_at);
+	note("stall", stall_at);
+	note("first", first_at);
+	note("all", at);
+	return gained / PAGES_PER_MB;
+}
