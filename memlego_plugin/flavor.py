@@ -77,8 +77,15 @@ def resolve(ceiling: Spec, image_properties: Mapping[str, str]) -> Spec:
     keys = parse_keys(ours, IMAGE_KEYS)
     agent = GuestAgent.parse("memlego_agent", keys.get("memlego_agent", GuestAgent.INSTALL))
     disabled = _disabled_bricks(keys.get("memlego_disable", ""))
-    no_swap = agent is GuestAgent.NONE or "swap" in disabled
-    return replace(ceiling, agent=agent, swap_mb=0 if no_swap else ceiling.swap_mb)
+    if agent is GuestAgent.NONE:
+        disabled = {"burst", "swap"}
+    return replace(
+        ceiling,
+        agent=agent,
+        demand="demand" not in disabled,
+        burst_mb=0 if "burst" in disabled else ceiling.burst_mb,
+        swap_mb=0 if "swap" in disabled else ceiling.swap_mb,
+    )
 
 
 def trait(brick: str) -> str:

@@ -11,11 +11,13 @@ from memlego_plugin.errors import InvalidError, suggest
 from memlego_plugin.values import clean, parse_keys, parse_number, parse_switch
 
 KEYS = ("min_mb", "shares", "swap_mb", "burst_mb", "cache_mb", "pipe")
-BRICKS = ("balloon", "swap")
+BRICKS = ("balloon", "demand", "burst", "swap")
 DEFAULT_SHARES = 1000
 MAX_SHARES = 1_000_000
 LEAST_FLOOR_MB = 32
 MAX_SWAP_MB = MAX_CHUNKS * CHUNK_MB
+BURST_UNIT_MB = 128  # a memory block of Linux on x86-64
+MAX_BURST_MB = 256 << 10
 
 
 class GuestAgent(enum.StrEnum):
@@ -41,6 +43,9 @@ class Spec:
     swap_mb: int = 0
     agent: GuestAgent = GuestAgent.INSTALL
     """The tenant's choice, and so no flavor key."""
+    burst_mb: int = 0
+    demand: bool = True
+    """The tenant's choice too."""
 
     @classmethod
     def parse(cls, pairs: Iterable[tuple[str, str]]) -> Self:
@@ -48,11 +53,7 @@ class Spec:
         keys = parse_keys(pairs, KEYS)
         if "min_mb" not in keys:
             raise InvalidError("min_mb is missing: give the guest's floor in MiB")
-        for key, parse in (
-            ("burst_mb", parse_number),
-            ("cache_mb", parse_number),
-            ("pipe", parse_switch),
-        ):
+        for key, parse in (("cache_mb", parse_number), ("pipe", parse_switch)):
             if key in keys and parse(key, keys[key]):
                 raise InvalidError(
                     f"{key}={keys[key]!r} asks for a brick that this release lacks: leave it out"
@@ -61,7 +62,14 @@ class Spec:
             min_mb=parse_number("min_mb", keys["min_mb"], least=LEAST_FLOOR_MB),
             shares=parse_number("shares", keys.get("shares", str(DEFAULT_SHARES)), 1, MAX_SHARES),
             swap_mb=parse_number("swap_mb", keys.get("swap_mb", "0"), most=MAX_SWAP_MB),
+            burst_mb=parse_number("burst_mb", keys.get("burst_mb", "0"), most=MAX_BURST_MB),
         )
+        if over_mb := spec.burst_mb % BURST_UNIT_MB:
+            below_mb = spec.burst_mb - over_mb
+            raise InvalidError(
+                f"burst_mb={spec.burst_mb} is not a multiple of {BURST_UNIT_MB}: "
+                f"use {below_mb} or {below_mb + BURST_UNIT_MB}"
+            )
         if 0 < spec.swap_mb < CHUNK_MB:
             raise InvalidError(
                 f"swap_mb={spec.swap_mb} is less than one chunk: use 0, or {CHUNK_MB} or more"
@@ -69,11 +77,19 @@ class Spec:
         return spec
 
     def to_keys(self) -> dict[str, str]:
-        return {key: str(value) for key, value in vars(self).items() if key in KEYS}
+        keys = {key: str(value) for key, value in vars(self).items() if key in KEYS}
+        if not self.burst_mb:
+            del keys["burst_mb"]
+        return keys
 
     @property
     def bricks(self) -> tuple[str, ...]:
-        return ("balloon", "swap") if self.swap_mb else ("balloon",)
+        """Those that a host must offer. Demand is had where there is any."""
+        return ("balloon", *["burst"] * bool(self.burst_mb), *["swap"] * bool(self.swap_mb))
+
+    @property
+    def has_demand(self) -> bool:
+        return self.demand and self.agent is not GuestAgent.NONE
 
     @property
     def swap_chunks(self) -> int:

@@ -20,6 +20,7 @@ SPEC_KEYS = {
     "min_mb": "the floor: the guest is never taken below it",
     "shares": "its weight when memory is contended (default: 1000)",
     "swap_mb": "most of its swap disk that the pool may hold (default: 0)",
+    "burst_mb": "RAM beyond its own that it may take from the pool, in 128s (default: 0)",
 }
 
 

@@ -43,13 +43,13 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
 def _set(args: argparse.Namespace) -> None:
     keys = spec_keys(args)
     result = agent(args).call("set_spec", name=args.name, keys=keys, swap_disk=args.swap_disk)
-    later = " Its window changes when it is next stopped and started." * result["needs_restart"]
+    later = " Its devices change when it is next stopped and started." * result["needs_restart"]
     print(f"{plain(args.name)} is managed.{later}")
 
 
 def _unset(args: argparse.Namespace) -> None:
     result = agent(args).call("unset_spec", name=args.name)
-    later = " Its window empties now, and goes when it stops." * result["needs_restart"]
+    later = " It leaves the pool now, and its devices go when it stops." * result["needs_restart"]
     print(f"{plain(args.name)} is not managed.{later}")
 
 

@@ -16,7 +16,13 @@ from memlego_plugin import conf
 from memlego_plugin.cli.common import Commands, agent, configuration, plain
 from memlego_plugin.errors import InvalidError, UnavailableError
 
-_SIZES = {"RAM": "ram_mb", "floor": "min_mb", "now": "current_mb", "in pool": "swap_mb"}
+_SIZES = {
+    "RAM": "ram_mb",
+    "floor": "min_mb",
+    "now": "current_mb",
+    "burst": "burst_mb",
+    "swap": "swap_mb",
+}
 
 
 def register(commands: Commands, common: argparse.ArgumentParser) -> None:
@@ -83,13 +89,13 @@ def _table(status: Mapping[str, Any]) -> Table:
     for heading in _SIZES:
         table.add_column(heading, justify="right")
     table.add_column("pressure")
-    table.add_column("bricks")
+    table.add_column("bricks", overflow="fold")
     for guest in status["guests"]:
         unmanaged = guest["min_mb"] is None
         table.add_row(
             plain(guest["name"]),
             guest["state"],
-            *("-" if guest[key] is None else str(guest[key]) for key in _SIZES.values()),
+            *("-" if guest.get(key) is None else str(guest[key]) for key in _SIZES.values()),
             guest["pressure"] or "-",
             ",".join(guest["bricks"]) or ("unmanaged" if unmanaged else "-"),
         )

@@ -1,12 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
 """Every option, for oslo.config and its sample generator."""
 
-from oslo_config import cfg
+from oslo_config import cfg, types
 
-from memlego_plugin.policy.model import Tuning
+from memlego_plugin.policy.model import Split, Tuning
 from memlego_plugin.values import MAX_MB
 
 DEFAULT_OVERHEAD_MB = 64
+
+_SPLITS = [
+    (Split.EVEN.value, "All give at once, each the same fraction of its slack."),
+    (Split.SKEWED.value, "The one with the most slack gives first, so that few are disturbed."),
+]
 
 DEFAULTS: list[cfg.Opt] = [
     cfg.StrOpt(
@@ -67,7 +72,7 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             default=0,
             min=0,
             max=MAX_MB,
-            help="The part of the budget that serves as guests' swap.",
+            help="The part of the budget that serves as guests' swap and burst RAM.",
         ),
         cfg.StrOpt(
             "dir",
@@ -89,6 +94,17 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             min=0,
             max=3600,
             help="How long after a guest was last short of memory its demand is not lowered.",
+        ),
+        cfg.Opt(
+            "split",
+            type=types.String(choices=_SPLITS, ignore_case=True),
+            default=Tuning.split.value,
+            help="How donors share what is asked of them.",
+        ),
+        cfg.BoolOpt(
+            "prefetch",
+            default=True,
+            help="Have a guest that regains RAM swap its pages in ahead of their faults.",
         ),
     ],
     "guest": [

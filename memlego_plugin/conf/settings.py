@@ -17,7 +17,7 @@ from memlego_plugin.conf.lint import lint
 from memlego_plugin.conf.options import DEFAULTS, GROUPS
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import procfs
-from memlego_plugin.policy.model import Tuning
+from memlego_plugin.policy.model import Split, Tuning
 
 # Some releases import eventlet, which would warn of its own end in every command.
 with warnings.catch_warnings(action="ignore"):
@@ -43,6 +43,7 @@ class Settings:
     host_name: str
     bundle_dir: Path
     transport_url: str | None = field(repr=False)
+    prefetch: bool = True
 
     @property
     def ledger_dir(self) -> Path:
@@ -120,7 +121,12 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         state_dir=Path(conf.host.state_dir),
         pool_mb=conf.pool.size_mb,
         pool_dir=Path(conf.pool.dir),
-        tuning=Tuning(dead_band_mb=conf.policy.dead_band_mb, hold_off_s=conf.policy.hold_off_s),
+        tuning=Tuning(
+            dead_band_mb=conf.policy.dead_band_mb,
+            hold_off_s=conf.policy.hold_off_s,
+            split=Split(conf.policy.split.lower()),
+        ),
+        prefetch=conf.policy.prefetch,
         libvirt_uri=conf.libvirt.uri,
         save_dir=Path(conf.libvirt.save_dir),
         socket=Path(conf.api.socket),

@@ -6,9 +6,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from memlego_plugin.host.protocol import Decoder, Fetch, Offer, ProtocolError, Report
+from memlego_plugin.host.protocol import (
+    Decoder,
+    Fetch,
+    Offer,
+    Pressure,
+    ProtocolError,
+    Report,
+    Terms,
+)
 
-# The daemon sends at most 50 a second. The burst covers what QEMU and the socket
+# The daemon sends at most 84 a second. The burst covers what QEMU and the socket
 # queue up while the agent is busy or stopped.
 MESSAGES_PER_SECOND = 100
 MESSAGE_BURST = 1000
@@ -22,7 +30,10 @@ class Channel(asyncio.BufferedProtocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self, on_news: Callable[[], None], on_pressure: Callable[[Pressure], None] | None = None
+    ) -> None:
+        self._on_pressure = on_pressure
         self.report: Report | None = None
         self.heard_at = 0.0
         self.fetch: Fetch | None = None
@@ -48,7 +59,7 @@ class Channel(asyncio.BufferedProtocol):
         if self._failure:
             raise self._failure
 
-    def send(self, offer: Offer) -> None:
+    def send(self, offer: Offer | Terms) -> None:
         if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             raise ProtocolError("reports without reading the answers")
         self._transport.write(offer.encode())
@@ -89,8 +100,10 @@ class Channel(asyncio.BufferedProtocol):
             # The port has one user at a time: the daemon, or the script that fetches.
             if isinstance(message, Fetch):
                 self.report, self.fetch = None, message
-            else:
+            elif isinstance(message, Report):
                 self.report, self.fetch, self.heard_at = message, None, now
+            elif self._on_pressure:
+                self._on_pressure(message)
             self._on_news()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -10,8 +10,11 @@ from lxml import etree
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import InvalidError
+from memlego_plugin.host import burst_xml
+from memlego_plugin.host.elements import child, remove, size_mb
 from memlego_plugin.host.protocol import PORT_NAME
-from memlego_plugin.spec import MAX_SWAP_MB, GuestAgent, Spec
+from memlego_plugin.spec import BURST_UNIT_MB, MAX_SWAP_MB, GuestAgent, Spec
+from memlego_plugin.values import parse_switch
 
 NAMESPACE = "urn:memlego:spec"
 PREFIX = "memlego"
@@ -20,7 +23,6 @@ VERSION = "1"
 _SPEC = f"metadata/{{{NAMESPACE}}}spec"
 _CHANNEL = f"devices/channel/target[@name='{PORT_NAME}']/.."
 _WINDOW_PREFIX = "memlego-"
-_BYTES_PER_UNIT = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _PINS_MEMORY = {
     "memoryBacking/hugepages": "huge pages",
     "memoryBacking/locked": "locked memory",
@@ -38,6 +40,7 @@ class Domain:
     name: str
     ram_mb: int
     current_mb: int
+    """Neither of these includes burst."""
     spec: Spec | None
     """None if it has none, or none that can work."""
     problem: str | None
@@ -47,6 +50,12 @@ class Domain:
     """Known only while it runs."""
     owner: tuple[int, int] | None
     """QEMU's user and group, if the XML names them."""
+    burst: burst_xml.Device | None = None
+
+    @property
+    def burst_mb(self) -> int:
+        """The most that its guest may have plugged now."""
+        return max(self.burst.requested_mb, self.burst.plugged_mb) if self.burst else 0
 
     @property
     def terms(self) -> tuple[int, int] | None:
@@ -63,25 +72,28 @@ def parse(xml: str) -> Domain:
     root = _read(xml)
     try:
         uuid = str(UUID(root.findtext("uuid", "")))
-        ram_mb = _mb(root.find("memory"))
+        ram_mb = burst_xml.ram_kb(root) >> 10
+        burst = burst_xml.read(root)
     except (ValueError, KeyError) as error:
         raise InvalidError(f"not a domain as libvirt writes it: {error}") from None
-    window_mb = _mb(root.find(f"devices/shmem[@name='{window_link(uuid).name}']/size"))
+    window_mb = size_mb(root.find(f"devices/shmem[@name='{window_link(uuid).name}']/size"))
     try:
         spec, problem = _read_spec(root), None
     except InvalidError as error:
         spec, problem = None, str(error)
     source = root.find(f"{_CHANNEL}/source[@path]")
+    current_mb = size_mb(root.find("currentMemory")) - (burst.plugged_mb if burst else 0)
     return Domain(
         uuid=uuid,
         name=root.findtext("name", ""),
         ram_mb=ram_mb,
-        current_mb=_mb(root.find("currentMemory")) or ram_mb,
+        current_mb=current_mb if 0 < current_mb <= ram_mb else ram_mb,
         spec=spec,
         problem=problem,
         window_mb=window_mb if CHUNK_MB <= window_mb <= MAX_SWAP_MB else 0,
         channel=None if source is None else Path(source.get("path", "")),
         owner=_owner(root.findtext("seclabel[@model='dac']/label")),
+        burst=burst,
     )
 
 
@@ -98,6 +110,15 @@ def window_probe() -> str:
         "<os><type>hvm</type></os><devices><shmem name='memlego-probe' role='master'>"
         "<model type='ivshmem-plain'/><size unit='M'>2</size></shmem></devices></domain>"
     )
+
+
+def burst_probe() -> str:
+    """The same for virtio-mem."""
+    root = _read(window_probe())
+    remove(root.find("devices/shmem"))
+    etree.SubElement(child(root, "features"), "acpi")
+    burst_xml.write(root, BURST_UNIT_MB)
+    return etree.tostring(root, encoding="unicode")
 
 
 def disks(xml: str) -> dict[str, bool]:
@@ -126,18 +147,20 @@ def with_spec(xml: str, spec: Spec | None) -> str:
     name = window_link(root.findtext("uuid", "")).name
     # Devices that stay are left in place, so that the guest finds them where they were.
     for shmem in root.findall("devices/shmem"):
-        stays = spec and shmem.get("name") == name and _mb(shmem.find("size")) == spec.window_mb
+        stays = spec and shmem.get("name") == name and size_mb(shmem.find("size")) == spec.window_mb
         if shmem.get("name", "").startswith(_WINDOW_PREFIX) and not stays:
-            _remove(shmem)
-    _remove(root.find(_SPEC))
+            remove(shmem)
+    remove(root.find(_SPEC))
     if spec is None:
-        _remove(root.find(_CHANNEL))
+        remove(root.find(_CHANNEL))
+        burst_xml.write(root, 0)
         return etree.tostring(root, encoding="unicode")
 
     _check(root, spec)
+    burst_xml.write(root, spec.burst_mb)
     tag = f"{{{NAMESPACE}}}spec"
-    etree.SubElement(_child(root, "metadata"), tag, _attributes(spec), nsmap={PREFIX: NAMESPACE})
-    devices = _child(root, "devices")
+    etree.SubElement(child(root, "metadata"), tag, _attributes(spec), nsmap={PREFIX: NAMESPACE})
+    devices = child(root, "devices")
     if root.find(_CHANNEL) is None and spec.agent is not GuestAgent.NONE:
         channel = etree.SubElement(devices, "channel", type="unix")
         etree.SubElement(channel, "source", mode="bind")
@@ -170,13 +193,15 @@ def _read_spec(root: etree._Element) -> Spec | None:
             "write it again with 'memlego domain set'"
         )
     agent = GuestAgent.parse("agent", keys.pop("agent", GuestAgent.INSTALL))
-    spec = replace(Spec.parse(keys.items()), agent=agent)
+    demand = parse_switch("demand", keys.pop("demand", "on"))
+    spec = replace(Spec.parse(keys.items()), agent=agent, demand=demand)
     _check(root, spec)
     return spec
 
 
 def _check(root: etree._Element, spec: Spec) -> None:
-    spec.check_ram(_mb(root.find("memory")))
+    spec.check_ram(burst_xml.ram_kb(root) >> 10)
+    burst_xml.check(root, spec.burst_mb)
     for path, what in _PINS_MEMORY.items():
         if root.find(path) is not None:
             raise InvalidError(
@@ -195,7 +220,7 @@ def _check(root: etree._Element, spec: Spec) -> None:
                     f"shmem {name!r} is another guest's window, as in a clone: "
                     "run 'memlego domain set' on this one"
                 )
-        elif spec.window_mb and _mb(shmem.find("size")) == spec.window_mb:
+        elif spec.window_mb and size_mb(shmem.find("size")) == spec.window_mb:
             raise InvalidError(
                 f"the guest could not tell its window from shmem {name!r}, as both would have "
                 f"{spec.window_mb} MiB: change swap_mb or that device's size"
@@ -204,26 +229,10 @@ def _check(root: etree._Element, spec: Spec) -> None:
 
 def _attributes(spec: Spec) -> dict[str, str]:
     agent = {} if spec.agent is GuestAgent.INSTALL else {"agent": spec.agent.value}
-    return {"version": VERSION, **spec.to_keys(), **agent}
-
-
-def _mb(element: etree._Element | None) -> int:
-    if element is None:
-        return 0
-    unit = element.get("unit", "KiB")[:1].lower()
-    return int(element.text or "") * _BYTES_PER_UNIT[unit] >> 20
+    demand = {} if spec.demand else {"demand": "off"}
+    return {"version": VERSION, **spec.to_keys(), **agent, **demand}
 
 
 def _owner(label: str | None) -> tuple[int, int] | None:
     ids = re.fullmatch(r"\+(\d+):\+(\d+)", label or "")
     return (int(ids[1]), int(ids[2])) if ids else None
-
-
-def _child(root: etree._Element, tag: str) -> etree._Element:
-    child = root.find(tag)
-    return etree.SubElement(root, tag) if child is None else child
-
-
-def _remove(element: etree._Element | None) -> None:
-    if element is not None and (parent := element.getparent()) is not None:
-        parent.remove(element)

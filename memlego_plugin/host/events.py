@@ -74,6 +74,7 @@ class EventFeed:
                 (libvirt.VIR_DOMAIN_EVENT_ID_REBOOT, self._other, Event.REBOOTED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_METADATA_CHANGE, self._other, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, self._other, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_MEMORY_DEVICE_SIZE_CHANGE, self._other, Event.CHANGED),
             ):
                 connection.domainEventRegisterAny(None, kind, callback, event)
             qemu = probe(connection)

@@ -52,6 +52,7 @@ class Qemu:
 
     owner: tuple[int, int]
     has_ivshmem: bool
+    has_virtio_mem: bool = True
 
 
 @contextmanager
@@ -67,14 +68,20 @@ def translated_errors() -> Iterator[None]:
 
 
 def probe(connection: libvirt.virConnect) -> Qemu:
-    owner = domain_xml.default_owner(connection.getCapabilities())
-    try:
-        # Domain capabilities say nothing of shared memory.
-        connection.domainXMLToNative("qemu-argv", domain_xml.window_probe())
-    except libvirt.libvirtError as error:
-        # Any other failure is no evidence, and a start would give its reason.
-        return Qemu(owner, has_ivshmem="ivshmem" not in str(error))
-    return Qemu(owner, has_ivshmem=True)
+    def has(device: str, xml: str) -> bool:
+        try:
+            # Domain capabilities say nothing of these devices.
+            connection.domainXMLToNative("qemu-argv", xml)
+        except libvirt.libvirtError as error:
+            # Any other failure is no evidence, and a start would give its reason.
+            return device not in str(error)
+        return True
+
+    return Qemu(
+        domain_xml.default_owner(connection.getCapabilities()),
+        has_ivshmem=has("ivshmem", domain_xml.window_probe()),
+        has_virtio_mem=has("virtio-mem", domain_xml.burst_probe()),
+    )
 
 
 def find_uuid(uri: str, name: str) -> str:
@@ -144,6 +151,10 @@ class DomainHandle:
     def set_size(self, size_mb: int) -> None:
         with self._domain() as domain:
             domain.setMemoryFlags(size_mb << 10, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
+    def update_device(self, xml: str) -> None:
+        with self._domain() as domain:
+            domain.updateDeviceFlags(xml, libvirt.VIR_DOMAIN_AFFECT_LIVE)
 
     def define(self, xml: str) -> None:
         with self._domain() as domain:

@@ -17,12 +17,16 @@ MAX_PAYLOAD = 8192
 OFFER = 1
 REPORT = 2
 FETCH = 3
+TERMS = 4
+PRESSURE = 5
 
 _PREFIX = struct.Struct("<4sI")
 _CHECKED = struct.Struct("<BBH")
 _HEADER_BYTES = _PREFIX.size + _CHECKED.size
 _OFFER = struct.Struct("<QIII4x")
 _REPORT = struct.Struct("<QIIIIQQ")
+_TERMS = struct.Struct("<IIIHH")
+_PRESSURE = struct.Struct("<12I")
 _PAGES_PER_CHUNK = CHUNK_BYTES // 4096
 # A connection may begin in the middle of a frame. More than that is not an accident.
 _MOST_GARBAGE = _HEADER_BYTES + MAX_PAYLOAD
@@ -70,6 +74,52 @@ class Report:
     held: int
 
 
+class TermsFlag(enum.IntFlag):
+    DEMAND = 1
+    PREFETCH = 2
+    BURST = 4
+    HURRY = 8
+
+
+@dataclass(frozen=True)
+class Terms:
+    flags: TermsFlag
+    ram_mb: int
+    scan_ms: int
+    low_percent: int
+    spare_percent: int
+
+    def encode(self) -> bytes:
+        return frame(TERMS, _TERMS.pack(*vars(self).values()))
+
+
+class PressureFlag(enum.IntFlag):
+    HAS_TERMS = 1
+    ASKS = 2
+    HAS_PSI = 4
+    SCANNED = 8
+    CAN_BURST = 16
+
+
+_KNOWN_FLAGS = sum(PressureFlag)
+
+
+@dataclass(frozen=True)
+class Pressure:
+    flags: PressureFlag
+    ballooned_mb: int = 0
+    movable_mb: int = 0
+    free_mb: int = 0
+    available_mb: int = 0
+    swap_free_mb: int = 0
+    hot_anon_mb: int = 0
+    hot_file_mb: int = 0
+    cold_anon_mb: int = 0
+    refault_kb_s: int = 0
+    swap_out_kb_s: int = 0
+    prefetched_mb: int = 0
+
+
 @dataclass(frozen=True)
 class Fetch:
     """A request for the bundle. A shell script sends it, so both its forms are constants."""
@@ -98,7 +148,7 @@ class Decoder:
         self._buffer = bytearray()
         self._garbage = 0
 
-    def feed(self, data: bytes) -> Iterator[Report | Fetch | None]:
+    def feed(self, data: bytes) -> Iterator[Report | Pressure | Fetch | None]:
         """Yields None for a sound message of a type that a later daemon may have added."""
         self._buffer += data
         while len(self._buffer) >= _HEADER_BYTES:
@@ -121,6 +171,8 @@ class Decoder:
                 raise ProtocolError(f"protocol version {version}, where the agent has {VERSION}")
             if kind == FETCH:
                 yield Fetch(by_hand=any(payload[:1]))
+            elif kind == PRESSURE:
+                yield _decode_pressure(payload)
             else:
                 yield _decode_report(payload) if kind == REPORT else None
 
@@ -131,6 +183,14 @@ class Decoder:
         self._garbage += count
         if self._garbage > _MOST_GARBAGE:
             raise ProtocolError(f"more than {_MOST_GARBAGE} bytes of garbage")
+
+
+def _decode_pressure(payload: bytes) -> Pressure:
+    if len(payload) < _PRESSURE.size:
+        raise ProtocolError(f"pressure figures of {len(payload)} bytes")
+    flags, *figures = _PRESSURE.unpack_from(payload)
+    # Python would keep every unknown combination for good.
+    return Pressure(PressureFlag(flags & _KNOWN_FLAGS), *figures)
 
 
 def _decode_report(payload: bytes) -> Report:

@@ -39,7 +39,7 @@ def spec_of(instance: Any, flavor: Any = None) -> Spec | None:
         ceiling = _ceiling(flavor)
         outcome = "gets only the balloon" if ceiling else "is not managed"
         LOG.warning("Instance %s %s: %s", instance.uuid, outcome, error)
-        return ceiling and replace(ceiling, swap_mb=0, agent=GuestAgent.NONE)
+        return ceiling and replace(ceiling, swap_mb=0, burst_mb=0, agent=GuestAgent.NONE)
 
 
 def promise_of(flavor: Any) -> Promise:

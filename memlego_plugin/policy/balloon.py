@@ -5,26 +5,27 @@ The plan is a ladder. Every guest gets one rung before any gets the next, and
 the room runs out somewhere on the way up:
 
 1. its floor;
-2. its present demand and a cushion;
-3. comfort at its present demand;
-4. comfort at its smoothed demand;
-5. the rest of what it has now;
-6. its whole RAM.
+2. its working set and a cushion;
+3. its present demand, which includes cold memory, and a cushion;
+4. comfort at its present demand;
+5. comfort at its smoothed demand;
+6. the rest of what it has now;
+7. its whole RAM.
 
-Only a Critical guest climbs to 2 or 3, and a Warn guest to 4; the others just
-keep what they have of those rungs. So Normal guests give first and Warn guests
-next, each in proportion to its slack, and shares decide when there is not
-enough for every cushion. Smoothing keeps a guest's memory from one that merely
-wants more, but not from one that is about to swap.
+Only a Critical guest climbs to 2, 3 or 4, and a Warn guest to 5; the others just
+keep what they have of those rungs. So free memory is given first and cold memory
+next, and shares decide when there is not enough for every working set.
+Smoothing keeps a guest's memory from one that merely wants more, but not from
+one that is about to swap.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from memlego_plugin.policy import history
 from memlego_plugin.policy.history import History
-from memlego_plugin.policy.model import Grade, Guest, Host, Resize, Tuning
+from memlego_plugin.policy.model import Grade, Guest, Host, Resize, Split, Tuning
 from memlego_plugin.policy.shares import Claim, split
 
 
@@ -36,6 +37,8 @@ class Decision:
     grades: Mapping[str, Grade]
     starved: tuple[str, ...]
     """Critical guests whose demand the donors cannot cover."""
+    plan: Mapping[str, int] = field(default_factory=dict)
+    """Where the moves are heading."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class _Needs:
     demand_mb: int
     stuck: bool
     least_mb: int
+    working_mb: int
     cushion_mb: int
     relief_mb: int
     comfort_mb: int
@@ -57,27 +61,50 @@ def decide(host: Host, histories: Mapping[str, History], tuning: Tuning) -> Deci
     }
     needs = [_assess(guest, histories[guest.id], host.now, tuning) for guest in host.guests]
     # A little is kept back, or each wobble in a QEMU's overhead would move a balloon.
-    plan = _plan(needs, host.room_mb - tuning.dead_band_mb // 2)
+    plan = _plan(needs, host.room_mb - tuning.dead_band_mb // 2, tuning.split)
     worthwhile = sum(guest.target_mb for guest in host.guests) > host.room_mb or any(
         _gains(need, plan[need.guest.id], tuning) for need in needs
     )
+    starved = tuple(
+        need.guest.id
+        for need in needs
+        if need.grade is Grade.CRITICAL
+        and plan[need.guest.id] < min(need.demand_mb, need.guest.ram_mb - tuning.dead_band_mb)
+    )
+    if not worthwhile:
+        plan = {guest.id: guest.target_mb for guest in host.guests}
+    for guest in host.guests:
+        histories[guest.id], plan[guest.id] = _burst_first(
+            guest, histories[guest.id], plan[guest.id], host.now, tuning
+        )
     return Decision(
         resizes=_move(needs, plan, host.room_mb) if worthwhile else (),
         histories=histories,
         grades={need.guest.id: need.grade for need in needs},
-        starved=tuple(
-            need.guest.id
-            for need in needs
-            if need.grade is Grade.CRITICAL
-            and plan[need.guest.id] < min(need.demand_mb, need.guest.ram_mb - tuning.dead_band_mb)
-        ),
+        starved=starved,
+        plan=plan,
     )
+
+
+def _burst_first(
+    guest: Guest, past: History, planned_mb: int, now: float, tuning: Tuning
+) -> tuple[History, int]:
+    """A balloon waits for the guest's burst to go back, but only so long."""
+    if not guest.plugged_mb or planned_mb >= guest.ram_mb - tuning.dead_band_mb:
+        return past if past.yielding_since is None else replace(
+            past, yielding_since=None
+        ), planned_mb
+    since = now if past.yielding_since is None else past.yielding_since
+    if now - since < tuning.unplug_s:
+        planned_mb = max(planned_mb, guest.target_mb)
+    return replace(past, yielding_since=since), planned_mb
 
 
 def _assess(guest: Guest, past: History, now: float, tuning: Tuning) -> _Needs:
     grade = history.grade(past, guest, now, tuning)
     # A guest whose pressure cannot be seen may be under any.
     present = guest.ram_mb if grade is Grade.SILENT else past.present_mb
+    hot = guest.ram_mb if grade is Grade.SILENT else past.hot_mb
     stuck = now < past.stuck_until
     least = guest.min_mb
     if stuck:
@@ -85,26 +112,33 @@ def _assess(guest: Guest, past: History, now: float, tuning: Tuning) -> _Needs:
     if grade is Grade.SILENT:
         least = max(least, guest.current_mb, guest.target_mb)
     least = min(least, guest.ram_mb)
+    working = math.ceil(hot / (1 - tuning.cushion_free))
     cushion = math.ceil(present / (1 - tuning.cushion_free))
     relief = math.ceil(present / (1 - tuning.comfort_free))
     comfort = math.ceil(past.demand_mb / (1 - tuning.comfort_free))
     # A guest defends each line, but climbs back to it only from the grade below.
     if grade in (Grade.NORMAL, Grade.WARN):
-        cushion, relief = min(cushion, guest.target_mb), min(relief, guest.target_mb)
+        working, cushion, relief = (min(mb, guest.target_mb) for mb in (working, cushion, relief))
     if grade is Grade.NORMAL:
         comfort = min(comfort, guest.target_mb)
-    return _Needs(guest, grade, round(present), stuck, least, cushion, relief, comfort)
+    return _Needs(guest, grade, round(hot), stuck, least, working, cushion, relief, comfort)
 
 
-def _plan(needs: Sequence[_Needs], room_mb: int) -> dict[str, int]:
+def _plan(needs: Sequence[_Needs], room_mb: int, how: Split) -> dict[str, int]:
+    keep = _by_slack if how is Split.EVEN else _least_slack_first
+
+    def climb(sizes: Mapping[str, int], rung: Callable[[_Needs], int]) -> dict[str, int]:
+        if sum(sizes.values()) >= room_mb:
+            return dict(sizes)
+        sizes = keep(needs, sizes, room_mb, lambda need: min(rung(need), need.guest.target_mb))
+        return _by_shares(needs, sizes, room_mb, rung)
+
     sizes = {need.guest.id: need.least_mb for need in needs}
-    sizes = _by_shares(needs, sizes, room_mb, lambda need: need.cushion_mb)
-    sizes = _by_slack(needs, sizes, room_mb, lambda n: min(n.relief_mb, n.guest.target_mb))
-    sizes = _by_shares(needs, sizes, room_mb, lambda need: need.relief_mb)
-    sizes = _by_slack(needs, sizes, room_mb, lambda n: min(n.comfort_mb, n.guest.target_mb))
-    sizes = _by_shares(needs, sizes, room_mb, lambda need: need.comfort_mb)
-    sizes = _by_slack(needs, sizes, room_mb, lambda need: need.guest.target_mb)
-    return _by_shares(needs, sizes, room_mb, lambda need: need.guest.ram_mb)
+    sizes = _by_shares(needs, sizes, room_mb, lambda need: need.working_mb)
+    sizes = climb(sizes, lambda need: need.cushion_mb)
+    sizes = climb(sizes, lambda need: need.relief_mb)
+    sizes = climb(sizes, lambda need: need.comfort_mb)
+    return climb(sizes, lambda need: need.guest.ram_mb)
 
 
 def _by_shares(
@@ -131,6 +165,18 @@ def _by_slack(
     slack = {need.guest.id: rung(need) - sizes[need.guest.id] for need in needs}
     kept = split(room_mb - sum(sizes.values()), {k: Claim(0, mb, mb) for k, mb in slack.items()})
     return {key: sizes[key] + mb for key, mb in kept.items()}
+
+
+def _least_slack_first(
+    needs: Sequence[_Needs], sizes: Mapping[str, int], room_mb: int, rung: Callable[[_Needs], int]
+) -> dict[str, int]:
+    """Raise sizes to a rung one by one, so that few are left to give."""
+    raised, left_mb = dict(sizes), room_mb - sum(sizes.values())
+    for slack_mb, key in sorted((rung(n) - sizes[n.guest.id], n.guest.id) for n in needs):
+        kept_mb = max(0, min(slack_mb, left_mb))
+        raised[key] += kept_mb
+        left_mb -= kept_mb
+    return raised
 
 
 def _gains(need: _Needs, planned_mb: int, tuning: Tuning) -> bool:
@@ -160,7 +206,9 @@ def _move(needs: Sequence[_Needs], plan: Mapping[str, int], room_mb: int) -> tup
 def _explain(need: _Needs, planned_mb: int, room_mb: int) -> str:
     guest = need.guest
     if planned_mb < guest.target_mb:
-        why = "gives slack" if planned_mb >= need.cushion_mb else "is held to its share"
+        why = "gives slack" if planned_mb >= need.cushion_mb else "gives cold memory"
+        if planned_mb < need.working_mb:
+            why = "is held to its share"
     elif guest.target_mb < guest.min_mb:
         why = "is below its floor"
     elif need.stuck and planned_mb <= guest.current_mb:
@@ -168,6 +216,6 @@ def _explain(need: _Needs, planned_mb: int, room_mb: int) -> str:
     else:
         why = "gets spare memory" if need.grade is Grade.NORMAL else "needs memory"
     return (
-        f"{why} ({need.grade}, demand {need.demand_mb}, holds {guest.current_mb}, "
+        f"{why} ({need.grade}, uses {need.demand_mb}, holds {guest.current_mb}, "
         f"planned {planned_mb}, room {room_mb} MiB)"
     )

@@ -5,6 +5,15 @@ import enum
 from dataclasses import dataclass
 
 
+class Split(enum.StrEnum):
+    """How donors share what is asked of them."""
+
+    EVEN = "even"
+    """All give at once, each the same fraction of its slack."""
+    SKEWED = "skewed"
+    """The one with the most slack gives all of it before the next gives any."""
+
+
 @dataclass(frozen=True)
 class Tuning:
     """Fractions are of a guest's size, and say how much of it is free."""
@@ -24,6 +33,14 @@ class Tuning:
     stuck_window_s: float = 5.0
     stuck_progress_mb: int = 32
     stuck_rest_s: float = 20.0
+    split: Split = Split.EVEN
+    prompt_ahead_s: float = 0.5
+    """As `paging_ahead_s`, for a guest that will say so at once if that was too little."""
+    thrash_mb_s: float = 4.0
+    doubt_s: float = 30.0
+    burst_free: float = 0.25
+    burst_step_mb: int = 16
+    unplug_s: float = 3.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +55,12 @@ class Sample:
     fault_mb_s: float = 0.0
     """Pages read back from swap or from files because a program touched them."""
     swap_out_mb_s: float = 0.0
+    prompt: bool = False
+    """From a daemon, which speaks as soon as anything changes."""
+    asks: bool = False
+    cold_mb: int | None = None
+    """Unused anonymous memory that its swap has room for. None if it has not looked."""
+    hot_cache_mb: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +75,11 @@ class Guest:
     """The largest target that the guest may still be acting on."""
     sample: Sample | None
     """None while it has no fresh figures."""
+    burst_mb: int = 0
+    """What it is to have beyond `target_mb`. Its samples count that as their own."""
+    plugged_mb: int = 0
+    """What it may really have of that."""
+    most_burst_mb: int = 0
 
     @property
     def charged_mb(self) -> int:

@@ -36,12 +36,14 @@ class Account:
         self.promised = 0
         """How many chunks it may come to have backed. The pool sets it for a grant."""
         self.charged_whole = False
+        self.burst_promised_mb = 0
+        """The pool sets it ahead of the ledger."""
         self._ledger = ledger
         self._reserve = reserve
         self._lock = threading.RLock()
 
     def charged_chunks(self) -> int:
-        """Never blocks. An entry never holds more than was promised to it before."""
+        """Of its window. Never blocks. An entry never holds more than was promised to it before."""
         if self.charged_whole:
             return self.entry.window_chunks
         count = max(self.promised, self.entry.held.bit_count())
@@ -49,6 +51,14 @@ class Account:
             return max(count, self.window.backed_count()) if self.frozen else count
         except OSError:
             return count
+
+    @property
+    def burst_mb(self) -> int:
+        return max(self.burst_promised_mb, self.entry.burst_mb)
+
+    def record_burst(self, size_mb: int) -> None:
+        with self._lock:
+            self._write(replace(self.entry, burst_mb=size_mb))
 
     def recover(self) -> None:
         """Square the entry with the window, which may be older, newer or gone."""
@@ -154,7 +164,7 @@ class Account:
         with self._lock:
             self.window.remove()
             self.frozen = self.charged_whole = False
-            self.entry = Entry(self.entry.uuid)
+            self.entry, self.burst_promised_mb = Entry(self.entry.uuid), 0
             self._ledger.remove(self.entry.uuid)
 
     def _back_and_record(self, new: int) -> None:

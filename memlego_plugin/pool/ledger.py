@@ -29,6 +29,8 @@ class Entry:
     """A set of chunks."""
     moving_until: int = 0
     """Until this Unix time a migration may begin, which libvirt does not know of yet."""
+    burst_mb: int = 0
+    """The most that it may have plugged, running or saved."""
 
     @property
     def moving(self) -> bool:
@@ -57,8 +59,9 @@ class Ledger:
         """The entry is on disk when this returns; if it fails, the old one still is."""
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         document = {"version": VERSION, **vars(entry), "held": chunks.to_runs(entry.held)}
-        if not entry.moving_until:
-            del document["moving_until"]
+        for optional in ("moving_until", "burst_mb"):
+            if not document[optional]:
+                del document[optional]
         draft = self._directory / f"{entry.uuid}.new"
         with draft.open("w", encoding="ascii") as file:
             json.dump(document, file)
@@ -97,6 +100,7 @@ def _decode(path: Path) -> Entry:
         owner=_pair(document["owner"]),
         held=chunks.from_runs(runs),
         moving_until=int(document.get("moving_until", 0)),
+        burst_mb=max(0, int(document.get("burst_mb", 0))),
     )
 
 

@@ -62,7 +62,19 @@ class Pool:
 
     def charged_chunks(self) -> int:
         with self._lock:
-            return sum(account.charged_chunks() for account in self._accounts.values())
+            return sum(
+                account.charged_chunks() - (-account.burst_mb // CHUNK_MB)
+                for account in self._accounts.values()
+            )
+
+    def promise_burst(self, account: Account, size_mb: int) -> int:
+        """Returns how much of `size_mb` the account may come to have plugged."""
+        with self._lock:
+            if size_mb > account.burst_mb:
+                free_mb = max(0, self.size_chunks - self.charged_chunks()) * CHUNK_MB
+                size_mb = min(size_mb, account.burst_mb + free_mb)
+            account.burst_promised_mb = size_mb
+            return size_mb
 
     def _reserve(self, account: Account, count: int) -> None:
         """Promise the account `count` chunks in all, or as many as there are."""

@@ -28,6 +28,7 @@ _OWN_KEYS = (
     "vcpus",
     "autodeflate",
     "daemon",
+    "psi",
     "trust_group",
 )
 
@@ -44,6 +45,7 @@ class GuestPlan:
     vcpus: int
     autodeflate: bool
     daemon: bool
+    psi: bool = True
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -88,6 +90,7 @@ class GuestPlan:
             vcpus=parse_number("vcpus", keys.get("vcpus", "1"), 1, 64),
             autodeflate=parse_switch("autodeflate", keys.get("autodeflate", "on")),
             daemon=parse_switch("daemon", keys.get("daemon", "on")),
+            psi=parse_switch("psi", keys.get("psi", "on")),
         )
         if guest.spec:
             guest.spec.check_ram(guest.ram_mb)
@@ -112,11 +115,12 @@ class Plan:
         for guest in guests:
             if names.count(guest.name.lower()) > 1:
                 raise InvalidError(f"two guests are called {guest.name!r}: rename one")
-            if guest.spec and guest.spec.swap_chunks and pool_mb < CHUNK_MB:
-                raise InvalidError(
-                    f"guest {guest.name}: swap_mb={guest.spec.swap_mb} needs a pool, and "
-                    f"--pool-mb is {pool_mb}: raise it"
-                )
+            for key in ("swap_mb", "burst_mb"):
+                if (size_mb := getattr(guest.spec, key, 0)) and pool_mb < CHUNK_MB:
+                    raise InvalidError(
+                        f"guest {guest.name}: {key}={size_mb} needs a pool, and "
+                        f"--pool-mb is {pool_mb}: raise it"
+                    )
         if budget_mb > procfs.ram_mb():
             raise InvalidError(
                 f"--budget-mb {budget_mb} is more than this machine has: "

@@ -42,7 +42,7 @@ class Agent:
         self._config_files = config_files
         self._feed = EventFeed(settings.libvirt_uri, self._on_event, self._on_listing)
         self._books = Books(settings, pool, self._feed)
-        self._broker = SwapBroker(pool, Bundles(settings.bundle_dir))
+        self._broker = SwapBroker(pool, Bundles(settings.bundle_dir), self._books.note_change)
         self._windows = Windows(self._books)
         self._listed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
@@ -55,7 +55,7 @@ class Agent:
 
     async def run(self, listener: socket.socket) -> None:
         self._loop = asyncio.get_running_loop()
-        books, balancer = self._books, Balancer(self._books)
+        books, balancer = self._books, Balancer(self._books, self._broker)
         handlers = Handlers(books, self._broker, self._windows, self._peers, self._guest)
         async with self._tasks as tasks:
             for uuid in self._pool.load():
@@ -123,6 +123,10 @@ class Agent:
         guest = self._guest(uuid)
         if event is Event.REBOOTED and guest.run:
             guest.run.sampler, guest.run.history = Sampler(time.monotonic()), None
+            guest.run.daemon.forget()
+            if guest.run.plug.target_mb:
+                # QEMU has unplugged it all, and the new kernel might not take it as movable.
+                guest.run.plug.target_mb = self._pool.promise_burst(guest.account, 0)
         guest.look_again()
 
     def _on_listing(self, uuids: list[str], qemu: hypervisor.Qemu) -> None:

@@ -1,15 +1,21 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The balloon brick's loop: show the host to the policy, and hand its answers to the watchers."""
+"""The policy's loop: show it the host, and hand its answers to the watchers."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 
+from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.host.hypervisor import State
-from memlego_plugin.policy import balloon, model
+from memlego_plugin.host.protocol import PressureFlag
+from memlego_plugin.policy import balloon, burst, model
+from memlego_plugin.policy.pool import BurstWish
 from memlego_plugin.service.books import Books
+from memlego_plugin.service.dispatcher import Dispatcher
 from memlego_plugin.service.guest import Guest, wait_for
 from memlego_plugin.service.sampler import FRESH_S
+from memlego_plugin.service.swap import SwapBroker
 from memlego_plugin.spec import DEFAULT_SHARES
 
 LOG = logging.getLogger(__name__)
@@ -17,45 +23,87 @@ LOG = logging.getLogger(__name__)
 RESPONSIVE_S = 3.0
 _LEAST_GAP_S = 0.05
 _MOST_GAP_S = 1.0
+# However urgent the news, a decision is followed by this many times its length for other work.
+_REST_FACTOR = 3
+# Memory is handed over in many small steps, of which the log shows one in this long.
+_LOG_GAP_S = 1.0
 
 
 class Balancer:
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: Books, broker: SwapBroker | None = None) -> None:
+        """Without a `broker`, no guest gets burst."""
         self._books = books
+        self._broker = broker
+        self._dispatcher = Dispatcher(books)
         self.starved: tuple[str, ...] = ()
         """The guests whose demand the donors could not cover, at the last decision."""
 
     async def run(self) -> None:
         await self._books.complete.wait()
         while True:
-            self._balance(time.monotonic())
-            await asyncio.sleep(_LEAST_GAP_S)
+            self._books.changed.clear()
+            self._books.urgent.clear()
+            began = time.monotonic()
+            self._balance(began)
+            await asyncio.sleep(min((time.monotonic() - began) * _REST_FACTOR, _MOST_GAP_S))
+            await wait_for(self._books.urgent, _LEAST_GAP_S)
             await wait_for(self._books.changed, _MOST_GAP_S)
 
     def _balance(self, now: float) -> None:
-        guests = self._books.guests
-        views = tuple(view for guest in guests.values() if (view := _view(guest, now)))
+        guests, tuning = self._books.guests, self._books.settings.tuning
+        views = tuple(view for guest in guests.values() if (view := _view(guest, now, tuning)))
         runs = {view.id: run for view in views if (run := guests[view.id].run)}
         # Guests that cannot be moved just now stay charged, and so out of the room.
         room_mb = self._books.free_mb() + sum(view.charged_mb for view in views)
         decision = balloon.decide(
             model.Host(now, room_mb, views),
             {key: run.history for key, run in runs.items() if run.history},
-            self._books.settings.tuning,
+            tuning,
         )
         for key, run in runs.items():
             run.history, run.grade = decision.histories[key], decision.grades[key]
         for resize in decision.resizes:
             guest, run = guests[resize.id], runs[resize.id]
-            LOG.info(
-                "%r: %s -> %d MiB, %s", guest.name, run.target_mb, resize.target_mb, resize.reason
-            )
+            worth_telling = now - run.logged_at > _LOG_GAP_S
+            run.logged_at = now if worth_telling else run.logged_at
+            level = logging.INFO if worth_telling else logging.DEBUG
+            move = f"{run.target_mb} -> {resize.target_mb}"
+            LOG.log(level, "%r: %s MiB, %s", guest.name, move, resize.reason)
             run.aim(resize.target_mb)
             guest.wake.set()
         self.starved = decision.starved
+        bursts = self._aim_bursts(views, decision, now)
+        planned = {key: mb + bursts.get(key, 0) for key, mb in decision.plan.items()}
+        self._dispatcher.follow(planned, time.monotonic())
+
+    def _aim_bursts(
+        self, views: tuple[model.Guest, ...], decision: balloon.Decision, now: float
+    ) -> Mapping[str, int]:
+        """Returns what each may come to have, once the pool has it free."""
+        guests, tuning = self._books.guests, self._books.settings.tuning
+        wishes = {}
+        for view in views:
+            guest = guests[view.id]
+            if guest.run and guest.run.plug.target_mb is not None:
+                past, planned_mb = decision.histories[view.id], decision.plan[view.id]
+                wish = burst.wish(view, past, planned_mb, now, tuning)
+                stuck = now - (guest.run.plug.owed_since or now) > tuning.unplug_s
+                sizes = wish.working_mb, wish.whole_mb, guest.plugged_mb * stuck
+                working, whole, kept = (mb // CHUNK_MB for mb in sizes)
+                wishes[guest] = BurstWish(working, whole, kept, view.shares)
+        chunks = self._broker.split_with(wishes) if self._broker else {}
+        limits = {key: count * CHUNK_MB for key, count in chunks.items()}
+        for key, limit_mb in limits.items():
+            guest = guests[key]
+            target_mb = self._books.pool.promise_burst(guest.account, limit_mb)
+            if guest.run and target_mb != (plug := guest.run.plug).target_mb:
+                LOG.info("%r: burst %s -> %d MiB", guest.name, plug.target_mb, target_mb)
+                plug.target_mb = target_mb
+                guest.wake.set()
+        return limits
 
 
-def _view(guest: Guest, now: float) -> model.Guest | None:
+def _view(guest: Guest, now: float, tuning: model.Tuning) -> model.Guest | None:
     """None for a guest whose size is to stay as it is."""
     run, domain, spec = guest.run, guest.domain, guest.spec
     if not run or not domain or run.target_mb is None or guest.state is not State.RUNNING:
@@ -67,6 +115,11 @@ def _view(guest: Guest, now: float) -> model.Guest | None:
     sample = run.sampler.fresh(now)
     if not sample and run.sampler.silent_s(now) < FRESH_S:
         return None
+    if sample and spec and spec.has_demand:
+        sample = run.daemon.sample(now, domain.ram_mb, guest.account.burst_mb, sample, tuning)
+    burst_mb = run.plug.target_mb or 0
+    # One whose daemon has died keeps what it has.
+    can_grow = run.daemon.says(PressureFlag.CAN_BURST, now)
     return model.Guest(
         id=guest.uuid,
         ram_mb=domain.ram_mb,
@@ -77,4 +130,7 @@ def _view(guest: Guest, now: float) -> model.Guest | None:
         target_mb=run.target_mb,
         reach_mb=run.reach_mb,
         sample=sample,
+        burst_mb=burst_mb,
+        plugged_mb=max(burst_mb, guest.plugged_mb),
+        most_burst_mb=guest.most_burst_mb if can_grow else min(guest.most_burst_mb, burst_mb),
     )

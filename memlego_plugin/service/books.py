@@ -16,6 +16,7 @@ from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Promise
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service.guest import Guest
+from memlego_plugin.spec import BRICKS
 
 LOG = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class Books:
         self.complete = asyncio.Event()
         """Set once the domains that were there at start-up are counted."""
         self.changed = asyncio.Event()
+        self.urgent = asyncio.Event()
+        """Set as well as `changed`, when a guest is waiting for the answer."""
         self.admissions = asyncio.Lock()
 
     @property
@@ -61,8 +64,9 @@ class Books:
         return max(run.current_mb, run.reach_mb) + self.overhead_mb(guest)
 
     def overhead_mb(self, guest: Guest) -> int:
-        """Whatever a QEMU holds beyond the balloon's figure, honestly or not."""
-        beyond_mb = guest.run.resident_mb - guest.run.current_mb if guest.run else 0
+        """Whatever a QEMU holds beyond the balloon's figure and its burst, honestly or not."""
+        run, burst_mb = guest.run, guest.account.burst_mb
+        beyond_mb = run.resident_mb - run.current_mb - burst_mb if run else 0
         return max(self.settings.overhead_mb, beyond_mb)
 
     def pool_charge_mb(self) -> int:
@@ -78,11 +82,22 @@ class Books:
 
     def missing_bricks(self) -> dict[str, str]:
         """Those that this host cannot offer, and why."""
-        if not self.qemu.has_ivshmem:
-            return {"swap": "the host's QEMU has no ivshmem"}
+        missing = {}
         if self.settings.pool_mb < CHUNK_MB:
-            return {"swap": "the host has no pool: set [pool] size_mb"}
-        return {}
+            missing = dict.fromkeys(("burst", "swap"), "the host has no pool: set [pool] size_mb")
+        if not self.qemu.has_virtio_mem:
+            missing["burst"] = "the host's QEMU has no virtio-mem"
+        if not self.qemu.has_ivshmem:
+            missing["swap"] = "the host's QEMU has no ivshmem"
+        return missing
+
+    def bricks(self) -> list[str]:
+        return [brick for brick in BRICKS if brick not in self.missing_bricks()]
+
+    def note_change(self, urgent: bool = False) -> None:
+        self.changed.set()
+        if urgent:
+            self.urgent.set()
 
     def promises(self) -> dict[str, Promise]:
         return {key: p for key, guest in self.guests.items() if (p := self._promise(guest))}

@@ -11,10 +11,13 @@ from typing import ParamSpec, TypeVar
 
 from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import DomainHandle, State
+from memlego_plugin.host.priority import Priority
 from memlego_plugin.policy.admission import Promise
 from memlego_plugin.policy.history import History
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.pool.account import Account
+from memlego_plugin.service.demand import Daemon
+from memlego_plugin.service.requests import Requests
 from memlego_plugin.service.sampler import Sampler
 from memlego_plugin.spec import Spec
 
@@ -44,8 +47,20 @@ class Worker:
 
 
 @dataclass
+class Plug:
+    """A guest's burst RAM."""
+
+    target_mb: int | None = None
+    """None until the agent takes charge of the device."""
+    applied_mb: int | None = None
+    applied_at: float = 0.0
+    owed_since: float | None = None
+    """Since when it has had more than its target."""
+
+
+@dataclass
 class Run:
-    """One QEMU process. Sizes are the guest's RAM, without QEMU's own."""
+    """One QEMU process. Sizes are the guest's RAM, without its burst or QEMU's own."""
 
     id: int
     sampler: Sampler
@@ -62,6 +77,14 @@ class Run:
     in_job: bool = False
     history: History | None = None
     grade: Grade | None = None
+    daemon: Daemon = field(default_factory=Daemon)
+    requests: Requests = field(default_factory=Requests)
+    plug: Plug = field(default_factory=Plug)
+    hurried: bool = False
+    """Some request waits for its balloon."""
+    priority: Priority | None = None
+    has_priority: bool = False
+    logged_at: float = 0.0
 
     def aim(self, target_mb: int) -> None:
         self.target_mb = target_mb
@@ -131,6 +154,16 @@ class Guest:
         """Its spec, once admitted."""
         admitted = self.domain and self.terms == self.account.entry.admitted
         return self.domain.spec if self.domain and admitted else None
+
+    @property
+    def plugged_mb(self) -> int:
+        return self.domain.burst.plugged_mb if self.domain and self.domain.burst else 0
+
+    @property
+    def most_burst_mb(self) -> int:
+        """What both its spec and its running QEMU allow."""
+        spec, device = self.spec, self.domain and self.domain.burst
+        return min(spec.burst_mb, device.size_mb) if spec and device else 0
 
     @property
     def awaits_admission(self) -> bool:

@@ -58,6 +58,7 @@ class Operations:
                 raise InvalidError(f"a QEMU of {domain.name!r} is still running: stop it first")
             guest.domain, guest.run = domain, None
             self._broker.disconnect(guest)
+            self._books.pool.promise_burst(guest.account, 0)
             if domain.problem:
                 raise InvalidError(domain.problem)
             await self._books.admit(guest)
@@ -69,6 +70,9 @@ class Operations:
                 windows.prepare, guest.account, domain.window_mb, owner, saved, foreign
             )
             loads = saved or foreign or guest.account.entry.moving
+            # What it had plugged comes back with it, even if that overfills the pool for a while.
+            burst_mb = max(guest.account.entry.burst_mb, domain.burst_mb) if loads else 0
+            await guest.change(guest.account.record_burst, burst_mb)
             await self.make_room(guest, "start", domain.current_mb if loads else domain.ram_mb)
 
     async def prepare_reboot(self, guest: Guest) -> None:
@@ -105,8 +109,8 @@ class Operations:
                 guest.account.charged_whole = guest.account.frozen
                 books.changed.set()
                 while books.free_mb() < 0:
-                    window_mb = guest.account.charged_chunks() * CHUNK_MB
-                    self.check_possible(guest, purpose, books.charge_mb(guest), window_mb)
+                    pooled_mb = guest.account.charged_chunks() * CHUNK_MB + guest.account.burst_mb
+                    self.check_possible(guest, purpose, books.charge_mb(guest), pooled_mb)
                     await asyncio.sleep(_POLL_S)
         except BaseException as error:
             short_mb = -books.free_mb()

@@ -36,7 +36,14 @@ class Specs:
             definition, live = await self._read(guest)
             old = domain_xml.parse(definition).spec
             spec = Spec.parse({**(old.to_keys() if old else {}), **keys}.items())
-            spec = replace(spec, agent=old.agent) if old else spec
+            spec = replace(spec, agent=old.agent, demand=old.demand) if old else spec
+            if spec.burst_mb > (old.burst_mb if old else 0):
+                await self._books.complete.wait()
+                if not self._books.qemu.has_virtio_mem:
+                    raise InvalidError(
+                        f"burst_mb={spec.burst_mb} needs virtio-mem, which this QEMU lacks: "
+                        "leave it out"
+                    )
             if spec.swap_mb > (old.swap_mb if old else 0):
                 await self._books.complete.wait()
                 if not self._books.qemu.has_ivshmem:
@@ -107,4 +114,8 @@ class Specs:
             if spec or guest.in_ledger:
                 await guest.change(guest.account.describe, guest.name, guest.terms)
         LOG.info("%r now has %s", guest.name, spec or "no spec")
-        return defined.window_mb != now.window_mb
+        return _device_sizes(defined) != _device_sizes(now)
+
+
+def _device_sizes(domain: domain_xml.Domain) -> tuple[int, int]:
+    return domain.window_mb, domain.burst.size_mb if domain.burst else 0

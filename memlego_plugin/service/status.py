@@ -1,42 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
 """The answer to 'memlego status'."""
 
-import errno
-import os
 import time
 from typing import Any
 
 from memlego_plugin.chunks import CHUNK_MB
-from memlego_plugin.host.hypervisor import State
-from memlego_plugin.host.protocol import SwapStatus
+from memlego_plugin.host.protocol import PressureFlag
 from memlego_plugin.policy.model import Grade
-from memlego_plugin.service.balancer import RESPONSIVE_S
+from memlego_plugin.service import gaps
 from memlego_plugin.service.books import Books, capacity
-from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.guest import Guest, Run
+from memlego_plugin.service.requests import PHASES
 from memlego_plugin.service.swap import SwapBroker, SwapLink
-from memlego_plugin.spec import BRICKS
 
 _PAGES_PER_MB = 256
 _PRESSURE = {Grade.WARN: 0.5, Grade.CRITICAL: 1.0}
-_MODULE_REASONS = {
-    errno.EINPROGRESS: "it is being built",
-    errno.ENOPKG: "the bundle has none for its kernel, and it could not get DKMS and headers",
-    errno.ECANCELED: "it does not build for its kernel",
-    errno.EKEYREJECTED: "its kernel takes only signed modules, as under Secure Boot",
-    errno.ENOKEY: "its kernel takes only signed modules, as under Secure Boot",
-    errno.EPERM: "its kernel is locked against modules",
-    errno.ENOEXEC: "it was built for another kernel",
-}
-_SWAP_REASONS = {
-    SwapStatus.OFF: "the daemon has not been told yet",
-    SwapStatus.STARTING: "the daemon is taking over the swap disk",
-    SwapStatus.NO_MODULE: "the guest could not load memlego.ko",
-    SwapStatus.NO_WINDOW: "the guest's module did not find the window",
-    SwapStatus.NO_DISK: "the guest has no swap disk or partition turned on",
-    SwapStatus.DISK_IN_USE: "the guest's swap is too full to take over, so plain swap stays on",
-    SwapStatus.TAKEOVER_FAILED: "the guest could not take over its disk, so plain swap stays on",
-    SwapStatus.UNKNOWN: "the daemon cannot reach /dev/memlego",
-}
 
 
 def describe(books: Books, broker: SwapBroker) -> dict[str, Any]:
@@ -50,7 +28,7 @@ def describe(books: Books, broker: SwapBroker) -> dict[str, Any]:
             "pool_mb": settings.pool_mb,
             "pool_granted_mb": books.pool_charge_mb(),
             "libvirt": "up" if books.up_to_date else "down",
-            "bricks": [brick for brick in BRICKS if brick not in books.missing_bricks()],
+            "bricks": books.bricks(),
             "missing_bricks": books.missing_bricks(),
         },
         "guests": [_describe_guest(g, books, broker.links.get(g.uuid)) for g in guests],
@@ -63,7 +41,7 @@ def describe_capacity(books: Books) -> dict[str, Any]:
     return {
         "name": books.settings.host_name,
         **vars(capacity(books.settings)),
-        "bricks": [brick for brick in BRICKS if brick not in books.missing_bricks()],
+        "bricks": books.bricks(),
         "messaging": bool(books.settings.transport_url),
         "pool_granted_mb": books.pool_charge_mb(),
         "pressure": sum(_PRESSURE.get(grade, 0.0) for grade in grades) / max(len(grades), 1),
@@ -74,10 +52,8 @@ def describe_capacity(books: Books) -> dict[str, Any]:
 def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[str, Any]:
     domain, run, spec = guest.domain, guest.run, guest.spec
     assert domain
-    wanted = domain.spec
-    why_not = {"balloon": _balloon_gap(guest)} if wanted or domain.problem else {}
-    if wanted and wanted.swap_mb:
-        why_not["swap"] = _swap_gap(guest, link, books)
+    why_not, now = gaps.reasons(guest, link, books), time.monotonic()
+    has_demand = "demand" in why_not and not why_not["demand"]
     report = link.report() if link and link.has_window else None
     return {
         "name": guest.name,
@@ -93,8 +69,10 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
         "bricks": [brick for brick, reason in why_not.items() if not reason],
         "missing_bricks": {brick: reason for brick, reason in why_not.items() if reason},
         "swap_mb": guest.account.entry.held.bit_count() * CHUNK_MB,
-        "burst_mb": 0,
+        "burst_mb": guest.account.burst_mb,
         "cache_mb": 0,
+        "working_set": _describe_working_set(guest, now) if spec else None,
+        "demand": _describe_demand(run, now) if run and has_demand else None,
         "swap": report
         and {
             "stored_mb": report.stored_pages // _PAGES_PER_MB,
@@ -104,44 +82,35 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
     }
 
 
-def _common_gap(guest: Guest) -> str | None:
-    if guest.domain and guest.domain.problem:
-        return guest.domain.problem
-    if not guest.spec:
-        return f"not admitted: {guest.refusal}" if guest.refusal else "not admitted yet"
-    if guest.starting_mb or guest.state is not State.RUNNING:
-        return "the guest is not running"
-    return None
-
-
-def _balloon_gap(guest: Guest) -> str | None:
-    run, now = guest.run, time.monotonic()
-    if (reason := _common_gap(guest)) or not run:
-        return reason or "the guest is not running"
-    if run.seen_at and now - run.seen_at > RESPONSIVE_S:
-        return "libvirt does not answer for it"
-    if not run.sampler.fresh(now):
-        return "no statistics from its balloon driver, so it is not shrunk"
-    return None
-
-
-def _swap_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
-    if reason := _common_gap(guest) or books.missing_bricks().get("swap"):
-        return reason
-    if not link and guest.busy:
-        return "the guest is being started or moved"
-    if not link or not link.has_window:
-        return "its QEMU started without a window in the pool: stop and start it"
-    if link.fault:
-        return f"the guest is ignored for a while, for {link.fault}"
-    report = link.report()
-    if not report:
-        why = f", and it got no bundle, as {link.no_bundle}" if link.no_bundle else ""
-        return f"memlego-guestd is not running in the guest{why}"
-    if report.status is SwapStatus.ON:
+def _describe_working_set(guest: Guest, now: float) -> dict[str, Any] | None:
+    run = guest.run
+    if not run or not run.history or not run.sampler.fresh(now):
         return None
-    if report.status is SwapStatus.NO_MODULE:
-        why = _MODULE_REASONS.get(report.error, "see the daemon's log")
-        return f"{_SWAP_REASONS[report.status]}: {why}"
-    detail = f" ({os.strerror(report.error)})" if report.error else ""
-    return _SWAP_REASONS[report.status] + detail
+    said = run.daemon.pressure(now)
+    scanned = said if said and PressureFlag.SCANNED in said.flags else None
+    return {
+        "method": "mglru" if scanned else "refaults",
+        "total_mb": round(run.history.hot_mb),
+        "anon_mb": scanned and scanned.hot_anon_mb,
+        "file_mb": scanned and scanned.hot_file_mb,
+    }
+
+
+def _describe_demand(run: Run, now: float) -> dict[str, Any] | None:
+    said, last = run.daemon.pressure(now), run.requests.last
+    if not said:
+        return None
+    return {
+        "trigger": "psi" if PressureFlag.HAS_PSI in said.flags else "watermark",
+        "quiet_s": round(now - run.daemon.heard_at, 1),
+        "prefetched_mb": said.prefetched_mb,
+        "requests": run.requests.count,
+        "throttled": run.requests.throttled + run.daemon.throttled,
+        "last_request": last
+        and {
+            "wanted_mb": last.wanted_mb,
+            "granted_mb": last.granted_mb,
+            "donors": len(last.donors),
+            **{f"{phase}_ms": last.phases_ms.get(phase) for phase in PHASES},
+        },
+    }

@@ -10,15 +10,18 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.protocol import Offer, ProtocolError, Report, SwapStatus
+from memlego_plugin.host.protocol import Offer, Pressure, ProtocolError, Report, SwapStatus
 from memlego_plugin.policy import pool as policy
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service.bundles import Bundles
+from memlego_plugin.service.demand import QUIET_S, Daemon
 from memlego_plugin.service.guest import Guest, wait_for
 
 LOG = logging.getLogger(__name__)
@@ -33,11 +36,18 @@ _IDLE_POLL_S = 1.0
 
 
 class SwapBroker:
-    def __init__(self, pool: Pool, bundles: Bundles) -> None:
+    def __init__(
+        self, pool: Pool, bundles: Bundles, on_pressure: Callable[[bool], None] | None = None
+    ) -> None:
+        """`on_pressure` hears of each change in a guest's memory, and whether it is urgent."""
+        self.on_pressure = on_pressure
         self._pool = pool
         self.bundles = bundles
         self.links: dict[str, SwapLink] = {}
-        self._split_of: tuple[int, dict[str, policy.SwapWish]] | None = None
+        self._bursts: Mapping[str, policy.BurstWish] = {}
+        self._bursting: list[Guest] = []
+        self._burst_limits: Mapping[str, int] = {}
+        self._split_of: object = None
 
     def connect(self, guest: Guest, path: Path, has_window: bool) -> None:
         self.links[guest.uuid] = SwapLink(self, guest, path, has_window)
@@ -46,15 +56,25 @@ class SwapBroker:
         if link := self.links.pop(guest.uuid, None):
             link.task.cancel()
 
+    def split_with(self, bursts: Mapping[Guest, policy.BurstWish]) -> Mapping[str, int]:
+        """Count these wishes in from now on. Returns the chunks that each may have as burst."""
+        self._bursts = {guest.uuid: wish for guest, wish in bursts.items()}
+        self._bursting = list(bursts)
+        self.split()
+        return self._burst_limits
+
     def split(self) -> None:
         wishes = {key: wish for key, link in self.links.items() if (wish := link.wish())}
         # What the others hold, saved or silent as they are, cannot be had.
         movable = sum(self.links[key].guest.account.charged_chunks() for key in wishes)
+        movable += sum(guest.account.burst_mb // CHUNK_MB for guest in self._bursting)
         chunks = self._pool.size_chunks - self._pool.charged_chunks() + movable
-        if self._split_of == (chunks, wishes):
+        if self._split_of == (chunks, wishes, self._bursts):
             return
-        self._split_of = chunks, wishes
-        for key, limit in policy.limits(chunks, wishes).items():
+        self._split_of = chunks, wishes, self._bursts
+        limits = policy.divide(chunks, wishes, self._bursts)
+        self._burst_limits = limits.burst
+        for key, limit in limits.swap.items():
             self.links[key].set_limit(limit)
 
 
@@ -64,7 +84,7 @@ class SwapLink:
     def __init__(self, broker: SwapBroker, guest: Guest, path: Path, has_window: bool) -> None:
         self.guest = guest
         self.has_window = has_window
-        """Without one, the link serves only the bundle."""
+        """Without one, no chunks are offered."""
         self.no_bundle: str | None = None
         """Why the guest's last fetch got none."""
         self._fetched_at = -FETCH_GAP_S
@@ -76,12 +96,15 @@ class SwapLink:
         self._offer: Offer | None = None
         self._offered_at = 0.0
         self._news = asyncio.Event()
+        self._daemon = guest.run.daemon if guest.run else Daemon()
+        self._daemon.wake_link = self._news.set
         self.task = asyncio.create_task(self._stay_connected(path))
 
     def report(self) -> Report | None:
         """The daemon's last word, unless it has fallen silent."""
-        channel = self._channel
-        heard = channel and time.monotonic() - channel.heard_at < SILENCE_S
+        channel, now = self._channel, time.monotonic()
+        silence_s = QUIET_S if self._daemon.pressure(now) else SILENCE_S
+        heard = channel and now - channel.heard_at < silence_s
         return channel.report if channel and heard else None
 
     def wish(self) -> policy.SwapWish | None:
@@ -117,7 +140,7 @@ class SwapLink:
             await asyncio.sleep(_RECONNECT_S)
 
     async def _serve(self, path: Path) -> None:
-        channel = Channel(self._news.set)
+        channel = Channel(self._news.set, self._hear)
         await channel.connect(path)
         try:
             with closing(channel):
@@ -128,6 +151,7 @@ class SwapLink:
                 while True:
                     channel.check()
                     short = False
+                    self._daemon.answer(channel)
                     await self._answer_fetch(channel)
                     report = channel.report if self.has_window else None
                     if report and not self.guest.account.frozen and not self.guest.awaits_admission:
@@ -136,9 +160,18 @@ class SwapLink:
                     await wait_for(self._news, _SHORT_POLL_S if short else _IDLE_POLL_S)
         finally:
             self._channel = None
+            self._daemon.forget()
+
+    def _hear(self, pressure: Pressure) -> None:
+        spec = self.guest.spec
+        urgent = self._daemon.hear(pressure, time.monotonic()) and bool(spec and spec.has_demand)
+        if self._broker.on_pressure:
+            self._broker.on_pressure(urgent)
 
     async def _answer_fetch(self, channel: Channel) -> None:
         fetch, spec, now = channel.fetch, self.guest.spec, time.monotonic()
+        if fetch:
+            self._daemon.forget()
         if fetch and spec and now - self._fetched_at >= FETCH_GAP_S:
             self._fetched_at = now
             answer = await self.guest.change(self._broker.bundles.answer, fetch, spec.agent)

@@ -12,6 +12,9 @@ from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError
 from memlego_plugin.host import domain_xml, procfs
 from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import Presence, State
+from memlego_plugin.host.priority import Priority
+from memlego_plugin.host.protocol import PressureFlag
+from memlego_plugin.service import burst
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, Run, wait_for
 from memlego_plugin.service.sampler import Sampler
@@ -20,8 +23,11 @@ from memlego_plugin.service.windows import Windows
 
 LOG = logging.getLogger(__name__)
 
+_HURRIED_POLL_S = 0.02
 _MOVING_POLL_S = 0.1
 _MANAGED_POLL_S = 0.4
+# While its daemon will speak up if anything changes.
+_QUIET_POLL_S = 1.5
 _RETRY_S = 1.0
 _UNMANAGED_POLL_S = 5.0
 _STOPPED_POLL_S = 30.0
@@ -71,7 +77,11 @@ class Watcher:
         if not guest.in_ledger:
             return _UNMANAGED_POLL_S
         moving = guest.state is State.RUNNING and run.current_mb != run.target_mb
-        return _MOVING_POLL_S if moving else _MANAGED_POLL_S
+        if moving:
+            return _HURRIED_POLL_S if run.hurried else _MOVING_POLL_S
+        watched = run.daemon.says(PressureFlag.HAS_TERMS, time.monotonic())
+        quiet = watched and guest.spec and guest.spec.has_demand and not guest.account.frozen
+        return _QUIET_POLL_S if quiet and not burst.is_moving(guest, run.plug) else _MANAGED_POLL_S
 
     async def _look(self) -> bool:
         guest = self._guest
@@ -118,13 +128,16 @@ class Watcher:
             self._books.changed.set()
             if guest.run:
                 guest.run.sampler = Sampler(now)
+        if guest.domain and domain.burst != guest.domain.burst:
+            self._books.changed.set()
         guest.domain, guest.state = domain, presence.state
 
         if guest.run and guest.run.id != presence.run_id:
             self._broker.disconnect(guest)
             guest.run = None
+            self._books.pool.promise_burst(guest.account, 0)
         if presence.state.active and not guest.run:
-            guest.run = Run(presence.run_id, Sampler(now), presence.current_mb)
+            guest.run = Run(presence.run_id, Sampler(now), min(presence.current_mb, domain.ram_mb))
         # libvirt shows a starting domain as paused, at the size that it will shrink to.
         if not guest.busy and presence.state is not State.PAUSED:
             if guest.run:
@@ -133,16 +146,32 @@ class Watcher:
 
     async def _measure(self, run: Run, domain: Domain) -> None:
         guest = self._guest
-        before = run.current_mb, run.reach_mb
+        before = run.current_mb, run.reach_mb, guest.account.burst_mb
         sampled = False
         if guest.state is State.RUNNING and guest.in_ledger:
+            if domain.burst and not run.in_job:
+                await burst.drive(guest, run.plug, domain.burst)
             sampled = await self._drive_balloon(run, domain)
         run.pid = run.pid or await guest.change(procfs.find_qemu, guest.uuid)
         if run.pid:
             window_mb = guest.account.charged_chunks() * CHUNK_MB
             run.resident_mb = await guest.change(procfs.resident_mb, run.pid, window_mb)
-        if sampled or before != (run.current_mb, run.reach_mb):
-            self._books.changed.set()
+        if sampled or before != (run.current_mb, run.reach_mb, guest.account.burst_mb):
+            self._books.note_change(urgent=run.hurried)
+        if run.pid and guest.in_ledger:
+            await self._set_priority(run, run.pid)
+
+    async def _set_priority(self, run: Run, pid: int) -> None:
+        guest, wanted = self._guest, run.hurried
+        # An earlier agent may have left it raised.
+        if not run.priority or wanted != run.has_priority:
+            record = self._books.settings.state_dir / "hurried" / guest.uuid
+            run.priority = run.priority or await guest.change(Priority, pid, record)
+            run.has_priority = wanted
+            try:
+                await guest.change(run.priority.raise_ if wanted else run.priority.restore)
+            except OSError as error:
+                LOG.debug("Cannot change the priority of %r: %s", guest.name, error)
 
     async def _drive_balloon(self, run: Run, domain: Domain) -> bool:
         guest = self._guest
@@ -167,7 +196,9 @@ class Watcher:
             guest.wake.set()
         elif run.applied_mb is not None:
             run.reach_mb = max(run.applied_mb, run.target_mb)
-        return run.sampler.take(run.seen_at, run.current_mb, domain.ram_mb, figures.stats)
+        burst_mb = guest.account.burst_mb
+        size_mb, most_mb = run.current_mb + guest.plugged_mb, domain.ram_mb + burst_mb
+        return run.sampler.take(run.seen_at, size_mb, most_mb, figures.stats)
 
     async def _link(self, domain: Domain) -> None:
         guest, run = self._guest, self._guest.run

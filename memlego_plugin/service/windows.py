@@ -22,6 +22,7 @@ def empty(account: Account) -> None:
     """Only for a guest whose QEMU is gone and whose next one boots afresh."""
     account.thaw(account.epoch)
     account.keep(0)
+    account.record_burst(0)
 
 
 def prepare(

@@ -1,0 +1,49 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The burst brick's host side: keeping a guest's virtio-mem device and its charge in step.
+
+The ledger has a size before the guest is offered it, and loses it only when QEMU
+has said that the memory is unplugged.
+"""
+
+import time
+
+from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.host.burst_xml import Device
+from memlego_plugin.service.guest import Guest, Plug
+
+# Longer than QEMU holds back the news of what a guest has plugged.
+_NEWS_S = 2.0
+# By itself the guest's driver would wait for a minute or more.
+_RETRY_S = 5.0
+
+
+async def drive(guest: Guest, plug: Plug, device: Device) -> None:
+    """`device` is from the XML as it was last read."""
+    account, now = guest.account, time.monotonic()
+    if plug.target_mb is None or plug.applied_mb is None:
+        # An earlier agent may just have lowered it.
+        plug.target_mb = plug.applied_mb = device.requested_mb
+        plug.applied_at = now
+    target_mb = plug.target_mb
+    held_mb = max(target_mb, plug.applied_mb, device.plugged_mb)
+    if held_mb > account.entry.burst_mb:
+        await guest.change(account.record_burst, held_mb)
+    if guest.busy or target_mb != plug.target_mb:
+        return
+
+    owed = device.plugged_mb > target_mb
+    if target_mb != plug.applied_mb:
+        await guest.ask(guest.handle.update_device, device.requesting(target_mb))
+        plug.applied_mb, plug.applied_at = target_mb, time.monotonic()
+    elif owed and now - plug.applied_at > _RETRY_S:
+        # libvirt passes on only a change.
+        plug.applied_mb = target_mb + CHUNK_MB
+        await guest.ask(guest.handle.update_device, device.requesting(plug.applied_mb))
+        guest.wake.set()
+    elif held_mb < account.entry.burst_mb and now - plug.applied_at > _NEWS_S:
+        await guest.change(account.record_burst, held_mb)
+    plug.owed_since = (plug.owed_since or now) if owed else None
+
+
+def is_moving(guest: Guest, plug: Plug) -> bool:
+    return plug.target_mb is not None and guest.account.entry.burst_mb != plug.target_mb

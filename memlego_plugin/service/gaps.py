@@ -1,0 +1,120 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Why a guest lacks a brick that its spec asks for."""
+
+import errno
+import os
+import time
+
+from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.protocol import PressureFlag, SwapStatus
+from memlego_plugin.service.balancer import RESPONSIVE_S
+from memlego_plugin.service.books import Books
+from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.swap import SwapLink
+
+_MODULE_REASONS = {
+    errno.EINPROGRESS: "it is being built",
+    errno.ENOPKG: "the bundle has none for its kernel, and it could not get DKMS and headers",
+    errno.ECANCELED: "it does not build for its kernel",
+    errno.EKEYREJECTED: "its kernel takes only signed modules, as under Secure Boot",
+    errno.ENOKEY: "its kernel takes only signed modules, as under Secure Boot",
+    errno.EPERM: "its kernel is locked against modules",
+    errno.ENOEXEC: "it was built for another kernel",
+}
+_SWAP_REASONS = {
+    SwapStatus.OFF: "the daemon has not been told yet",
+    SwapStatus.STARTING: "the daemon is taking over the swap disk",
+    SwapStatus.NO_MODULE: "the guest could not load memlego.ko",
+    SwapStatus.NO_WINDOW: "the guest's module did not find the window",
+    SwapStatus.NO_DISK: "the guest has no swap disk or partition turned on",
+    SwapStatus.DISK_IN_USE: "the guest's swap is too full to take over, so plain swap stays on",
+    SwapStatus.TAKEOVER_FAILED: "the guest could not take over its disk, so plain swap stays on",
+    SwapStatus.UNKNOWN: "the daemon cannot reach /dev/memlego",
+}
+
+
+def reasons(guest: Guest, link: SwapLink | None, books: Books) -> dict[str, str | None]:
+    """Each brick that it should have, with None for one that works."""
+    wanted = guest.domain.spec if guest.domain else None
+    if not wanted:
+        return {"balloon": _balloon_gap(guest)} if guest.domain and guest.domain.problem else {}
+    found = {"balloon": _balloon_gap(guest)}
+    if wanted.has_demand:
+        found["demand"] = _common_gap(guest) or _pressure_gap(guest, link)
+    if wanted.burst_mb:
+        found["burst"] = _burst_gap(guest, link, books)
+    if wanted.swap_mb:
+        found["swap"] = _swap_gap(guest, link, books)
+    return found
+
+
+def _common_gap(guest: Guest) -> str | None:
+    if guest.domain and guest.domain.problem:
+        return guest.domain.problem
+    if not guest.spec:
+        return f"not admitted: {guest.refusal}" if guest.refusal else "not admitted yet"
+    if guest.starting_mb or guest.state is not State.RUNNING:
+        return "the guest is not running"
+    return None
+
+
+def _balloon_gap(guest: Guest) -> str | None:
+    run, now = guest.run, time.monotonic()
+    if (reason := _common_gap(guest)) or not run:
+        return reason or "the guest is not running"
+    if run.seen_at and now - run.seen_at > RESPONSIVE_S:
+        return "libvirt does not answer for it"
+    if not run.sampler.fresh(now):
+        return "no statistics from its balloon driver, so it is not shrunk"
+    return None
+
+
+def _swap_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
+    if reason := _common_gap(guest) or books.missing_bricks().get("swap"):
+        return reason
+    if not (link.has_window if link else guest.busy):
+        return "its QEMU started without a window in the pool: stop and start it"
+    report = link and link.report()
+    if (reason := _daemon_gap(guest, link)) or not report:
+        return reason
+    if report.status is SwapStatus.ON:
+        return None
+    if report.status is SwapStatus.NO_MODULE:
+        why = _MODULE_REASONS.get(report.error, "see the daemon's log")
+        return f"{_SWAP_REASONS[report.status]}: {why}"
+    detail = f" ({os.strerror(report.error)})" if report.error else ""
+    return _SWAP_REASONS[report.status] + detail
+
+
+def _daemon_gap(guest: Guest, link: SwapLink | None) -> str | None:
+    if not link and guest.busy:
+        return "the guest is being started or moved"
+    if not link:
+        return "its QEMU started without the channel: stop and start it"
+    if link.fault:
+        return f"the guest is ignored for a while, for {link.fault}"
+    if not link.report():
+        why = f", and it got no bundle, as {link.no_bundle}" if link.no_bundle else ""
+        return f"memlego-guestd is not running in the guest{why}"
+    return None
+
+
+def _pressure_gap(guest: Guest, link: SwapLink | None) -> str | None:
+    run, now = guest.run, time.monotonic()
+    if (reason := _daemon_gap(guest, link)) or not run:
+        return reason
+    if not run.daemon.pressure(now):
+        return "its daemon is too old: run 'memlego-guest upgrade' in the guest"
+    return None if run.daemon.says(PressureFlag.HAS_TERMS, now) else _SWAP_REASONS[SwapStatus.OFF]
+
+
+def _burst_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
+    if reason := _common_gap(guest) or books.missing_bricks().get("burst"):
+        return reason
+    if not guest.most_burst_mb:
+        return "its QEMU started without virtio-mem: stop and start it"
+    if (reason := _pressure_gap(guest, link)) or not guest.run:
+        return reason
+    if not guest.run.daemon.says(PressureFlag.CAN_BURST, time.monotonic()):
+        return "the guest's kernel has no virtio_mem driver loaded, or cannot hot-plug memory"
+    return None
