@@ -16,6 +16,11 @@ def report(token=0, status=SwapStatus.ON, want=0, stored=0, held=0, error=0):
     )
 
 
+def pressure(flags, **figures):
+    fields = vars(protocol.Pressure(flags, **figures)).values()
+    return protocol.frame(protocol.PRESSURE, struct.pack("<12I", *fields))
+
+
 def read_offer(stream):
     """None at the end of the stream."""
     header = stream.read(HEADER_BYTES)

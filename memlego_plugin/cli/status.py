@@ -89,7 +89,7 @@ def _table(status: Mapping[str, Any]) -> Table:
     for heading in _SIZES:
         table.add_column(heading, justify="right")
     table.add_column("pressure")
-    table.add_column("bricks", overflow="fold")
+    table.add_column("bricks")
     for guest in status["guests"]:
         unmanaged = guest["min_mb"] is None
         table.add_row(
@@ -97,6 +97,6 @@ def _table(status: Mapping[str, Any]) -> Table:
             guest["state"],
             *("-" if guest.get(key) is None else str(guest[key]) for key in _SIZES.values()),
             guest["pressure"] or "-",
-            ",".join(guest["bricks"]) or ("unmanaged" if unmanaged else "-"),
+            ", ".join(guest["bricks"]) or ("unmanaged" if unmanaged else "-"),
         )
     return table

@@ -68,7 +68,7 @@ def update(history: History | None, guest: Guest, now: float, tuning: Tuning) ->
 def grade(history: History, guest: Guest, now: float, tuning: Tuning) -> Grade:
     if guest.sample is None:
         return Grade.SILENT
-    size_mb = guest.target_mb
+    size_mb = guest.target_mb + guest.burst_mb
     if history.hot_mb > (1 - tuning.critical_free) * size_mb or now < history.critical_until:
         return Grade.CRITICAL
     return Grade.WARN if history.demand_mb > (1 - tuning.warn_free) * size_mb else Grade.NORMAL

@@ -22,7 +22,8 @@ def ram_disk(guest: GuestPlan) -> Path:
 
 def build(guest: GuestPlan, index: int, accel: str) -> str:
     home = layout.GUESTS_INSIDE / guest.name
-    command_line = "console=ttyS0 quiet panic=0" + " psi=0" * (not guest.psi)
+    # With burst, Linux would set 64 MiB aside for bounce buffers that virtio does not use.
+    command_line = "console=ttyS0 quiet panic=0 swiotlb=noforce" + " psi=0" * (not guest.psi)
     features = E.features(E.acpi(), E.apic())
     if accel == "kvm":
         cpu = E.cpu(mode="host-passthrough")

@@ -26,7 +26,7 @@ class Dispatcher:
     def follow(self, planned: Mapping[str, int], now: float) -> None:
         """`planned` has the size, burst included, that each movable guest is heading for."""
         runs = {guest: guest.run for guest in self._books.guests.values() if guest.run}
-        sizes = {guest.uuid: run.current_mb + guest.plugged_mb for guest, run in runs.items()}
+        sizes = {guest.uuid: _size_mb(guest, run, now) for guest, run in runs.items()}
         donors = {
             guest.uuid: sizes[guest.uuid]
             for guest, run in runs.items()
@@ -67,3 +67,10 @@ class Dispatcher:
             low_percent=round(settings.tuning.critical_free * 100),
             spare_percent=round(settings.tuning.cushion_free * 100),
         )
+
+
+def _size_mb(guest: Guest, run: Run, now: float) -> int:
+    """For timing only. The guest knows what it has plugged before libvirt does."""
+    said = run.daemon.pressure(now)
+    said_mb = min(said.movable_mb, run.plug.target_mb or 0) if said else 0
+    return run.current_mb + max(guest.plugged_mb, said_mb)

@@ -36,11 +36,11 @@ class Rig(Sandbox):
     def guest(self, name):
         return next(guest for guest in self.status()["guests"] if guest["name"] == name)
 
-    def until(self, condition, timeout_s=90):
+    def until(self, condition, timeout_s=90, pause_s=0.1):
         deadline = time.monotonic() + timeout_s
         while not (result := condition()):
             assert time.monotonic() < deadline, f"gave up waiting; status: {self.status()}"
-            time.sleep(0.1)
+            time.sleep(pause_s)
         return result
 
     def until_guest(self, name, condition, timeout_s=90):
@@ -54,6 +54,13 @@ class Rig(Sandbox):
             return (self.guest(name)["swap"] or {"stored_mb": 0})["stored_mb"] >= stored_mb
 
         self.until(stored)
+
+    def meminfo_mb(self, name, key):
+        return int(self.run(name, f"awk '/^{key}:/ {{ print $2 }}' /proc/meminfo")) >> 10
+
+    def swapped_mb(self, name):
+        script = "awk '/^SwapTotal/ { n += $2 } /^Swap(Free|Cached)/ { n -= $2 } END { print n }'"
+        return int(self.run(name, f"{script} /proc/meminfo")) >> 10
 
     def until_missing(self, name, brick, reason):
         self.until_guest(name, lambda guest: reason in guest["missing_bricks"].get(brick, ""))
@@ -96,7 +103,12 @@ class Rig(Sandbox):
     def check_logs(self, *names):
         assert "Traceback" not in (self.paths.logs / "agent.log").read_text()
         for name in names:
-            assert self.run(name, "dmesg | grep -E 'BUG|WARNING|Oops|on swap-device' || true") == ""
+            assert (
+                self.run(
+                    name, "dmesg | grep -E 'BUG|WARNING|Oops|on swap-device|Killed process' || true"
+                )
+                == ""
+            )
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def rig(host, neighbour):
     yield host
     assert host.paths.agent_pid.read_text() == agent
     assert neighbour.do("verify").count == DATA_MB * 256
-    host.until_bricks("good", "balloon", "swap")
+    host.until_bricks("good", "balloon", "demand", "swap")
     host.check_logs("good")
 
 
@@ -151,7 +151,7 @@ def test_abusing_the_channel_costs_only_that_guest_its_brick(rig, attack, compla
         evil.obtain(1)
         attack(evil)
         rig.until_missing("evil", "swap", complaint)
-    assert rig.guest("good")["bricks"] == ["balloon", "swap"]
+    assert rig.guest("good")["bricks"] == ["balloon", "demand", "swap"]
     assert rig.guest("evil")["state"] == "running"
 
 

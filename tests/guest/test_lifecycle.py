@@ -36,7 +36,7 @@ def swapped(rig):
 
 
 def check_restored(rig, load):
-    rig.until_bricks("g", "balloon", "swap")
+    rig.until_bricks("g", "balloon", "demand", "swap")
     rig.until(lambda: rig.backed_mb("g") == rig.guest("g")["swap_mb"] < 200)
     assert load.do("verify").count == DATA_MB * 256
     load.do("resize 0")
@@ -111,7 +111,7 @@ def test_after_a_reboot_the_old_chunks_go_and_the_bricks_return(rig, swapped, ho
     before = boot_id(rig)
     rig.virsh(how, "g")
     rig.until(lambda: boot_id(rig) not in (None, before))
-    rig.until_bricks("g", "balloon", "swap")
+    rig.until_bricks("g", "balloon", "demand", "swap")
     rig.until(lambda: rig.backed_mb("g") == IDLE_CREDIT_MB)
 
 
@@ -125,7 +125,7 @@ def test_a_stopped_guest_keeps_its_floor_and_an_empty_window_and_starts_without_
     rig.kill(rig.paths.agent_pid)
     rig.virsh("start", "g")
     rig.mend()
-    assert rig.guest("g")["bricks"] == ["balloon", "swap"]
+    assert rig.guest("g")["bricks"] == ["balloon", "demand", "swap"]
 
 
 def test_unset_drains_a_running_guest_and_its_window_goes_when_it_stops(rig, swapped):
@@ -142,11 +142,11 @@ def test_unset_drains_a_running_guest_and_its_window_goes_when_it_stops(rig, swa
     rig.virsh("start", "g")
     said = rig.cli("domain", "set", "g", "--min-mb", "256", "--swap-mb", "200").stdout
     assert "next stopped and started" in said
-    rig.until_bricks("g", "balloon")
+    rig.until_bricks("g", "balloon", "demand")
     rig.until_missing("g", "swap", "stop and start it")
     rig.virsh("destroy", "g")
     rig.virsh("start", "g")
-    rig.until_bricks("g", "balloon", "swap")
+    rig.until_bricks("g", "balloon", "demand", "swap")
 
 
 def test_an_undefined_domain_keeps_its_window_until_its_qemu_is_gone(rig, swapped):

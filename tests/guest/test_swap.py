@@ -169,7 +169,7 @@ def test_the_daemon_can_be_killed_at_any_moment(rig, load):
         assert rig.backed_mb("g") >= 60, "the host guessed that the data was dead"
     finally:
         rig.run("g", "rm /etc/memlego-guestd.off")
-    rig.until_bricks("g", "balloon", "swap")
+    rig.until_bricks("g", "balloon", "demand", "swap")
     verify(load, OVERFLOWS_MB)
 
 
@@ -191,7 +191,7 @@ def test_swapoff_brings_it_all_back_and_frees_the_disk_and_the_chunks(rig, load)
     rig.until_missing("g", "swap", "no swap disk")
     rig.until(lambda: rig.backed_mb("g") == 0)
     rig.run("g", "until rmmod memlego; do sleep 0.2; done; swapon /dev/vdb")
-    rig.until_bricks("g", "balloon", "swap")
+    rig.until_bricks("g", "balloon", "demand", "swap")
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_if_the_disk_cannot_be_taken_over_plain_swap_stays_on(rig, sabotage, rep
     rig.until_missing("g", "swap", reason)
     rig.until(lambda: swap_areas(rig) == ["/dev/vdb"])
     rig.run("g", repair)
-    rig.until_bricks("g", "balloon", "swap")
+    rig.until_bricks("g", "balloon", "demand", "swap")
 
 
 def test_a_window_that_is_taken_away_is_drained_first(rig, load):

@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 _COMMAND_LINE = "console=ttyS0 quiet mitigations=off no_timer_check tsc=reliable"
 _TINY_MODULES = (
     *("virtio_pci", "virtio_blk", "virtio_balloon", "virtio_console", "virtio_scsi"),
-    *("ata_piix", "sr_mod", "isofs", "button", "evdev"),
+    *("virtio_mem", "ata_piix", "sr_mod", "isofs", "button", "evdev"),
 )
 _DEBIAN = "cloud-init,dbus,e2fsprogs,ifupdown,linux-image-cloud-amd64,openssh-client,systemd-sysv"
 _COMPILER = "dpkg-dev,gcc,libc6-dev,make,pahole,patch,rpm,xz-utils"

@@ -67,7 +67,7 @@ class Debian:
         self.server.hear("up", new_boot=True, timeout_s=SLOW_S)
 
     def until_swapping(self):
-        self.server.until_bricks("balloon", "swap", timeout_s=SLOW_S)
+        self.server.until_bricks("balloon", "demand", "swap", timeout_s=SLOW_S)
 
 
 def test_a_tenant_boots_a_stock_image_which_installs_swaps_to_the_pool_and_can_leave(rig):

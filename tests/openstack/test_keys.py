@@ -78,7 +78,7 @@ def test_an_images_properties_only_take_away_and_a_bad_one_shows_in_the_fault(ri
     flavor = rig.flavor(192, 128, min_mb=128, swap_mb=64)
     greedy = rig.create(flavor, image=rig.image(memlego_swap_mb="4096"))
     misspelt = rig.create(flavor, image=rig.image(memlego_agent="instal"))
-    modest = rig.boot(flavor, DAEMON, image=rig.image(memlego_disable=" Swap, cache"))
+    modest = rig.boot(flavor, DAEMON, image=rig.image(memlego_disable=" Swap, cache,DEMAND"))
     for server, reason in (
         (greedy, "unknown key 'memlego_swap_mb'"),
         (misspelt, "memlego_agent='instal' is not known: did you mean 'install'?"),

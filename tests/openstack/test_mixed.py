@@ -40,7 +40,7 @@ def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cl
     joins.do("resize", "VERIFY_RESIZE", flavorRef=managed.id)
     joins.act("confirmResize")
     assert joins.host == first.name
-    joins.until_bricks("balloon", "swap")
+    joins.until_bricks("balloon", "demand", "swap")
     until(
         lambda: rig.placement(first.name, "inventories")[FLOOR_CLASS]["reserved"] == 192,
         "Placement",
@@ -59,7 +59,7 @@ def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cl
     assert f"{second.name}: it does not have MemLego" in cloud.controller.log("n-sch")
 
 
-def test_a_host_with_no_ivshmem_offers_the_balloon(cloud, rig):
+def test_a_host_with_no_ivshmem_offers_all_but_swap(cloud, rig):
     host = cloud.computes[1].name
 
     def offers(*bricks):
@@ -73,7 +73,7 @@ def test_a_host_with_no_ivshmem_offers_the_balloon(cloud, rig):
         return enabled and traits == set(map(trait, bricks)) and cloud.report(host).bricks == bricks
 
     with cloud.computes[1].without_ivshmem():
-        until(lambda: offers("balloon"), "the trait to go")
+        until(lambda: offers("balloon", "demand", "burst"), "the trait to go")
         assert rig.status(host)["host"]["missing_bricks"] == {
             "swap": "the host's QEMU has no ivshmem"
         }
@@ -83,4 +83,4 @@ def test_a_host_with_no_ivshmem_offers_the_balloon(cloud, rig):
         assert refused.fault.startswith("No valid host")
         ballooned.until_bricks("balloon")
         rig.delete_servers()
-    until(lambda: offers("balloon", "swap"), "the trait to come back")
+    until(lambda: offers("balloon", "demand", "burst", "swap"), "the trait to come back")

@@ -56,7 +56,7 @@ def check_only_on(rig, server, host):
         return [rig.status(each) for each in hosts]
 
     def tidy(status):
-        granted = sum(guest["swap_mb"] for guest in status["guests"])
+        granted = sum(guest["swap_mb"] + guest["burst_mb"] for guest in status["guests"])
         here = any(guest["uuid"] == server.id for guest in status["guests"])
         wanted_here = status["host"]["name"] == host
         return status["host"]["pool_granted_mb"] == granted and here == wanted_here
@@ -65,7 +65,7 @@ def check_only_on(rig, server, host):
     until(lambda: all(map(tidy, statuses())), "tidy hosts", context=statuses)
 
 
-def check_rebooted(rig, server, bricks=("balloon", "swap")):
+def check_rebooted(rig, server, bricks=("balloon", "demand", "swap")):
     server.hear("up", new_boot=True)
     server.until_bricks(*bricks)
     check_only_on(rig, server, server.host)
@@ -116,7 +116,7 @@ def test_stop_start_reboots_rescue_rebuild_shelve_and_delete(rig, flavor):
     ):
         server.do(action, status, **arguments)
         # nova gives a rescue system no swap disk.
-        check_rebooted(rig, server, ("balloon",) if action == "rescue" else ("balloon", "swap"))
+        check_rebooted(rig, server, ("balloon", "demand", *["swap"] * (action != "rescue")))
 
     server.act("shelve")
     until(lambda: server.show().status == "SHELVED_OFFLOADED", "the offload")
@@ -135,7 +135,7 @@ def test_resize_revert_and_cold_migration(rig, flavor):
 
     server.do("resize", "VERIFY_RESIZE", flavorRef=rig.flavor(256, 64, min_mb=160, swap_mb=32).id)
     server.hear("up", new_boot=True)
-    server.until_bricks("balloon", "swap")
+    server.until_bricks("balloon", "demand", "swap")
     assert (server.guest()["ram_mb"], server.guest()["min_mb"]) == (256, 160)
     server.do("revertResize")
     check_rebooted(rig, server)
@@ -190,13 +190,50 @@ def test_live_migration_there_and_back_keeps_what_is_swapped(rig, flavor):
     check_only_on(rig, server, home)
 
 
+BURSTER = f"""{DAEMON}
+wait_for_nudge
+for mb in $(seq 10 10 200); do
+    until awk '/MemAvailable/ {{ exit $2 < 20000 }}' /proc/meminfo; do sleep 0.1; done
+    load resize $mb
+done
+say loaded
+for round in 1 2 3; do wait_for_nudge; load verify; say verified; done
+load resize 0
+"""
+
+
+def test_burst_outlives_a_suspend_and_a_live_migration_and_then_goes_back(rig):
+    def check():
+        server.nudge()
+        server.hear("verified")
+        assert server.guest()["burst_mb"] >= 32
+        check_only_on(rig, server, server.host)
+
+    server = rig.boot(rig.flavor(256, min_mb=256, burst_mb=128), BURSTER)
+    server.hear("up")
+    server.until_bricks("balloon", "demand", "burst")
+    server.nudge()
+    server.hear("loaded")
+    check()
+    server.do("suspend", "SUSPENDED")
+    server.do("resume")
+    check()
+
+    home = server.host
+    start_migration(server)
+    finish_migration(server)
+    assert server.host != home
+    check()
+    server.until_guest(lambda guest: guest["burst_mb"] == 0, "its burst to go back")
+
+
 def test_a_window_too_large_for_the_budget_refuses_a_suspend_and_a_migration(rig):
     server = rig.boot(rig.flavor(192, 2048, min_mb=192, swap_mb=2048), DAEMON)
     server.hear("up")
     for begin in (lambda: start_migration(server), lambda: server.act("suspend")):
         begin()
         server.until_refused("MiB are missing even with every other guest")
-    server.until_bricks("balloon", "swap")
+    server.until_bricks("balloon", "demand", "swap")
     check_only_on(rig, server, server.host)
 
 
@@ -221,7 +258,7 @@ def test_ballooned_paused_and_ordinary_instances_migrate_and_others_make_room(ri
     def check(server):
         server.nudge()
         server.hear("verified")
-        server.until_bricks("balloon", "swap")
+        server.until_bricks("balloon", "demand", "swap")
         check_only_on(rig, server, server.host)
 
     moving.until_guest(lambda guest: guest["current_mb"] < 448, "its balloon")
@@ -325,7 +362,7 @@ def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cl
         assert f"{first.name}: its agent does not answer" in cloud.controller.log("n-sch")
         rig.boot(rig.flavor(128))
     for server in servers:
-        server.until_bricks("balloon", "swap")
+        server.until_bricks("balloon", "demand", "swap")
 
 
 def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
@@ -340,7 +377,7 @@ def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
         server.do("evacuate", as_admin=True, host=other.name)
         until(lambda: server.host == other.name, "nova to record its new host")
         server.hear("up", new_boot=True)
-        server.until_bricks("balloon", "swap")
+        server.until_bricks("balloon", "demand", "swap")
         silent = rig.memlego("status", "--all-hosts", check=False)
         assert silent.returncode == 4
         assert f"Host {other.name}" in silent.stdout

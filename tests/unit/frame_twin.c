@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The daemon's framing on standard I/O: each offer is echoed as a report. */
+/* The daemon's framing on standard I/O: each offer is echoed as a report, and terms as pressure. */
 
 #include <stdio.h>
 #include <string.h>
@@ -23,12 +23,56 @@ static void show_constants(void)
 	SHOW(MEMLEGO_SWAP_DISK_IN_USE);
 	SHOW(MEMLEGO_SWAP_TAKEOVER_FAILED);
 	SHOW(MEMLEGO_SWAP_UNKNOWN);
+	SHOW(MEMLEGO_TERMS_DEMAND);
+	SHOW(MEMLEGO_TERMS_PREFETCH);
+	SHOW(MEMLEGO_TERMS_BURST);
+	SHOW(MEMLEGO_TERMS_HURRY);
+	SHOW(MEMLEGO_PRESSURE_HAS_TERMS);
+	SHOW(MEMLEGO_PRESSURE_ASKS);
+	SHOW(MEMLEGO_PRESSURE_HAS_PSI);
+	SHOW(MEMLEGO_PRESSURE_SCANNED);
+	SHOW(MEMLEGO_PRESSURE_CAN_BURST);
+}
+
+static size_t echo_offer(uint8_t *frame, const struct offer *offer)
+{
+	struct memlego_report report = {
+		.token = offer->fields.token,
+		.status = MEMLEGO_SWAP_NO_DISK,
+		.error = 16,
+		.want = offer->fields.limit,
+		.stored_pages = offer->grant[0] & 1,
+		.written_through_pages = offer->fields.window_mb,
+		.demoted_pages = offer->fields.swap_chunks,
+	};
+
+	return frame_put_report(frame, &report, offer->grant);
+}
+
+static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
+{
+	struct memlego_pressure pressure = {
+		.flags = terms->flags,
+		.ballooned_mb = terms->ram_mb,
+		.movable_mb = terms->scan_ms,
+		.free_mb = terms->low_percent,
+		.available_mb = terms->spare_percent,
+		.swap_free_mb = 1,
+		.hot_anon_mb = 2,
+		.hot_file_mb = 3,
+		.cold_anon_mb = 4,
+		.refault_kb_s = 5,
+		.swap_out_kb_s = 6,
+		.prefetched_mb = 7,
+	};
+
+	return frame_put_pressure(frame, &pressure);
 }
 
 int main(int argc, char **argv)
 {
 	static struct frame_reader reader;
-	static struct offer offer;
+	static struct message message;
 	static uint8_t frame[FRAME_MAX];
 	int byte;
 
@@ -38,19 +82,10 @@ int main(int argc, char **argv)
 	}
 	while ((byte = getchar()) != EOF) {
 		reader.bytes[reader.length++] = byte;
-		while (frame_take_offer(&reader, &offer)) {
-			struct memlego_report report = {
-				.token = offer.fields.token,
-				.status = MEMLEGO_SWAP_NO_DISK,
-				.error = 16,
-				.want = offer.fields.limit,
-				.stored_pages = offer.grant[0] & 1,
-				.written_through_pages = offer.fields.window_mb,
-				.demoted_pages = offer.fields.swap_chunks,
-			};
-
-			fwrite(frame, frame_put_report(frame, &report, offer.grant), 1, stdout);
-		}
+		while (frame_take(&reader, &message))
+			fwrite(frame, message.type == MEMLEGO_TERMS ?
+			       echo_terms(frame, &message.terms) : echo_offer(frame, &message.offer),
+			       1, stdout);
 	}
 	return 0;
 }

@@ -110,3 +110,34 @@ def test_swap_disks_are_known_by_serial_or_file_name():
         '<disk device="disk"><serial>Swap0</serial><target dev="vdc"/></disk>'
     )
     assert domain_xml.disks(domain(devices=disks)) == {"vda": False, "vdb": True, "vdc": True}
+
+
+SIZES = '<currentMemory unit="KiB">1048576</currentMemory><vcpu>4</vcpu>'
+OWN_NODE = '<cpu><numa><cell id="0" cpus="0-3" memory="1048576"/></numa></cpu>'
+
+
+@pytest.mark.parametrize("cpu", ["<cpu/>", OWN_NODE])
+def test_burst_goes_in_changes_size_and_comes_out_and_is_no_part_of_the_ram(cpu):
+    before = xml = domain(f"<metadata/>{SIZES}{cpu}")
+    for burst_mb in (512, 128):
+        xml = domain_xml.with_spec(xml, Spec(256, burst_mb=burst_mb, demand=False))
+        parsed = domain_xml.parse(xml)
+        assert (parsed.ram_mb, parsed.current_mb, parsed.burst.size_mb) == (1024, 1024, burst_mb)
+        assert parsed.spec == Spec(256, burst_mb=burst_mb, demand=False)
+        assert [xml.count(text) for text in ('cpus="0-3"', "virtio-mem", "<maxMemory")] == [1, 1, 1]
+    assert domain_xml.with_spec(xml, None) == before
+
+
+def test_what_is_plugged_is_told_from_the_balloons_figure():
+    xml = domain_xml.with_spec(domain(SIZES), Spec(256, burst_mb=256))
+    live = xml.replace("</target>", '<current unit="KiB">65536</current></target>')
+    parsed = domain_xml.parse(live.replace(">1048576</currentMemory", ">589824</currentMemory"))
+    assert (parsed.current_mb, parsed.burst_mb) == (512, 64)
+    assert '<requested unit="KiB">98304<' in parsed.burst.requesting(96)
+
+
+def test_burst_is_refused_beside_the_domains_own_hot_plug_which_is_otherwise_left_alone():
+    xml = domain('<maxMemory slots="4">9999999</maxMemory>')
+    with pytest.raises(InvalidError, match="burst_mb=128 needs the domain's memory hot-plug"):
+        domain_xml.with_spec(xml, Spec(256, burst_mb=128))
+    assert 'slots="4"' in domain_xml.with_spec(domain_xml.with_spec(xml, Spec(256)), None)

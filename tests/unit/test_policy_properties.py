@@ -7,12 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memlego_plugin.policy import pool
+from memlego_plugin.policy.model import Split, Tuning
 from memlego_plugin.policy.shares import Claim, split
 from tests.unit.world import TUNING, Vm, World
 
+NO_COLD = st.sampled_from([None, 0])
+
 
 @st.composite
-def worlds(draw, inflate_mb=(40, 80, 400)):
+def worlds(draw, inflate_mb=(40, 80, 400), cold_mb=NO_COLD):
     vms = []
     for index in range(draw(st.integers(1, 6))):
         ram_mb = draw(st.integers(128, 4096))
@@ -26,10 +29,12 @@ def worlds(draw, inflate_mb=(40, 80, 400)):
                 use_mb=draw(st.integers(16, 2 * ram_mb)),
                 shares=draw(st.sampled_from([1, 500, 1000, 4000, 1_000_000])),
                 inflate_mb=draw(st.sampled_from(inflate_mb)),
+                cold_mb=draw(cold_mb),
             )
         )
     floors_mb = sum(vm.min_mb for vm in vms)
-    return World(draw(st.integers(floors_mb, sum(vm.ram_mb for vm in vms) + 100)), vms)
+    room_mb = draw(st.integers(floors_mb, sum(vm.ram_mb for vm in vms) + 100))
+    return World(room_mb, vms, tuning=Tuning(split=draw(st.sampled_from(Split))))
 
 
 EVENTS = st.tuples(
@@ -59,7 +64,7 @@ def befall(world, what, index, amount):
 
 
 @settings(max_examples=150)
-@given(worlds(inflate_mb=(0, 1, 80)), st.lists(EVENTS, max_size=15))
+@given(worlds((0, 1, 80), st.none() | st.integers(0, 9000)), st.lists(EVENTS, max_size=15))
 def test_floors_and_the_budget_hold_through_any_history_and_are_restored_after(world, events):
     for what, index, amount, seconds in events:
         befall(world, what, index, amount)
@@ -139,3 +144,24 @@ def test_a_contended_pool_goes_by_shares_and_a_modest_guest_gets_all_it_wants():
         "modest": pool.SwapWish(3, 500, 1000),
     }
     assert pool.limits(104, wishes) == {"heavy": 75, "light": 25, "modest": 4}
+
+
+BURSTS = st.dictionaries(
+    st.text("defgh", min_size=1, max_size=1),
+    st.builds(
+        lambda working, cold, shares: pool.BurstWish(working, working + cold, 0, shares),
+        st.integers(0, 300),
+        st.integers(0, 300),
+        st.integers(1, 5000),
+    ),
+)
+
+
+@given(st.integers(0, 1000), WISHES, BURSTS)
+def test_swap_and_burst_together_stay_under_the_pool_and_waste_none(pool_chunks, swaps, bursts):
+    limits = pool.divide(pool_chunks, swaps, bursts)
+    assert all(0 <= limits.swap[key] <= wish.ceiling_chunks for key, wish in swaps.items())
+    assert all(0 <= limits.burst[key] <= wish.whole_chunks for key, wish in bursts.items())
+    plenty = pool.divide(10**6, swaps, bursts)
+    wanted = sum(plenty.swap.values()) + sum(plenty.burst.values())
+    assert sum(limits.swap.values()) + sum(limits.burst.values()) == min(pool_chunks, wanted)

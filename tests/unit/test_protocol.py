@@ -13,7 +13,17 @@ from memlego_plugin import chunks
 from memlego_plugin.bundle.sources import SOURCES
 from memlego_plugin.host import protocol
 from memlego_plugin.host.channel import MESSAGE_BURST, Channel
-from memlego_plugin.host.protocol import Decoder, Offer, ProtocolError, Report, SwapStatus
+from memlego_plugin.host.protocol import (
+    Decoder,
+    Offer,
+    Pressure,
+    PressureFlag,
+    ProtocolError,
+    Report,
+    SwapStatus,
+    Terms,
+    TermsFlag,
+)
 from tests import wire
 
 OFFERS = st.builds(
@@ -55,6 +65,8 @@ def test_c_and_python_agree_on_the_constants(twin):
         "MAX_CHUNKS": str(chunks.MAX_CHUNKS),
         "CHUNK_SHIFT": str(chunks.CHUNK_BYTES.bit_length() - 1),
         **{f"SWAP_{status.name}": str(status.value) for status in SwapStatus},
+        **{f"TERMS_{flag.name}": str(flag.value) for flag in TermsFlag},
+        **{f"PRESSURE_{flag.name}": str(flag.value) for flag in PressureFlag},
     }
 
 
@@ -71,6 +83,15 @@ def test_the_daemon_finds_its_place_after_a_torn_frame(twin, offer, cut, noise):
     padding = bytes(protocol.MAX_PAYLOAD)
     stream = offer.encode()[cut:] + noise + offer.encode()[:11] + later + offer.encode() + padding
     assert through(twin, stream) == [echo(offer)]
+
+
+def test_c_and_python_agree_on_terms_and_pressure_and_allow_for_more_fields(twin):
+    terms = Terms(TermsFlag(9), 70_000, 3000, 15, 20).encode()
+    later = protocol.frame(protocol.TERMS, terms[wire.HEADER_BYTES :] + b"more")
+    expected = Pressure(PressureFlag(9), 70_000, 3000, 15, 20, *range(1, 8))
+    assert through(twin, terms + later) == [expected, expected]
+    longer = protocol.frame(protocol.PRESSURE, b"\x01\x00\x00\x80" + bytes(60))
+    assert list(Decoder().feed(longer)) == [Pressure(PressureFlag.HAS_TERMS)]
 
 
 def test_wire_format_1():
@@ -105,6 +126,7 @@ def test_any_bytes_give_sound_reports_or_a_protocol_error(pieces):
         (protocol.frame(protocol.REPORT, bytes(5000)), "a report of 5000 bytes"),
         (protocol.frame(protocol.REPORT, b"short"), "a report of 5 bytes"),
         (protocol.frame(protocol.REPORT, bytes(40), version=2), "version 2"),
+        (protocol.frame(protocol.PRESSURE, b"short"), "figures of 5 bytes"),
         (wire.report(status=77), "status 77"),
         (wire.report(error=2**31), "error 2147483648"),
         (wire.report(want=2**32 - 1), "absurd"),

@@ -23,6 +23,9 @@ class Vm:
     inflate_mb: int = 80
     """A tick. Zero is a guest that does not give."""
     reports: bool = True
+    cold_mb: int | None = None
+    """The part of `use_mb` that its daemon finds unused. None is a guest without one."""
+    asks: bool = False
     target_mb: int | None = None
     reach_mb: int = 0
 
@@ -32,7 +35,20 @@ class Vm:
     def sample(self, now):
         available = max(0, self.size_mb - self.use_mb)
         lacking = self.use_mb + self.hot_files_mb - self.size_mb
-        return Sample(now, self.size_mb, available, max(0, -lacking), min(max(0, lacking), 40))
+        sizes = self.size_mb, available, max(0, -lacking)
+        if self.cold_mb is None:
+            return Sample(now, *sizes, min(max(0, lacking), 40))
+        # It swaps its cold memory out first.
+        fault_mb_s = min(max(0, lacking - self.cold_mb), 40)
+        return Sample(
+            now,
+            *sizes,
+            fault_mb_s,
+            prompt=True,
+            asks=self.asks or fault_mb_s > 0,
+            cold_mb=max(0, self.cold_mb - max(0, lacking)),
+            hot_cache_mb=self.hot_files_mb,
+        )
 
     def follow_target(self):
         self.size_mb = min(max(self.target_mb, self.size_mb - self.inflate_mb), self.size_mb + 400)
@@ -47,6 +63,7 @@ class World:
     histories: dict = field(default_factory=dict)
     samples: dict = field(default_factory=dict)
     starved: tuple = ()
+    tuning: Tuning = TUNING
 
     def __getitem__(self, key):
         return next(vm for vm in self.vms if vm.id == key)
@@ -75,7 +92,7 @@ class World:
             )
             for vm in self.vms
         )
-        decision = balloon.decide(Host(self.now, self.room_mb, guests), self.histories, TUNING)
+        decision = balloon.decide(Host(self.now, self.room_mb, guests), self.histories, self.tuning)
         self.histories, self.starved = decision.histories, decision.starved
 
         allowed_mb = max(self.room_mb, self.charged_mb())

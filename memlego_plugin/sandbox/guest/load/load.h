@@ -14,6 +14,7 @@ uint64_t pages_verify(uint64_t unused);
 uint64_t redis_resize(uint64_t mb);
 uint64_t redis_get(uint64_t seconds);
 uint64_t redis_serve(uint64_t seconds);
+uint64_t redis_trace(uint64_t seconds);
 uint64_t redis_latency(uint64_t seconds);
 uint64_t redis_flush(uint64_t unused);
 
@@ -26,6 +27,7 @@ uint64_t file_read(uint64_t seconds);
 uint64_t file_map(uint64_t seconds);
 uint64_t file_cached(uint64_t unused);
 
+uint64_t spike_available(uint64_t unused);
 uint64_t spike_grab(uint64_t mb);
 uint64_t spike_watch(uint64_t mb);
 

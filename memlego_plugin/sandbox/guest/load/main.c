@@ -32,6 +32,7 @@ static const struct {
 	{ "redis-resize", redis_resize },	/* work on MB of values from now on */
 	{ "redis-serve", redis_serve },		/* set them, then get, for SECONDS */
 	{ "redis-get", redis_get },		/* the same, but SECONDS after the sets */
+	{ "redis-trace", redis_trace },		/* count gets by the tenth of a second */
 	{ "redis-latency", redis_latency },	/* time a get now and then, for SECONDS */
 	{ "redis-flush", redis_flush },
 	{ "memcached-resize", memcached_resize },	/* set MB of values */
@@ -41,6 +42,7 @@ static const struct {
 	{ "file-read", file_read },		/* read() random pages for SECONDS */
 	{ "file-map", file_map },		/* the same through a mapping */
 	{ "file-cached", file_cached },		/* count those that are in RAM */
+	{ "available", spike_available },	/* MiB, by the kernel's estimate */
 	{ "grab", spike_grab },			/* hold MB of zeros, as fast as can be */
 	{ "watch", spike_watch },		/* time the balloon's release of MB */
 };

@@ -26,6 +26,7 @@
 #define PAUSE_US	2000
 #define BLOCK		8
 #define MOST_TIMED	(1 << 16)
+#define REGAINED_PAGES	4096
 #define CORPUS_BYTES	(64 << 10)
 #define STRING(x)	#x
 #define BULK(bytes)	"$" STRING(bytes) "\r\n"
@@ -146,6 +147,30 @@ uint64_t redis_get(uint64_t seconds)
 	while (keys_set < keys)
 		set_next();
 	return redis_serve(seconds);
+}
+
+/* Notes each tenth's rate as "before" until the balloon has deflated, and then as "after". */
+uint64_t redis_trace(uint64_t seconds)
+{
+	static int32_t rates[MOST_TIMED];
+	int vmstat = open_counters("/proc/vmstat"), count = 0, before = 0;
+	int64_t deflated = counter(vmstat, "balloon_deflate");
+	double start = now(), time = start;
+
+	while (keys && keys_set == keys && count < MOST_TIMED && count < (int64_t)seconds * 10) {
+		double began = time;
+		uint64_t gets = 0;
+
+		for (; time < start + (count + 1) / 10.0; time = now())
+			gets += get_batch(PIPELINE);
+		rates[count++] = gets ? gets / (time - began) : 0;
+		if (counter(vmstat, "balloon_deflate") - deflated < REGAINED_PAGES)
+			before = count;
+	}
+	close(vmstat);
+	for (int i = 0; i < count; i++)
+		note(i < before ? "before" : "after", rates[i]);
+	return count;
 }
 
 /* Notes each get's microseconds as "giving" if the balloon grew about then, or else as "alone". */

@@ -15,6 +15,16 @@
 #define PATIENCE_S	20
 #define BEGUN_KB	4096
 
+uint64_t spike_available(uint64_t unused)
+{
+	int meminfo = open_counters("/proc/meminfo");
+	int64_t kb = counter(meminfo, "MemAvailable:");
+
+	(void)unused;
+	close(meminfo);
+	return kb >> 10;
+}
+
 uint64_t spike_grab(uint64_t mb)
 {
 	static size_t bytes;
