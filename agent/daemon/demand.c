@@ -22,8 +22,11 @@
 /* With a trigger for stalls, an idle guest need not watch its watermark closely. */
 #define LEAST_LOOK_MS(demand)	((demand)->stalls < 0 ? 100 : 250)
 #define FILL_PAGES_PER_MS	256	/* what a CPU can fault in */
-#define RATE_MS		250
+#define ASKING_LOOK_MS	250
+/* Long enough that the faults of one login do not look like thrashing. */
+#define RATE_MS		1000
 #define GIVING_MS	1000
+#define AHEAD_MS	500
 #define ASKING_MS	300
 #define HURRY_MS	3000
 #define GROWTH_PAGES	(4 * PAGES_PER_MB)
@@ -113,9 +116,11 @@ static uint32_t mb(int64_t pages)
 	return (MAX(pages, 0) + PAGES_PER_MB / 2) / PAGES_PER_MB;
 }
 
-static struct memlego_pressure describe(const struct demand_brick *demand)
+static struct memlego_pressure describe(const struct demand_brick *demand,
+					const struct reading *before)
 {
 	const struct reading *now = &demand->now, *then = &demand->older;
+	int64_t grown = footprint(now) - footprint(before);
 	struct coldness cold = workingset_coldness(&now->memory);
 
 	return (struct memlego_pressure){
@@ -135,6 +140,8 @@ static struct memlego_pressure describe(const struct demand_brick *demand)
 		.swap_out_kb_s = kb_per_second(demand,
 					       now->memory.swap_outs - then->memory.swap_outs),
 		.prefetched_mb = mb(now->prefetched),
+		.growth_kb_s = grown < GROWTH_PAGES ? 0 :
+			       grown * 4000 / MAX(now->at_ms - before->at_ms, BUSY_LOOK_MS),
 	};
 }
 
@@ -159,7 +166,7 @@ static bool is_in_need(const struct demand_brick *demand, bool stalled)
 	if (now->memory.free < watermark(demand) && demand->pressure.refault_kb_s >= PAGING_KB_S)
 		return true;
 	if (headroom(demand) >= 0)
-		return false;
+		return headroom(demand) < (int64_t)demand->pressure.growth_kb_s * AHEAD_MS / 4000;
 	/* A donor stalls too, in making room for its balloon. */
 	return footprint(now) - demand->least_footprint >= GROWTH_PAGES ||
 	       (stalled && now->at_ms - demand->shrunk_at_ms > GIVING_MS);
@@ -175,7 +182,7 @@ static int64_t next_look_ms(const struct demand_brick *demand, const struct read
 	    now->size - before->size >= PAGES_PER_MB)
 		return BUSY_LOOK_MS;
 	if (demand->pressure.flags & MEMLEGO_PRESSURE_ASKS)
-		return RATE_MS;
+		return ASKING_LOOK_MS;
 	return MIN(MAX(headroom(demand) / FILL_PAGES_PER_MS, LEAST_LOOK_MS(demand)), IDLE_LOOK_MS);
 }
 
@@ -193,7 +200,7 @@ void demand_look(struct demand_brick *demand, bool stalled)
 	if (now.size < before.size)
 		demand->shrunk_at_ms = now.at_ms;
 	demand->now = now;
-	demand->pressure = describe(demand);
+	demand->pressure = describe(demand, &before);
 
 	if ((demand->terms.flags & MEMLEGO_TERMS_DEMAND) && is_in_need(demand, stalled))
 		demand->asked_at_ms = now.at_ms;
@@ -219,7 +226,8 @@ bool demand_is_news(const struct demand_brick *demand, const struct memlego_pres
 	if (now->flags != told->flags || (now->flags & MEMLEGO_PRESSURE_ASKS))
 		return true;
 	return (demand->terms.flags & MEMLEGO_TERMS_DEMAND) &&
-	       (MOVED(available_mb) || MOVED(ballooned_mb) || MOVED(movable_mb) ||
+	       (now->growth_kb_s != told->growth_kb_s ||
+		MOVED(available_mb) || MOVED(ballooned_mb) || MOVED(movable_mb) ||
 		MOVED(cold_anon_mb) || MOVED(hot_anon_mb) || MOVED(hot_file_mb));
 #undef MOVED
 }

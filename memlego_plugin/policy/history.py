@@ -92,7 +92,11 @@ def _take_sample(history: History, sample: Sample, now: float, tuning: Tuning) -
     if (demand if sample.asks else hot) > sample.size_mb - low_mb:
         history = replace(history, critical_until=now + tuning.hold_off_s)
 
+    # Where it is heading can earn it others' free memory, but nothing that they hold.
+    ahead_mb = min(sample.growth_mb_s * tuning.prompt_ahead_s, sample.size_mb)
+    heading = sample.size_mb - idle_mb + ahead_mb
     history = _remember(history, sample.taken_at, demand, hot)
+    demand = max(demand, heading)
     if demand < history.demand_mb:
         # Samples come at any pace, so the weight goes by time.
         seconds = 0 if now < history.critical_until else sample.taken_at - history.sampled_at

@@ -61,6 +61,7 @@ class Sample:
     cold_mb: int | None = None
     """Unused anonymous memory that its swap has room for. None if it has not looked."""
     hot_cache_mb: int = 0
+    growth_mb_s: float = 0.0
 
 
 @dataclass(frozen=True)

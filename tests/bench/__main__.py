@@ -13,8 +13,8 @@ from pathlib import Path
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.up import ACCELERATORS, choose_accel
 
-BENCHMARKS = ("filter", "shift", "swap")
-WITHOUT_GUESTS = ("filter",)
+BENCHMARKS = ("burst", "demand", "density", "filter", "fleet", "shift", "swap")
+WITHOUT_GUESTS = ("filter", "fleet")
 
 
 def main():

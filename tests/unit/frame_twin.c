@@ -64,6 +64,7 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 		.refault_kb_s = 5,
 		.swap_out_kb_s = 6,
 		.prefetched_mb = 7,
+		.growth_kb_s = 8,
 	};
 
 	return frame_put_pressure(frame, &pressure);

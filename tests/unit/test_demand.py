@@ -7,8 +7,8 @@ import pytest
 
 from memlego_plugin.host.priority import Priority
 from memlego_plugin.host.protocol import Pressure, PressureFlag
-from memlego_plugin.policy import history
-from memlego_plugin.policy.model import Guest, Sample, Split, Tuning
+from memlego_plugin.policy import balloon, history
+from memlego_plugin.policy.model import Guest, Host, Sample, Split, Tuning
 from memlego_plugin.service import demand, requests
 from tests.unit.world import TUNING, Vm, World
 
@@ -67,6 +67,21 @@ def test_a_split_is_over_all_donors_or_over_few(split, givers):
     assert world["d600"].size_mb < 600
 
 
+def test_a_growing_guest_is_given_free_memory_ahead_of_its_need_but_no_cold_memory():
+    def planned_mb(donor_use_mb):
+        growing = Sample(0, 512, 200, 200, prompt=True, cold_mb=0, growth_mb_s=300)
+        free_mb = 512 - donor_use_mb
+        resting = Sample(0, 512, free_mb, free_mb, prompt=True, cold_mb=donor_use_mb - 64)
+        guests = [
+            Guest(name, 1024, 128, 1000, 512, 512, 512, sample)
+            for name, sample in (("growing", growing), ("donor", resting))
+        ]
+        return balloon.decide(Host(0, 1032, tuple(guests)), {}, TUNING).plan["growing"]
+
+    assert planned_mb(64) == pytest.approx((312 + 150) / 0.65, abs=1)
+    assert planned_mb(500) == 512
+
+
 def test_demand_falls_no_faster_for_being_reported_more_often():
     def after_four_seconds(per_second):
         past = None
@@ -92,10 +107,10 @@ SAID = Pressure(
 )
 
 
-def sample_of(said, heard_at=100.0, now=100.0, balloon=BALLOON):
+def sample_of(said, heard_at=100.0, now=100.0, driver=BALLOON):
     daemon = demand.Daemon()
     daemon.hear(said, heard_at)
-    return daemon.sample(now, 512, 0, balloon, TUNING)
+    return daemon.sample(now, 512, 0, driver, TUNING)
 
 
 def test_a_daemons_figures_are_bounded_by_what_the_host_knows():
@@ -117,8 +132,8 @@ def test_silence_means_no_change_unless_it_is_long_or_the_balloon_knows_better()
     assert sample_of(SAID, heard_at=92.5).taken_at == 99.5
     assert sample_of(SAID, heard_at=100 - demand.QUIET_S) is BALLOON
     spike = replace(BALLOON, available_mb=20)
-    assert sample_of(SAID, heard_at=99, balloon=spike).prompt
-    assert sample_of(SAID, heard_at=97, balloon=spike) is spike
+    assert sample_of(SAID, heard_at=99, driver=spike).prompt
+    assert sample_of(SAID, heard_at=97, driver=spike) is spike
 
 
 def test_endless_asks_and_requests_are_rate_limited():
