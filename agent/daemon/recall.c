@@ -17,8 +17,10 @@ void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 	int64_t spare = now->size * demand->terms.spare_percent / 100;
 	enum prefetch_state state = prefetch_poll();
 
-	if (!(demand->terms.flags & MEMLEGO_TERMS_PREFETCH))
+	if (!(demand->terms.flags & MEMLEGO_TERMS_PREFETCH)) {
+		swap->draining = false;
 		return;
+	}
 	if (!recall->least_size || now->size < recall->least_size)
 		recall->least_size = now->size;
 	if (now->size - recall->least_size >= WORTHWHILE_PAGES) {

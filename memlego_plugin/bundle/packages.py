@@ -8,7 +8,7 @@ from pathlib import Path
 from memlego_plugin import tools
 from memlego_plugin.bundle.archive import VERSION
 
-_SUMMARY = "MemLego's daemon and kernel module, for swap in the host's memory pool"
+_SUMMARY = "MemLego's daemon and kernel module, for memory on demand from the host"
 # In an image that is being built, systemd does not run and there is nothing to start or stop.
 _START = "[ ! -d /run/systemd/system ] || /usr/sbin/memlego-guest start"
 _STOP = (

@@ -26,7 +26,7 @@ _HEADER_BYTES = _PREFIX.size + _CHECKED.size
 _OFFER = struct.Struct("<QIII4x")
 _REPORT = struct.Struct("<QIIIIQQ")
 _TERMS = struct.Struct("<IIIHH")
-_PRESSURE = struct.Struct("<13I")
+_PRESSURE = struct.Struct("<14I")
 _PAGES_PER_CHUNK = CHUNK_BYTES // 4096
 # A connection may begin in the middle of a frame. More than that is not an accident.
 _MOST_GARBAGE = _HEADER_BYTES + MAX_PAYLOAD
@@ -119,6 +119,7 @@ class Pressure:
     swap_out_kb_s: int = 0
     prefetched_mb: int = 0
     growth_kb_s: int = 0
+    swapped_mb: int = 0
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,9 @@ def _take_sample(history: History, sample: Sample, now: float, tuning: Tuning) -
     if (demand if sample.asks else hot) > sample.size_mb - low_mb:
         history = replace(history, critical_until=now + tuning.hold_off_s)
 
+    if now < history.doubt_until:
+        # It has just thrashed, so it may well want all of its swap back.
+        demand = max(demand, sample.size_mb - idle_mb + min(sample.swapped_mb, 2 * sample.size_mb))
     # Where it is heading can earn it others' free memory, but nothing that they hold.
     ahead_mb = min(sample.growth_mb_s * tuning.prompt_ahead_s, sample.size_mb)
     heading = sample.size_mb - idle_mb + ahead_mb

@@ -62,6 +62,7 @@ class Sample:
     """Unused anonymous memory that its swap has room for. None if it has not looked."""
     hot_cache_mb: int = 0
     growth_mb_s: float = 0.0
+    swapped_mb: int = 0
 
 
 @dataclass(frozen=True)

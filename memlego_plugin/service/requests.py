@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A guest's request for memory, from its ask until it has all that was planned for it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -8,6 +9,8 @@ from memlego_plugin.service.demand import Allowance
 
 HURRY_S = 2.0
 LONGEST_S = 10.0
+# A guest that is still growing soon wants more, which is part of the same request.
+LINGER_S = 0.2
 REQUESTS_PER_SECOND = 0.2
 REQUEST_BURST = 10
 PHASES = ("decided", "first_freed", "first_grant", "done")
@@ -66,7 +69,10 @@ class Requests:
             request.mark("first_grant", now)
         if size_mb >= planned_mb:
             request.mark("done", now)
-        elif now - request.asked_at < LONGEST_S:
+        else:
+            request.phases_ms.pop("done", None)
+        done_s = request.phases_ms.get("done", math.inf) / 1000
+        if now - request.asked_at < min(done_s + LINGER_S, LONGEST_S):
             return None
         self.open, self.last = None, request
         return request

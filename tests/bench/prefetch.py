@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """A squeezed Redis regains its RAM, with proactive swap-in and without."""
 
-import threading
 from contextlib import ExitStack
 from statistics import fmean, median
 
@@ -17,15 +16,15 @@ RAM_MB = 640
 FLOOR_MB = 192
 POOL_MB = 320
 DATA_MB = 380
+NEIGHBOUR_MB = 400
 BUDGET_MB = RAM_MB + 128 + POOL_MB + 2 * DEFAULT_OVERHEAD_MB + 16
 # With no swap, the neighbour's memory is never cold.
 NEIGHBOUR = "neighbour:ram_mb=576,min_mb=128,shares=1000000"
 GUESTS = {"pool": f"swap_mb={POOL_MB}", "disk": "swap_mb=0"}
 ROUNDS = 3
-TRACE_S = 18
+LONGEST_S = 60
 
-_SMOOTHED_TENTHS = 5
-_LAST_TENTHS = 30
+_SMOOTHED = 3  # tenths of a second
 
 
 def measure(results, scratch, accel, kernel, rounds=ROUNDS):
@@ -41,7 +40,6 @@ def measure(results, scratch, accel, kernel, rounds=ROUNDS):
             start_redis(sandbox, "g")
             loads = [stack.enter_context(Load(sandbox, name)) for name in ("g", "neighbour")]
             loads[0].do(f"redis-resize {DATA_MB}")
-            loads[0].do("redis-get 1")
             for _ in range(rounds):
                 for arm, on in (("with", True), ("without", False)):
                     hands.restart_agent(sandbox, prefetch=on)
@@ -57,17 +55,27 @@ def measure(results, scratch, accel, kernel, rounds=ROUNDS):
 
 
 def _regain(sandbox, load, neighbour):
-    for held_mb in range(40, 441, 20):
+    """Timed from the first RAM that it gets back."""
+    # New data each time, or pages would keep their old slots on the disk.
+    load.do("redis-flush")
+    load.do("redis-get 0")
+    full_speed = median(load.do("redis-trace 3").notes["before"])
+    for held_mb in range(40, NEIGHBOUR_MB + 1, 20):
         hands.until(lambda: neighbour.do("available").count > 26)
         neighbour.do(f"resize {held_mb}")
-    hands.until(lambda: hands.status(sandbox, "g")["current_mb"] < FLOOR_MB + 32)
+    hands.until(lambda: hands.status(sandbox, "g")["current_mb"] < FLOOR_MB + 48)
+    pooled_mb = (hands.status(sandbox, "g")["swap"] or {}).get("stored_mb", 0)
+
+    def tenths():
+        smoothed = (fmean(rates[at : at + _SMOOTHED]) for at in range(len(rates) - _SMOOTHED))
+        return next((at for at, rate in enumerate(smoothed, 1) if rate >= 0.9 * full_speed), None)
+
+    rates = []
     with Meter(sandbox) as meter:
-        release = threading.Timer(1, neighbour.do, ["resize 0"])
-        release.start()
-        rates = load.do(f"redis-trace {TRACE_S}").notes["after"]
-        release.join()
-    settled = median(rates[-_LAST_TENTHS:])
-    smoothed = (fmean(rates[at : at + _SMOOTHED_TENTHS]) for at in range(len(rates)))
-    tenths = next(at for at, rate in enumerate(smoothed, 1) if rate >= 0.9 * settled)
-    measures = {"s": tenths / 10, "settled_per_second": settled, "rates": rates}
-    return meter.peak_mb, {"budget_mb": BUDGET_MB, **measures}
+        neighbour.begin("resize 0")
+        while not tenths() and len(rates) < LONGEST_S * 10:
+            notes = load.do("redis-trace 4").notes
+            rates += (notes.get("before", []) if rates else []) + notes.get("after", [])
+        neighbour.finish()
+    measures = {"s": (tenths() or len(rates)) / 10, "pooled_mb": pooled_mb, "rates": rates}
+    return meter.peak_mb, {"budget_mb": BUDGET_MB, "full_speed": full_speed, **measures}

@@ -103,6 +103,7 @@ class Simulation:
             cold = self.now - vm.busy_at > self.speeds.cold_after_s
             told = told if asks else {}
             told |= {"prompt": True, "asks": asks, "cold_mb": round(vm.resident_mb * cold)}
+            told["swapped_mb"] = round(vm.data_mb - vm.resident_mb)
         sample = Sample(self.now, size_mb, free_mb, free_mb, **told)
         sizes = size_mb, vm.target_mb, vm.target_mb
         return Guest(vm.id, vm.ram_mb, vm.min_mb, vm.shares, *sizes, sample)

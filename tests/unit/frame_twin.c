@@ -65,6 +65,7 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 		.swap_out_kb_s = 6,
 		.prefetched_mb = 7,
 		.growth_kb_s = 8,
+		.swapped_mb = 9,
 	};
 
 	return frame_put_pressure(frame, &pressure);

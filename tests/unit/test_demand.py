@@ -143,7 +143,7 @@ def test_endless_asks_and_requests_are_rate_limited():
         now = 1 + step / 50
         heard += daemon.hear(Pressure(PressureFlag.ASKS), now)
         open_ones.begin(now, 100, 200, {}, now)
-        open_ones.follow(200, 200, {}, now)
+        open_ones.follow(200, 200, {}, now + 2 * requests.LONGEST_S)
     assert heard == pytest.approx(demand.ASK_BURST + 100 * demand.ASKS_PER_SECOND, abs=1)
     most = requests.REQUEST_BURST + 100 * requests.REQUESTS_PER_SECOND
     assert open_ones.count == pytest.approx(most, abs=1)
@@ -156,7 +156,9 @@ def test_each_phase_of_a_request_is_timed_and_its_hurry_is_bounded():
     for now, size_mb, donor_mb in ((10.01, 200, 400), (10.03, 200, 390), (10.05, 210, 380)):
         assert mine.follow(size_mb, 328, {"donor": donor_mb}, now) is None
     assert (mine.hurries(11), mine.hurries(10 + requests.HURRY_S)) == (True, False)
-    request = mine.follow(328, 328, {}, 12.5)
+    assert mine.follow(300, 300, {}, 12.4) is mine.follow(300, 328, {}, 12.45) is None
+    assert mine.follow(328, 328, {}, 12.5) is None
+    request = mine.follow(328, 328, {}, 13)
     assert request.phases_ms == {"decided": 2, "first_freed": 30, "first_grant": 50, "done": 2500}
     assert (request.wanted_mb, request.granted_mb, mine.open) == (128, 128, None)
 

@@ -101,6 +101,7 @@ struct memlego_pressure {
 	uint32_t swap_out_kb_s;
 	uint32_t prefetched_mb;	/* since the daemon started */
 	uint32_t growth_kb_s;	/* of what its programs hold */
+	uint32_t swapped_mb;
 };
 
 #endif
