@@ -1,0 +1,242 @@
+# SPDX-License-Identifier: Apache-2.0
+"""An emulated host, for what must not be done to the machine itself: swap, cgroups, modules, KVM.
+
+It runs Debian's generic kernel on the machine's own files, which it cannot change, so this
+checkout and its Python are at their usual paths. It has no network. Files must not change on the
+machine while it runs, as it caches them.
+
+    with boot(directory, guest_kernels=["6.1"]) as host:
+        host.run("uname -r")
+        host.run_module("tests.something")  # may call up(Sandbox(SCRATCH / "box"), plan, "kvm")
+"""
+
+import json
+import lzma
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from memlego_plugin import tools
+from memlego_plugin.bundle import sources
+from memlego_plugin.errors import MemLegoError
+from memlego_plugin.sandbox import cache, image
+from memlego_plugin.sandbox.kernels import Kernel
+
+SCRATCH = Path("/scratch")
+"""Inside: an ext4 disk, for sandboxes and whatever else is large."""
+SWAP_DISK = Path("/dev/vdb")
+"""Inside: uncached, and ready for swapon."""
+
+_HERE = Path(__file__).resolve().parent
+# Without erms and fsrm, for the reason given in sandbox/domain.py.
+_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+rdrand,+svm,+npt"
+_COMMAND_LINE = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable"
+_BOOT_MODULES = (
+    *("virtio_pci", "virtio_blk", "virtio_console", "virtio_rng"),
+    *("9pnet_virtio", "9p", "overlay"),
+    *("crc32c_generic", "ext4", "kvm_amd", "tun", "bridge"),
+)
+_SCRATCH_SIZE = "16G"
+_BOOT_S = 180.0
+
+
+class EmulatedHost:
+    def __init__(self, port: socket.socket, console: Path) -> None:
+        self.console = console
+        self._port = port
+        self._pending = b""
+
+    def run(
+        self, script: str, timeout_s: float = 300, on_output: Callable[[str], None] | None = None
+    ) -> str:
+        """The output of a shell script, which must succeed. After a timeout the host is lost."""
+        self._port.sendall(f"{json.dumps(script)}\n".encode())
+        return self._answer(repr(script), timeout_s, on_output)
+
+    def run_module(
+        self,
+        module: str,
+        *arguments: str | Path,
+        timeout_s: float = 300,
+        on_output: Callable[[str], None] | None = None,
+    ) -> str:
+        """The same for `python -m`, in this checkout."""
+        command = [sys.executable, "-u", "-m", module, *map(str, arguments)]
+        return self.run(shlex.join(command), timeout_s, on_output)
+
+    def _answer(self, what: str, timeout_s: float, on_output: Callable[[str], None] | None) -> str:
+        deadline, output = time.monotonic() + timeout_s, ""
+        try:
+            while "output" in (message := self._receive(deadline)):
+                output += message["output"]
+                if on_output:
+                    on_output(message["output"])
+        except OSError as error:
+            # Or a late answer would be taken for that of the next script.
+            self._port.close()
+            tail = "\n".join(self.console.read_text(errors="replace").splitlines()[-60:])
+            raise MemLegoError(
+                f"the emulated host did not finish {what}: {error}. Its console ends:\n{tail}"
+            ) from None
+        if message["status"]:
+            raise MemLegoError(
+                f"{what} failed in the emulated host with status {message['status']}:\n"
+                f"{output[-2000:]}{message['errors'][-8000:]}"
+            )
+        return output
+
+    def _receive(self, deadline: float) -> dict:
+        while b"\n" not in self._pending:
+            self._port.settimeout(max(deadline - time.monotonic(), 0.001))
+            if not (data := self._port.recv(1 << 16)):
+                raise ConnectionError("it has stopped")
+            self._pending += data
+        line, _, self._pending = self._pending.partition(b"\n")
+        return json.loads(line)
+
+
+def kernel(progress: cache.Progress = print) -> Kernel:
+    """With its headers. The cloud kernel of the guests lacks 9p."""
+
+    def unpack(root: Path) -> None:
+        packages = [p for p in sources.depends("linux-image-amd64") if p.startswith("linux-image-")]
+        if not packages:
+            raise MemLegoError("apt offers no linux-image-amd64: run 'apt-get update'")
+        release = packages[0].removeprefix("linux-image-")
+        progress(f"Fetching kernel {release}")
+        sources.unpack([packages[0], "busybox-static", *sources.header_packages(release)], root)
+        if not (root / "lib").exists():
+            (root / "lib").symlink_to("usr/lib")
+        tools.run("depmod", "--basedir", root, release)
+
+    root = cache.built("kernel-host", "1", unpack)
+    return Kernel(next(root.glob("boot/vmlinuz-*")).name.removeprefix("vmlinuz-"), root)
+
+
+@contextmanager
+def boot(
+    directory: Path,
+    *,
+    ram_mb: int = 3072,
+    cpus: int = 2,
+    swap_mb: int = 2048,
+    guest_kernels: Sequence[str] = (),
+    files: Sequence[Path] = (),
+    command_line: str = "",
+    progress: cache.Progress = print,
+) -> Iterator[EmulatedHost]:
+    """Its disks go under `directory`, which must not be in RAM, and are deleted at the end.
+
+    Sandboxes inside can use the series in `guest_kernels`, whose images are built out here.
+    `files` are copied to SCRATCH. `command_line` is added to the kernel's.
+    """
+    own = kernel(progress)
+    images = [image.build(series, progress).directory for series in guest_kernels]
+    directory.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="host-", dir=directory)))
+        _pack_initramfs(home, own, _start_script(own, images))
+        _write_disks(home, images, files, swap_mb)
+        ours, theirs = socket.socketpair()
+        stack.enter_context(ours)
+        with theirs, (home / "console.log").open("ab") as console:
+            qemu = subprocess.Popen(
+                [
+                    tools.find("qemu-system-x86_64"),
+                    *("-accel", "tcg", "-cpu", _CPU, "-smp", str(cpus), "-m", str(ram_mb)),
+                    *("-kernel", own.vmlinuz, "-initrd", "initramfs"),
+                    *("-append", f"{_COMMAND_LINE} {command_line}"),
+                    *_devices(theirs.fileno()),
+                ],
+                cwd=home,
+                stdin=subprocess.DEVNULL,
+                stdout=console,
+                stderr=console,
+                pass_fds=[theirs.fileno()],
+            )
+        stack.callback(qemu.wait)
+        stack.callback(qemu.kill)
+        host = EmulatedHost(ours, home / "console.log")
+        host._answer("booting", _BOOT_S, None)
+        yield host
+
+
+def _devices(port_fd: int) -> list[str]:
+    disk = "if=virtio,format=raw,cache=none,aio=native"
+    sharing = "security_model=none,readonly=on,multidevs=remap"
+    return [
+        *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
+        *("-virtfs", f"local,path=/,mount_tag=machine,{sharing}"),
+        *("-drive", f"file=scratch.raw,{disk},cache.no-flush=on"),
+        *("-drive", f"file=swap.raw,{disk}"),
+        *("-chardev", f"socket,id=port,fd={port_fd}"),
+        *("-device", "virtio-serial", "-device", "virtserialport,chardev=port"),
+        *("-device", "virtio-rng"),
+    ]
+
+
+def _start_script(own: Kernel, images: Sequence[Path]) -> str:
+    commands = [
+        ["mkdir", "-p", "/lib/modules"],
+        ["rm", "-rf", f"/lib/modules/{own.release}"],
+        ["ln", "-s", own.modules, "/lib/modules/"],
+        ["hostname", "localhost"],
+        ["ip", "link", "set", "lo", "up"],
+    ]
+    # A sandbox links to its image if both are on one disk, and otherwise copies it for each guest.
+    for each in images:
+        commands += [["rm", "-r", each], ["ln", "-s", SCRATCH / each.parent.name, each]]
+    settings = {"HOME": Path.home(), "MEMLEGO_CACHE_DIR": cache.directory(), "LANG": "C.UTF-8"}
+    commands += [
+        ["export", f"PYTHONPATH={_HERE.parent}", *(f"{k}={v}" for k, v in settings.items())],
+        ["cd", _HERE.parent],
+        ["exec", sys.executable, "-m", "tests.emulated_host_server"],
+    ]
+    return "".join(f"{shlex.join(map(str, command))}\n" for command in commands)
+
+
+def _pack_initramfs(home: Path, own: Kernel, start_script: str) -> None:
+    tree = home / "initramfs.d"
+    tree.mkdir()
+    shutil.copy(next(own.root.glob("**/bin/busybox")), tree)
+    shutil.copy(_HERE / "emulated-host-init", tree / "init")
+    (tree / "start").write_text(start_script)
+    query = ("--dirname", own.root, "--set-version", own.release, "--show-depends", "--all")
+    needed = tools.run("modprobe", "--config=/dev/null", *query, *_BOOT_MODULES).splitlines()
+    files = dict.fromkeys(line.removeprefix("insmod ").strip() for line in needed if "/" in line)
+    for order, file in enumerate(files):
+        data = Path(file).read_bytes()
+        (tree / f"{order:02}.ko").write_bytes(
+            lzma.decompress(data) if file.endswith("xz") else data
+        )
+    names = "\n".join(file.name for file in tree.iterdir())
+    tools.run("cpio", "--create", "--format=newc", "--file=../initramfs", cwd=tree, feed=names)
+
+
+def _write_disks(home: Path, images: Sequence[Path], files: Sequence[Path], swap_mb: int) -> None:
+    tree = home / "scratch.d"
+    tree.mkdir()
+    for each in images:
+        tools.run("cp", "--archive", "--sparse=always", each, tree / each.parent.name)
+    for file in files:
+        tools.run("cp", "--archive", "--sparse=always", file, tree)
+    # The file is all holes, so there is nothing for the host to zero while it is being measured.
+    options = ("-q", "-t", "ext4", "-O", "^has_journal", "-E", "lazy_itable_init=0", "-d", tree)
+    tools.run("mke2fs", *options, home / "scratch.raw", _SCRATCH_SIZE)
+    shutil.rmtree(tree)
+
+    # Written out in full, so that no swap-out waits for the machine to allocate blocks.
+    with (home / "swap.raw").open("wb") as disk:
+        for _ in range(swap_mb):
+            disk.write(bytes(1 << 20))
+        disk.flush()
+        os.fsync(disk.fileno())
+    tools.run("mkswap", home / "swap.raw")
