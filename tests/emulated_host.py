@@ -13,6 +13,7 @@ machine while it runs, as it caches them.
 import json
 import lzma
 import os
+import select
 import shlex
 import shutil
 import socket
@@ -39,6 +40,7 @@ _HERE = Path(__file__).resolve().parent
 # Without erms and fsrm, for the reason given in sandbox/domain.py.
 _CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+rdrand,+svm,+npt"
 _COMMAND_LINE = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable"
+_MARK = "memlego_emulated_host=1"
 _BOOT_MODULES = (
     *("virtio_pci", "virtio_blk", "virtio_console", "virtio_rng"),
     *("9pnet_virtio", "9p", "overlay"),
@@ -46,6 +48,7 @@ _BOOT_MODULES = (
 )
 _SCRATCH_SIZE = "16G"
 _BOOT_S = 180.0
+_NUDGE_S = 1.0
 
 
 class EmulatedHost:
@@ -95,12 +98,22 @@ class EmulatedHost:
 
     def _receive(self, deadline: float) -> dict:
         while b"\n" not in self._pending:
-            self._port.settimeout(max(deadline - time.monotonic(), 0.001))
+            if time.monotonic() > deadline:
+                raise TimeoutError("the time is up")
+            if not select.select([self._port], [], [], _NUDGE_S)[0]:
+                # An interrupt, which wakes a host whose emulator has lost one.
+                self._port.sendall(b"\n")
+                continue
             if not (data := self._port.recv(1 << 16)):
                 raise ConnectionError("it has stopped")
             self._pending += data
         line, _, self._pending = self._pending.partition(b"\n")
         return json.loads(line)
+
+
+def is_inside() -> bool:
+    """For code that would harm a real host."""
+    return _MARK in Path("/proc/cmdline").read_text().split()
 
 
 def kernel(progress: cache.Progress = print) -> Kernel:
@@ -126,7 +139,6 @@ def boot(
     directory: Path,
     *,
     ram_mb: int = 3072,
-    cpus: int = 2,
     swap_mb: int = 2048,
     guest_kernels: Sequence[str] = (),
     files: Sequence[Path] = (),
@@ -147,13 +159,15 @@ def boot(
         _write_disks(home, images, files, swap_mb)
         ours, theirs = socket.socketpair()
         stack.enter_context(ours)
+        ours.settimeout(_BOOT_S)
         with theirs, (home / "console.log").open("ab") as console:
             qemu = subprocess.Popen(
                 [
                     tools.find("qemu-system-x86_64"),
-                    *("-accel", "tcg", "-cpu", _CPU, "-smp", str(cpus), "-m", str(ram_mb)),
+                    # One CPU: with two, QEMU 7.2 locks up within minutes of running KVM guests.
+                    *("-accel", "tcg", "-cpu", _CPU, "-m", str(ram_mb)),
                     *("-kernel", own.vmlinuz, "-initrd", "initramfs"),
-                    *("-append", f"{_COMMAND_LINE} {command_line}"),
+                    *("-append", f"{_COMMAND_LINE} {_MARK} {command_line}"),
                     *_devices(theirs.fileno()),
                 ],
                 cwd=home,

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Runs in the emulated host: takes scripts from its serial port, and sends back their output.
 
-Each line either way is JSON. It ends when the other side closes, and the host then powers off.
+Each line either way is JSON, or empty. It ends when the other side closes, and the host then
+powers off.
 """
 
 import json
@@ -15,7 +16,7 @@ from pathlib import Path
 _POLL_S = 1.0
 
 
-def _run(script, send):
+def _run(script, port, send):
     # Files and not pipes, which a daemon that the script leaves behind would hold open.
     with tempfile.NamedTemporaryFile(dir="/run") as out, tempfile.TemporaryFile(dir="/run") as err:
         process = subprocess.Popen(
@@ -26,7 +27,8 @@ def _run(script, send):
             status = None
             while status is None:
                 # Not wait(), whose rapid polling would take time from what is being measured.
-                select.select([ended], [], [], _POLL_S)
+                if port in select.select([ended, port], [], [], _POLL_S)[0] and not port.read(4096):
+                    raise SystemExit
                 status = process.poll()
                 if text := reader.read():
                     send(output=text)
@@ -48,7 +50,8 @@ def main():
 
         send(status=0, errors="")
         for line in port:
-            _run(json.loads(line), send)
+            if line.strip():
+                _run(json.loads(line), port, send)
 
 
 if __name__ == "__main__":
