@@ -59,7 +59,7 @@ def _regain(sandbox, load, neighbour):
     # New data each time, or pages would keep their old slots on the disk.
     load.do("redis-flush")
     load.do("redis-get 0")
-    full_speed = median(load.do("redis-trace 3").notes["before"])
+    full_speed = median(_joined(load.do("redis-trace 3").notes))
     for held_mb in range(40, NEIGHBOUR_MB + 1, 20):
         hands.until(lambda: neighbour.do("available").count > 26)
         neighbour.do(f"resize {held_mb}")
@@ -75,7 +75,11 @@ def _regain(sandbox, load, neighbour):
         neighbour.begin("resize 0")
         while not tenths() and len(rates) < LONGEST_S * 10:
             notes = load.do("redis-trace 4").notes
-            rates += (notes.get("before", []) if rates else []) + notes.get("after", [])
+            rates += _joined(notes) if rates else notes.get("after", [])
         neighbour.finish()
     measures = {"s": (tenths() or len(rates)) / 10, "pooled_mb": pooled_mb, "rates": rates}
     return meter.peak_mb, {"budget_mb": BUDGET_MB, "full_speed": full_speed, **measures}
+
+
+def _joined(notes):
+    return notes.get("before", []) + notes.get("after", [])
