@@ -28,6 +28,7 @@ _MOVING_POLL_S = 0.1
 _MANAGED_POLL_S = 0.4
 # While its daemon will speak up if anything changes.
 _QUIET_POLL_S = 1.5
+_REST_FACTOR = 2
 _RETRY_S = 1.0
 _UNMANAGED_POLL_S = 5.0
 _STOPPED_POLL_S = 30.0
@@ -51,9 +52,12 @@ class Watcher:
         while True:
             pause_s = _RETRY_S
             try:
+                began = time.monotonic()
                 if not await self._look():
                     return
-                pause_s, complaint = self._pause_s(), None
+                # On a host that is short of CPU, polling would slow what it waits for.
+                rest_s = min((time.monotonic() - began) * _REST_FACTOR, _MANAGED_POLL_S)
+                pause_s, complaint = max(self._pause_s(), rest_s), None
             except UnavailableError:
                 guest.stale = True
             except (MemLegoError, OSError) as error:
