@@ -30,7 +30,6 @@
 #define ASKING_MS	300
 #define HURRY_MS	3000
 #define GROWTH_PAGES	(4 * PAGES_PER_MB)
-#define PAGING_KB_S	1024
 
 /* The kernel looks ten times a window. Older ones take no window under 500 ms. */
 static int open_trigger(void)

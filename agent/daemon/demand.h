@@ -6,6 +6,8 @@
 
 #include "gauge.h"
 
+#define PAGING_KB_S 1024
+
 struct reading {
 	int64_t at_ms;
 	struct memory memory;

@@ -29,8 +29,7 @@
 #define BATCH		1024	/* IOV_MAX */
 #define PRESENT		(1ULL << 63)
 #define SWAPPED		(1ULL << 62)
-/* Ahead of the programs, whose own faults would do the same work more slowly. */
-#define NICENESS	(-5)
+#define NICENESS	10
 
 struct process {
 	pid_t pid;
@@ -49,7 +48,7 @@ static _Atomic int64_t fetched;
 static struct gauge gauge = { -1, -1 };
 static struct memory last;
 static int64_t spare_pages, pooled_pages;
-static bool from_disk, full;
+static bool is_urgent, from_disk, full;
 
 /* False if the last batch is to be this process's last. */
 static bool may_go_on(void)
@@ -173,7 +172,7 @@ static void *run_pass(void *unused)
 	DIR *processes = opendir("/proc");
 	struct dirent *entry;
 
-	set_thread_niceness(NICENESS);
+	set_thread_niceness(is_urgent ? -NICENESS : NICENESS);
 	last = gauge_read(&gauge);
 	from_disk = last.swapped - pooled_pages > last.swapped / 8;
 	full = false;
@@ -186,12 +185,13 @@ static void *run_pass(void *unused)
 	return unused;
 }
 
-void prefetch_start(int64_t spare, int64_t pooled)
+void prefetch_start(int64_t spare, int64_t pooled, bool urgent)
 {
 	if (gauge.meminfo < 0)
 		gauge_open(&gauge);
 	spare_pages = spare;
 	pooled_pages = pooled;
+	is_urgent = urgent;
 	state = PREFETCH_RUNNING;
 	if (!start_thread(run_pass, NULL))
 		state = PREFETCH_FULL;

@@ -13,9 +13,10 @@ enum prefetch_state {
 
 /*
  * Bring swapped pages back in the background, while more than @spare pages are
- * free. @pooled is how many of them are in the pool.
+ * free. @pooled is how many of them are in the pool. If @urgent, it goes before
+ * the programs, whose own faults would do the same work more slowly.
  */
-void prefetch_start(int64_t spare, int64_t pooled);
+void prefetch_start(int64_t spare, int64_t pooled, bool urgent);
 /* Says once how a pass has ended, and then that there is none. */
 enum prefetch_state prefetch_poll(void);
 /* How many pages it has swapped in so far. */

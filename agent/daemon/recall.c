@@ -10,6 +10,11 @@
 #define WORTHWHILE_PAGES	(8 * PAGES_PER_MB)
 #define RETRY_MS		200
 
+static bool is_faulting(const struct demand_brick *demand)
+{
+	return demand->pressure.refault_kb_s >= PAGING_KB_S;
+}
+
 void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 		     struct swap_brick *swap)
 {
@@ -42,6 +47,6 @@ void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 	} else if (state != PREFETCH_RUNNING && recall->owed && now->at_ms >= recall->not_before_ms &&
 		   now->memory.free >= spare + WORTHWHILE_PAGES) {
 		recall->owed = false;
-		prefetch_start(spare, swap->state.stored_pages);
+		prefetch_start(spare, swap->state.stored_pages, is_faulting(demand));
 	}
 }
