@@ -16,7 +16,8 @@ _PERIOD_S = 0.1
 class Meter:
     """Follows the peak while it is entered. The guests must stay running meanwhile."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, period_s: float = _PERIOD_S) -> None:
+        self._period_s = period_s
         self.peak_mb = 0
         found = (procfs.find_qemu(guest["uuid"]) for guest in sandbox.status()["guests"])
         self._qemus = [pid for pid in found if pid]
@@ -41,7 +42,7 @@ class Meter:
     def _follow(self) -> None:
         while True:
             self.peak_mb = max(self.peak_mb, self.held_mb())
-            if self._done.wait(_PERIOD_S):
+            if self._done.wait(self._period_s):
                 return
 
 

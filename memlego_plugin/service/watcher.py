@@ -150,20 +150,24 @@ class Watcher:
 
     async def _measure(self, run: Run, domain: Domain) -> None:
         guest = self._guest
-        before = run.current_mb, run.reach_mb, guest.account.burst_mb
+        before = run.current_mb, run.reach_mb
         sampled = False
-        if guest.state is State.RUNNING and guest.in_ledger:
-            if domain.burst and not run.in_job:
-                await burst.drive(guest, run.plug, domain.burst)
+        is_ours = guest.state is State.RUNNING and guest.in_ledger
+        if is_ours:
             sampled = await self._drive_balloon(run, domain)
         run.pid = run.pid or await guest.change(procfs.find_qemu, guest.uuid)
         if run.pid:
             window_mb = guest.account.charged_chunks() * CHUNK_MB
             run.resident_mb = await guest.change(procfs.resident_mb, run.pid, window_mb)
-        if sampled or before != (run.current_mb, run.reach_mb, guest.account.burst_mb):
+        if sampled or before != (run.current_mb, run.reach_mb):
             self._books.note_change(urgent=run.hurried)
         if run.pid and guest.in_ledger:
             await self._set_priority(run, run.pid)
+        if is_ours and domain.burst and not run.in_job:
+            charged_mb = guest.account.burst_mb
+            await burst.drive(guest, run.plug, domain.burst)
+            if guest.account.burst_mb != charged_mb:
+                self._books.note_change()
 
     async def _set_priority(self, run: Run, pid: int) -> None:
         guest, wanted = self._guest, run.hurried

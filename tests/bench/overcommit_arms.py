@@ -114,10 +114,7 @@ class MemLego(Arm):
     @contextmanager
     def watch(self):
         details = {}
-        with (
-            mock.patch("memlego_plugin.sandbox.meter._PERIOD_S", _SAMPLE_S),
-            Meter(self.sandbox) as meter,
-        ):
+        with Meter(self.sandbox, _SAMPLE_S) as meter:
             yield details
         details["held_mb"] = meter.peak_mb
 

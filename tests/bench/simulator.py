@@ -14,16 +14,16 @@ TICK_S = 0.25
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of an emulated guest that runs Redis."""
+    """Of an emulated guest that runs Redis, from other benchmarks than the one that checks it."""
 
-    reads_per_s: float = 55_000
+    reads_per_s: float = 65_000
     fault_s: float = 0.00036
     """With the swap-out that makes room for it."""
-    fill_mb_s: float = 150
+    fill_mb_s: float = 130
     swap_out_mb_s: float = 45
-    inflate_mb_s: float = 250
+    inflate_mb_s: float = 500
     deflate_mb_s: float = 700
-    prefetch_mb_s: float = 100
+    prefetch_mb_s: float = 90
     system_mb: int = 85
     """What it uses with no data."""
     cold_after_s: float = 7.5
