@@ -48,7 +48,7 @@ static _Atomic int64_t fetched;
 static struct gauge gauge = { -1, -1 };
 static struct memory last;
 static int64_t spare_pages, pooled_pages;
-static bool is_urgent, from_disk, full;
+static bool is_urgent, from_disk, full, pushed;
 
 /* False if the last batch is to be this process's last. */
 static bool may_go_on(void)
@@ -58,6 +58,7 @@ static bool may_go_on(void)
 	last = gauge_read(&gauge);
 	full = last.free < spare_pages + BATCH || last.ballooned > before.ballooned;
 	/* With memory free, pages go out only for a limit such as its cgroup's. */
+	pushed |= last.swap_outs != before.swap_outs;
 	return !full && last.swap_outs == before.swap_outs;
 }
 
@@ -145,6 +146,24 @@ static void fetch_areas(const struct process *process, FILE *smaps)
 	free(line);
 }
 
+/* smaps would say so too, but holds up the process's mmap() while it counts. */
+static bool has_swapped(pid_t pid)
+{
+	char line[128];
+	long kb = 0;
+	FILE *status;
+
+	snprintf(line, sizeof(line), "/proc/%d/status", pid);
+	status = fopen(line, "re");
+	if (!status)
+		return false;
+	while (fgets(line, sizeof(line), status))
+		if (sscanf(line, "VmSwap: %ld", &kb) == 1)
+			break;
+	fclose(status);
+	return kb > 0;
+}
+
 static void fetch_process(pid_t pid)
 {
 	struct process process = { .pid = pid };
@@ -175,13 +194,13 @@ static void *run_pass(void *unused)
 	set_thread_niceness(is_urgent ? -NICENESS : NICENESS);
 	last = gauge_read(&gauge);
 	from_disk = last.swapped - pooled_pages > last.swapped / 8;
-	full = false;
+	full = pushed = false;
 	while (processes && !full && (entry = readdir(processes)))
-		if (isdigit(*entry->d_name))
+		if (isdigit(*entry->d_name) && has_swapped(atoi(entry->d_name)))
 			fetch_process(atoi(entry->d_name));
 	if (processes)
 		closedir(processes);
-	state = full ? PREFETCH_FULL : PREFETCH_DONE;
+	state = full ? PREFETCH_FULL : pushed ? PREFETCH_PARTLY : PREFETCH_DONE;
 	return unused;
 }
 

@@ -8,6 +8,7 @@ enum prefetch_state {
 	PREFETCH_IDLE,
 	PREFETCH_RUNNING,
 	PREFETCH_FULL,		/* it ended for want of free memory */
+	PREFETCH_PARTLY,	/* it left a process whose pages pushed others out */
 	PREFETCH_DONE,
 };
 

@@ -8,7 +8,8 @@
 #include "recall.h"
 
 #define WORTHWHILE_PAGES	(8 * PAGES_PER_MB)
-#define RETRY_MS		200
+#define RETRY_MS		100
+#define MOST_TRIES		6
 
 static bool is_faulting(const struct demand_brick *demand)
 {
@@ -31,6 +32,7 @@ void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 	if (now->size - recall->least_size >= WORTHWHILE_PAGES) {
 		recall->least_size = now->size;
 		recall->owed = true;
+		recall->tries = 0;
 	}
 
 	/* The pool still has copies of what was cached or shared. Demotion frees their chunks. */
@@ -39,9 +41,10 @@ void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 	if (now->memory.free < spare || (demand->pressure.flags & MEMLEGO_PRESSURE_ASKS))
 		swap->draining = false;
 
-	if (state == PREFETCH_FULL) {
+	/* Reclaim may merely not have ended yet. */
+	if (state == PREFETCH_FULL || (state == PREFETCH_PARTLY && ++recall->tries < MOST_TRIES)) {
 		recall->owed = true;
-		recall->not_before_ms = now->at_ms + RETRY_MS;
+		recall->not_before_ms = now->at_ms + (RETRY_MS << recall->tries);
 	} else if (state != PREFETCH_RUNNING && now->memory.swapped < PAGES_PER_MB) {
 		recall->owed = false;
 	} else if (state != PREFETCH_RUNNING && recall->owed && now->at_ms >= recall->not_before_ms &&

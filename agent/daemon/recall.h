@@ -8,6 +8,7 @@
 struct recall {
 	int64_t least_size;	/* since pages were last found to be owed */
 	int64_t not_before_ms;
+	int tries;		/* that ended partly done */
 	bool owed;
 };
 

@@ -29,6 +29,7 @@
 #define MOST_ORDER	9
 /* Scans take no more than one part in this of a CPU. */
 #define DUTY		50
+#define PATIENCE_MS	20000
 #define NICENESS	19
 #define FLAG(name)	(1ULL << KPF_##name)
 
@@ -48,6 +49,7 @@ static pthread_cond_t period_changed = PTHREAD_COND_INITIALIZER;
 static unsigned int period;
 static struct coldness cold;
 static struct pages total;
+static int64_t stale_at_ms;
 
 /* A mount that is attached nowhere, so that none appears in the guest. */
 static int mount_debugfs(void)
@@ -179,6 +181,7 @@ static void scan(struct scanner *scanner, int64_t period_ms)
 	cold.anon = old.anon - MAX(read.anon, scanner->read_before.anon);
 	cold.file = old.file - MAX(read.file, scanner->read_before.file);
 	total = (struct pages){ now.anon, now.file };
+	stale_at_ms = now_ms() + period_ms + PATIENCE_MS;
 	pthread_mutex_unlock(&lock);
 	scanner->read_before = read;
 }
@@ -249,7 +252,10 @@ struct coldness workingset_coldness(const struct memory *now)
 	struct coldness result = { 0 };
 
 	pthread_mutex_lock(&lock);
-	if (cold.known)
+	/* A guest too busy for its next scan may be using anything. */
+	if (cold.known && now_ms() >= stale_at_ms)
+		result.known = true;
+	else if (cold.known)
 		result = (struct coldness){ true, still_cold(cold.anon, total.anon, now->anon),
 					    still_cold(cold.file, total.file, now->file) };
 	pthread_mutex_unlock(&lock);

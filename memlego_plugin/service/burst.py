@@ -21,9 +21,10 @@ async def drive(guest: Guest, plug: Plug, device: Device) -> None:
     """`device` is from the XML as it was last read."""
     account, now = guest.account, time.monotonic()
     if plug.target_mb is None or plug.applied_mb is None:
+        # A definition that came with a migration asks for burst at every boot.
+        plug.target_mb = min(device.requested_mb, max(account.entry.burst_mb, device.plugged_mb))
         # An earlier agent may just have lowered it.
-        plug.target_mb = plug.applied_mb = device.requested_mb
-        plug.applied_at = now
+        plug.applied_mb, plug.applied_at = device.requested_mb, now
     target_mb = plug.target_mb
     held_mb = max(target_mb, plug.applied_mb, device.plugged_mb)
     if held_mb > account.entry.burst_mb:

@@ -11,7 +11,8 @@ HURRY_S = 2.0
 LONGEST_S = 10.0
 # A guest that is still growing soon wants more, which is part of the same request.
 LINGER_S = 0.2
-REQUESTS_PER_SECOND = 0.2
+# So that no guest has more than its CPU weight for over a tenth of the time.
+REQUESTS_PER_SECOND = 0.05
 REQUEST_BURST = 10
 PHASES = ("decided", "first_freed", "first_grant", "done")
 
