@@ -20,7 +20,8 @@ NEIGHBOUR_MB = 400
 BUDGET_MB = RAM_MB + 128 + POOL_MB + 2 * DEFAULT_OVERHEAD_MB + 16
 # With no swap, the neighbour's memory is never cold.
 NEIGHBOUR = "neighbour:ram_mb=576,min_mb=128,shares=1000000"
-GUESTS = {"pool": f"swap_mb={POOL_MB}", "disk": "swap_mb=0"}
+# Where it swaps to: its swap_mb, the figure and the target.
+TIERS = {"pool": (POOL_MB, "prefetch_speedup", 3), "disk": (0, "disk_prefetch_speedup", None)}
 ROUNDS = 3
 LONGEST_S = 60
 
@@ -28,9 +29,10 @@ _SMOOTHED = 3  # tenths of a second
 
 
 def measure(results, scratch, accel, kernel, rounds=ROUNDS):
-    for tier, keys in GUESTS.items():
+    for tier, (swap_mb, figure, target) in TIERS.items():
+        work = f"regain from {tier}"
         sandbox = Sandbox(scratch / f"prefetch-{tier}")
-        guest = f"g:ram_mb={RAM_MB},min_mb={FLOOR_MB},swap_disk_mb=640,{keys}"
+        guest = f"g:ram_mb={RAM_MB},min_mb={FLOOR_MB},swap_disk_mb=640,swap_mb={swap_mb}"
         plan = Plan.checked(
             BUDGET_MB, POOL_MB, [f"{g},kernel={kernel}" for g in (guest, NEIGHBOUR)]
         )
@@ -44,14 +46,9 @@ def measure(results, scratch, accel, kernel, rounds=ROUNDS):
                 for arm, on in (("with", True), ("without", False)):
                     hands.restart_agent(sandbox, prefetch=on)
                     held_mb, measures = _regain(sandbox, *loads)
-                    results.record(f"regain from {tier}", arm, held_mb, **measures)
-        seconds = [
-            median(results.values(f"regain from {tier}", a, "s")) for a in ("without", "with")
-        ]
-        name, target = (
-            ("prefetch_speedup", 3) if tier == "pool" else ("disk_prefetch_speedup", None)
-        )
-        results.figure(name, seconds[0] / seconds[1], ["with", "without"], target)
+                    results.record(work, arm, held_mb, **measures)
+        without_s, with_s = (median(results.values(work, arm, "s")) for arm in ("without", "with"))
+        results.figure(figure, without_s / with_s, ["with", "without"], target)
 
 
 def _regain(sandbox, load, neighbour):

@@ -26,7 +26,7 @@ REQUEST_MB = 128
 RELIEF_MB = round(0.9 * REQUEST_MB)
 ROUNDS = 10
 LOADED_EVERY = 3
-LATENCY_S = 5
+LATENCY_S = 3
 
 
 def measure(results, scratch, accel, kernel, rounds=ROUNDS):
@@ -64,6 +64,8 @@ class _Host:
         self._record("spike", split, meter.peak_mb, **times)
 
     def loaded_round(self, split):
+        self._reset()
+        by_hand_us = self._latencies_by_hand()
         self._ready(split)
         donor = self._loads["large"]
         with Meter(self._sandbox) as meter:
@@ -73,6 +75,7 @@ class _Host:
             # Alone means that the asker is at rest as well.
             self._loads["asker"].do("grab 0")
             notes["alone"] = donor.do("redis-latency 2").notes["alone"]
+        notes["by_hand"] = by_hand_us
         measures = {f"{key}_p50_us": median(values) for key, values in notes.items()}
         self._record("donor", split, meter.peak_mb, **measures, latencies_us=notes)
 
@@ -104,6 +107,12 @@ class _Host:
         donor.set_size(SIZES_MB["small"] - REQUEST_MB)
         hands.until(lambda: donor.figures().current_mb <= SIZES_MB["small"] - RELIEF_MB, 0.01)
         return round((time.monotonic() - began) * 1000)
+
+    def _latencies_by_hand(self):
+        """What giving costs a donor with no agent, and with nothing else running."""
+        self._loads["large"].begin("redis-latency 1")
+        hands.set_sizes(self._handles, {"large": SIZES_MB["large"] - REQUEST_MB})
+        return self._loads["large"].finish().notes["giving"]
 
     def _spike(self):
         asker = self._loads["asker"]
@@ -139,14 +148,15 @@ def _add_figures(results):
             results.values("spike", split, f"{measure}_ms") for measure in ("first_grant", "relief")
         )
         latencies = results.values("donor", split, "latencies_us")
-        giving, alone = (
+        giving, alone, by_hand = (
             percentile([us for run in latencies for us in run.get(key, ())], 99)
-            for key in ("giving", "alone")
+            for key in ("giving", "alone", "by_hand")
         )
         for name, value, limit in (
             ("first_grant_ms_p50", median(first_ms), 250),
             ("relief_vs_inflate", median(relief_ms) / inflate_ms, 1.25),
             ("relief_vs_inflate_p99", percentile(relief_ms, 99) / inflate_ms, None),
             ("donor_p99", giving / alone, 1.2),
+            ("donor_p99_by_hand", by_hand / alone, None),
         ):
             results.figure(prefix + name, value, arms, at_most=limit if is_default else None)
