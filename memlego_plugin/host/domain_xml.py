@@ -58,6 +58,10 @@ class Domain:
         return max(self.burst.requested_mb, self.burst.plugged_mb) if self.burst else 0
 
     @property
+    def uses_pool(self) -> bool:
+        return bool(self.window_mb or self.burst)
+
+    @property
     def terms(self) -> tuple[int, int] | None:
         """The RAM and floor that it asks to be admitted with."""
         return (self.ram_mb, self.spec.min_mb) if self.spec else None

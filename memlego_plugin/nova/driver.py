@@ -248,7 +248,7 @@ class MemLegoDriver(driver.LibvirtDriver):
             return
         ends = after_release(post_method), after_release(recover_method)
         try:
-            with postcopy.off(bool(domain.window_mb)):
+            with postcopy.off(domain.uses_pool):
                 super().live_migration(
                     context, instance, dest, *ends, block_migration, migrate_data
                 )
@@ -260,7 +260,7 @@ class MemLegoDriver(driver.LibvirtDriver):
 
     @overrides
     def _live_migration_operation(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
-        with postcopy.off(bool(self._domain(instance).window_mb)):
+        with postcopy.off(self._domain(instance).uses_pool):
             super()._live_migration_operation(context, instance, *args, **kw)
 
     @overrides

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Turning post-copy off for one migration. It punches holes in the window on the destination.
+"""Turning post-copy off for one migration.
 
+It punches holes in the window on the destination, and is untested with burst.
 nova keeps its migration flags on the driver, where every migration reads them.
 """
 

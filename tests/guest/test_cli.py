@@ -59,7 +59,7 @@ def test_status_has_what_programs_rely_on(rig):
     holdings = {"state": "running", "swap_mb": 0, "burst_mb": 0, "cache_mb": 0}
     plain, web = status["guests"]
     assert web.items() >= (holdings | {"name": "web", "ram_mb": 256, "min_mb": 160}).items()
-    assert (web["current_mb"], web["bricks"]) == (256, ["balloon"])
+    assert (web["current_mb"], web["bricks"]) == (256, ["balloon", "demand"])
     assert (plain["min_mb"], plain["bricks"]) == (None, [])
     assert "unmanaged" in rig.cli("status").stdout
 
@@ -160,7 +160,7 @@ def test_an_agent_with_a_bad_config_says_why_and_disturbs_nothing(rig, tmp_path,
     (tmp_path / "bad.conf").write_text(rig.paths.config.read_text().replace(old, new))
     result = run(BIN / "memlego-agent", "--config-file", tmp_path / "bad.conf", check=False)
     assert (result.returncode, message in result.stderr) == (1, True), result.stderr
-    assert rig.guest("web")["bricks"] == ["balloon"]
+    assert rig.guest("web")["bricks"] == ["balloon", "demand"]
 
 
 def test_only_the_agents_user_or_group_can_open_the_socket(rig):
@@ -222,7 +222,7 @@ def test_up_again_restarts_what_died_and_refuses_other_settings(rig):
     rig.kill(rig.paths.libvirtd_pid)
     rig.kill(rig.paths.agent_pid)
     sandbox(rig.paths.root, "up")
-    assert (rig.qemu("plain"), rig.guest("web")["bricks"]) == (survivor, ["balloon"])
+    assert (rig.qemu("plain"), rig.guest("web")["bricks"]) == (survivor, ["balloon", "demand"])
     refused = sandbox(rig.paths.root, "up", "--budget-mb", "1000", *GUESTS, check=False)
     assert "has other settings" in refused.stderr
 

@@ -142,7 +142,8 @@ def test_unset_drains_a_running_guest_and_its_window_goes_when_it_stops(rig, swa
     rig.virsh("start", "g")
     said = rig.cli("domain", "set", "g", "--min-mb", "256", "--swap-mb", "200").stdout
     assert "next stopped and started" in said
-    rig.until_bricks("g", "balloon", "demand")
+    rig.until_bricks("g", "balloon")
+    rig.until_missing("g", "demand", "stop and start it")
     rig.until_missing("g", "swap", "stop and start it")
     rig.virsh("destroy", "g")
     rig.virsh("start", "g")

@@ -11,6 +11,7 @@ WINDOW_MB = 128
 KEEPER = f"""{DAEMON}
 until grep -q memlego /proc/swaps; do sleep 0.2; done
 load resize 170
+expect_migration
 while say calm; do
     wait_for_nudge
     until load touch 1; load verify; say verified; nudged; do :; done
@@ -197,6 +198,7 @@ for mb in $(seq 10 10 200); do
     load resize $mb
 done
 say loaded
+expect_migration
 for round in 1 2 3; do wait_for_nudge; load verify; say verified; done
 load resize 0
 """
@@ -240,7 +242,8 @@ def test_a_window_too_large_for_the_budget_refuses_a_suspend_and_a_migration(rig
 @pytest.mark.long
 def test_ballooned_paused_and_ordinary_instances_migrate_and_others_make_room(rig):
     here, there = rig.hosts()
-    script = "load resize 60; say loaded; while wait_for_nudge; do load verify; say verified; done"
+    script = """expect_migration; load resize 60; say loaded
+    while wait_for_nudge; do load verify; say verified; done"""
     flavor = rig.flavor(448, 128, min_mb=160, swap_mb=32)
     moving, stays = (rig.boot(flavor, DAEMON + script, host=here) for _ in range(2))
     meets = rig.boot(rig.flavor(576, 128, min_mb=160, swap_mb=32), DAEMON + script, host=there)
