@@ -159,8 +159,8 @@ def _wait_for_guest(sandbox: Sandbox, guest: GuestPlan) -> None:
         if guest.name not in states:
             return "the agent has not seen it"
         for brick, reason in states[guest.name]["missing_bricks"].items():
-            # A guest that was given a spec while it ran has no channel yet.
-            if brick == "balloon" or (guest.daemon and (guest.spec or brick != "demand")):
+            # A guest that was given its spec while it ran has no devices to wait for.
+            if brick == "balloon" or (guest.daemon and not reason.endswith("stop and start it")):
                 return f"{brick}: {reason}"
         try:
             sandbox.run(guest.name, "true", timeout_s=10)
