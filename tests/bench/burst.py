@@ -9,6 +9,7 @@ from tests.bench.turns import Setup, disks
 RAM_MB = 256
 BURST_MB = 256
 WORK_MB = 330
+WORKS = ("pages", "redis", "memcached")
 BUDGET_MB = RAM_MB + BURST_MB + 80
 
 SMALL = f"ram_mb={RAM_MB},swap_disk_mb=1024"
@@ -34,8 +35,14 @@ def run(scratch, accel, kernel):
         warm_up = [f"memcached-resize {WORK_MB}", "memcached-get 4"]
         turns.measure(results, sandboxes, "memcached", warm_up, "memcached-get")
 
-    results.compare("vs_native", "pages", BURST.name, [NATIVE.name], target=0.9)
-    for work, target in (("redis", 4), ("memcached", None)):
-        results.compare(f"{work}_vs_native", work, BURST.name, [NATIVE.name])
-        results.compare(f"{work}_vs_disk_swap", work, BURST.name, turns.arms(DISKS), target)
+    add_figures(results)
     return results
+
+
+def add_figures(results):
+    for work in WORKS:
+        results.compare(f"{work}_vs_native", work, BURST.name, [NATIVE.name])
+    lowest = min(results.figures[f"{work}_vs_native"] or 0 for work in WORKS)
+    results.figure("vs_native", lowest, [BURST.name, NATIVE.name], at_least=0.9)
+    for work, target in (("redis", 4), ("memcached", None)):
+        results.compare(f"{work}_vs_disk_swap", work, BURST.name, turns.arms(DISKS), target)

@@ -33,7 +33,7 @@ class Results:
     def record(self, work, arm, held_mb, **measures):
         run = {"work": work, "arm": arm, "held_mb": held_mb, "budget_mb": self.budget_mb}
         self.runs.append(run | measures)
-        shown = ", ".join(f"{name} {measures[name]:,g}" for name in _numbers(measures))
+        shown = ", ".join(f"{name} {measures[name]:,.9g}" for name in _numbers(measures))
         print(f"  {work}, {arm}: {shown} in {held_mb} MiB", flush=True)
 
     def select(self, work, arm):

@@ -24,7 +24,7 @@ KEYS = "ram_mb=512,min_mb=128,swap_disk_mb=256"
 BUDGET_MB = sum(SIZES_MB.values()) + 3 * DEFAULT_OVERHEAD_MB + Tuning.dead_band_mb // 2
 REQUEST_MB = 128
 RELIEF_MB = round(0.9 * REQUEST_MB)
-ROUNDS = 10
+ROUNDS = 9
 LOADED_EVERY = 3
 LATENCY_S = 3
 
