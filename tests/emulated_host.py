@@ -11,7 +11,6 @@ machine while it runs, as it caches them.
 """
 
 import json
-import lzma
 import os
 import select
 import shlex
@@ -223,14 +222,7 @@ def _pack_initramfs(home: Path, own: Kernel, start_script: str) -> None:
     shutil.copy(next(own.root.glob("**/bin/busybox")), tree)
     shutil.copy(_HERE / "emulated-host-init", tree / "init")
     (tree / "start").write_text(start_script)
-    query = ("--dirname", own.root, "--set-version", own.release, "--show-depends", "--all")
-    needed = tools.run("modprobe", "--config=/dev/null", *query, *_BOOT_MODULES).splitlines()
-    files = dict.fromkeys(line.removeprefix("insmod ").strip() for line in needed if "/" in line)
-    for order, file in enumerate(files):
-        data = Path(file).read_bytes()
-        (tree / f"{order:02}.ko").write_bytes(
-            lzma.decompress(data) if file.endswith("xz") else data
-        )
+    image.copy_modules(own.root, own.release, _BOOT_MODULES, tree)
     names = "\n".join(file.name for file in tree.iterdir())
     tools.run("cpio", "--create", "--format=newc", "--file=../initramfs", cwd=tree, feed=names)
 

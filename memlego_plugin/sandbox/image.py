@@ -5,6 +5,7 @@ import lzma
 import os
 import platform
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -127,19 +128,24 @@ def _add_programs(root: Path) -> None:
             (root / "usr/bin" / applet).symlink_to("busybox")
 
 
+def copy_modules(root: Path, release: str, names: Sequence[str], into: Path) -> None:
+    """With those that they need, numbered in the order in which insmod must load them."""
+    query = ("--dirname", str(root), "--set-version", release, "--show-depends", "--all")
+    needed = tools.run("modprobe", "--config=/dev/null", *query, *names).splitlines()
+    files = dict.fromkeys(line.removeprefix("insmod ").strip() for line in needed if "/" in line)
+    for order, file in enumerate(files):
+        data = Path(file).read_bytes()
+        (into / f"{order:02}.ko").write_bytes(
+            lzma.decompress(data) if file.endswith("xz") else data
+        )
+
+
 def _pack_initramfs(root: Path, kernel: Kernel, archive: Path) -> None:
     tree = root.with_name("initramfs.d")
     tree.mkdir()
     shutil.copy(root / "usr/bin/busybox", tree)
     shutil.copy(_GUEST / "initramfs-init", tree / "init")
-    query = ("--dirname", str(root), "--set-version", kernel.release, "--show-depends", "--all")
-    needed = tools.run("modprobe", *query, "virtio_pci", "virtio_blk").splitlines()
-    files = dict.fromkeys(line.removeprefix("insmod ").strip() for line in needed if "/" in line)
-    for order, file in enumerate(files):
-        data = Path(file).read_bytes()
-        (tree / f"{order:02}.ko").write_bytes(
-            lzma.decompress(data) if file.endswith("xz") else data
-        )
+    copy_modules(root, kernel.release, ("virtio_pci", "virtio_blk"), tree)
     names = "\n".join(file.name for file in tree.iterdir())
     tools.run("cpio", "--create", "--format=newc", f"--file={archive}", cwd=tree, feed=names)
     shutil.rmtree(tree)
