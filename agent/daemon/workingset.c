@@ -30,7 +30,8 @@
 /* Scans take no more than one part in this of a CPU. */
 #define DUTY		50
 #define PATIENCE_MS	20000
-#define NICENESS	19
+/* Behind the programs, but not so far that a busy guest takes seconds over one scan. */
+#define NICENESS	10
 #define FLAG(name)	(1ULL << KPF_##name)
 
 struct pages {

@@ -18,7 +18,8 @@ HELD_MB = 256
 # Hot anonymous MiB, hot file MiB, and how the file is used.
 CASES = ((48, 160, "read"), (160, 48, "read"), (96, 96, "map"))
 # A page is cold after two whole periods, and the load begins in the middle of one.
-SETTLE_S = CALM_SCAN_MS * 33 // 10_000
+# A fourth allows for the scans themselves, which wait for the load.
+SETTLE_S = 4 * CALM_SCAN_MS // 1000
 
 
 def measure(results, scratch, accel, kernel):
