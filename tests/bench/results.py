@@ -69,7 +69,8 @@ class Results:
         arms = Table(*headings, box=box.SIMPLE_HEAD)
         for work, arm in dict.fromkeys((run["work"], run["arm"]) for run in self.runs):
             runs = self.select(work, arm)
-            held = f"{max(run['held_mb'] for run in runs)} of {runs[0]['budget_mb']}"
+            fullest = max(runs, key=lambda run: run["held_mb"] - run["budget_mb"])
+            held = f"{fullest['held_mb']} of {fullest['budget_mb']}"
             for measure in dict.fromkeys(name for run in runs for name in _numbers(run)):
                 values = self.values(work, arm, measure)
                 spread = (f"{round(pick(values), 3):,.7g}" for pick in (median, min, max))

@@ -82,6 +82,7 @@ def test_it_is_charged_to_the_pool_outlives_a_save_and_an_agent_and_goes_back(ri
     assert plugged_mb(rig, "g") == 0
 
 
+@pytest.mark.long
 def test_what_will_not_unplug_stays_charged_until_it_does(rig):
     with Load(rig, "g") as load:
         grow(rig, "g", load)

@@ -204,6 +204,7 @@ load resize 0
 """
 
 
+@pytest.mark.long
 def test_burst_outlives_a_suspend_and_a_live_migration_and_then_goes_back(rig):
     def check():
         server.nudge()
