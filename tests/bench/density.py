@@ -145,6 +145,8 @@ def _all_at_once(results, dense):
     per_second = sum(peak.result().count for peak in peaks) / 10
     kills = "awk '/^oom_kill/ { print $2 }' /proc/vmstat"
     killed = sum(int(sandbox.run(name, kills)) for name in dense.loads)
-    results.add("all at once", "all peaking", per_second, meter.peak_mb, least_mb=least_mb, killed=killed)
+    results.add(
+        "all at once", "all peaking", per_second, meter.peak_mb, least_mb=least_mb, killed=killed
+    )
     results.figure("all_peak_killed", killed, ["all peaking"])
     results.figure("all_peak_least_over_floor", least_mb / FLOOR_MB, ["all peaking"], at_least=1)

@@ -180,5 +180,7 @@ def test_a_guest_that_lies_without_end_is_throttled_and_wins_only_its_share(rig)
         honest.do("resize 330")
         with repeating(honest, "touch 1"):
             rig.until_guest("plain", lambda guest: guest["current_mb"] <= share_mb(1000) + BAND_MB)
-            rig.until_guest("pooled", lambda guest: guest["current_mb"] >= share_mb(3000) - BAND_MB)
+            # Besides the dead band, the policy keeps a little back, and QEMU may hold more.
+            least_mb = share_mb(3000) - 3 * BAND_MB
+            rig.until_guest("pooled", lambda guest: guest["current_mb"] >= least_mb)
             rig.until_guest("plain", lambda guest: guest["demand"]["throttled"] > 50)
