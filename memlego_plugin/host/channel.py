@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from memlego_plugin.host.allowance import Allowance
 from memlego_plugin.host.protocol import (
     Decoder,
     Fetch,
@@ -43,8 +44,7 @@ class Channel(asyncio.BufferedProtocol):
         self._failure: Exception | None = None
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._decoder = Decoder()
-        self._allowance = float(MESSAGE_BURST)
-        self._read_at = time.monotonic()
+        self._allowance = Allowance(MESSAGES_PER_SECOND, MESSAGE_BURST)
 
     async def connect(self, path: Path) -> None:
         loop = asyncio.get_running_loop()
@@ -82,14 +82,10 @@ class Channel(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         now = time.monotonic()
-        earned = (now - self._read_at) * MESSAGES_PER_SECOND
-        self._allowance = min(self._allowance + earned, MESSAGE_BURST)
-        self._read_at = now
         try:
             # Reads count as well as messages, or a guest could flood a byte at a time.
             messages = list(self._decoder.feed(bytes(self._buffer[:nbytes])))
-            self._allowance -= max(len(messages), 1)
-            if self._allowance < 0:
+            if not self._allowance.take(now, max(len(messages), 1)):
                 raise ProtocolError(f"more than {MESSAGES_PER_SECOND} messages a second")
         except ProtocolError as error:
             self._failure = error

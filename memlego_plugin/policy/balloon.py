@@ -91,9 +91,9 @@ def _burst_first(
 ) -> tuple[History, int]:
     """A balloon waits for the guest's burst to go back, but only so long."""
     if not guest.plugged_mb or planned_mb >= guest.ram_mb - tuning.dead_band_mb:
-        return past if past.yielding_since is None else replace(
-            past, yielding_since=None
-        ), planned_mb
+        if past.yielding_since is not None:
+            past = replace(past, yielding_since=None)
+        return past, planned_mb
     since = now if past.yielding_since is None else past.yielding_since
     if now - since < tuning.unplug_s:
         planned_mb = max(planned_mb, guest.target_mb)

@@ -115,7 +115,7 @@ def _view(guest: Guest, now: float, tuning: model.Tuning) -> model.Guest | None:
     sample = run.sampler.fresh(now)
     if not sample and run.sampler.silent_s(now) < FRESH_S:
         return None
-    if sample and spec and spec.has_demand:
+    if sample and guest.has_demand:
         sample = run.daemon.sample(now, domain.ram_mb, guest.account.burst_mb, sample, tuning)
     burst_mb = run.plug.target_mb or 0
     # One whose daemon has died keeps what it has.

@@ -92,7 +92,8 @@ class Books:
         return missing
 
     def bricks(self) -> list[str]:
-        return [brick for brick in BRICKS if brick not in self.missing_bricks()]
+        missing = self.missing_bricks()
+        return [brick for brick in BRICKS if brick not in missing]
 
     def note_change(self, urgent: bool = False) -> None:
         self.changed.set()

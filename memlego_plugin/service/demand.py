@@ -4,8 +4,8 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from memlego_plugin.host.allowance import Allowance
 from memlego_plugin.host.channel import Channel
 from memlego_plugin.host.protocol import Pressure, PressureFlag, Terms
 from memlego_plugin.policy.model import Sample, Tuning
@@ -17,23 +17,6 @@ ASK_BURST = 100
 _TERMS_GAP_S = 1.0
 _ASKING_S = 1.5
 _OVERRULED_S = 2.5
-
-
-@dataclass
-class Allowance:
-    """A token bucket."""
-
-    per_second: float
-    burst: int
-    _owed: float = 0.0
-    _at: float = 0.0
-
-    def take(self, now: float) -> bool:
-        self._owed = max(0, self._owed - (now - self._at) * self.per_second)
-        self._at = now
-        allowed = self._owed + 1 <= self.burst
-        self._owed += allowed
-        return allowed
 
 
 class Daemon:

@@ -40,7 +40,7 @@ class Dispatcher:
                 phases = ", ".join(f"{phase} {ms}" for phase, ms in request.phases_ms.items())
                 LOG.info("%r asked, and got %d of %d MiB (ms: %s)", guest.name, *amounts, phases)
             asked_at, run.daemon.asked_at = run.daemon.asked_at, None
-            if asked_at and guest.spec and guest.spec.has_demand:
+            if asked_at and guest.has_demand:
                 run.requests.begin(asked_at, size_mb, planned_mb, donors, now)
             if guest.uuid in planned and run.grade is Grade.CRITICAL:
                 self._pressed_until = now + _PRESSED_S
@@ -57,7 +57,7 @@ class Dispatcher:
     def _terms(self, guest: Guest, run: Run, ram_mb: int, now: float) -> Terms:
         settings = self._books.settings
         flags = TermsFlag.BURST if guest.most_burst_mb else TermsFlag(0)
-        if guest.spec and guest.spec.has_demand:
+        if guest.has_demand:
             flags |= TermsFlag.DEMAND
             flags |= TermsFlag.PREFETCH * settings.prefetch | TermsFlag.HURRY * run.hurried
         return Terms(

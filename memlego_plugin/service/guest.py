@@ -156,6 +156,11 @@ class Guest:
         return self.domain.spec if self.domain and admitted else None
 
     @property
+    def has_demand(self) -> bool:
+        spec = self.spec
+        return spec is not None and spec.has_demand
+
+    @property
     def plugged_mb(self) -> int:
         return self.domain.burst.plugged_mb if self.domain and self.domain.burst else 0
 

@@ -163,8 +163,7 @@ class SwapLink:
             self._daemon.forget()
 
     def _hear(self, pressure: Pressure) -> None:
-        spec = self.guest.spec
-        urgent = self._daemon.hear(pressure, time.monotonic()) and bool(spec and spec.has_demand)
+        urgent = self._daemon.hear(pressure, time.monotonic()) and self.guest.has_demand
         if self._broker.on_pressure:
             self._broker.on_pressure(urgent)
 

@@ -84,7 +84,7 @@ class Watcher:
         if moving:
             return _HURRIED_POLL_S if run.hurried else _MOVING_POLL_S
         watched = run.daemon.says(PressureFlag.HAS_TERMS, time.monotonic())
-        quiet = watched and guest.spec and guest.spec.has_demand and not guest.account.frozen
+        quiet = watched and guest.has_demand and not guest.account.frozen
         return _QUIET_POLL_S if quiet and not burst.is_moving(guest, run.plug) else _MANAGED_POLL_S
 
     async def _look(self) -> bool:
