@@ -36,15 +36,13 @@ class Rule:
         return {g.id: min(wanted[g.id], g.charged_mb + grown[g.id]) for g in host.guests}
 
     def _wanted(self, host):
-        raise NotImplementedError
+        """The sizes that it would change."""
+        return {}
 
 
 class Static(Rule):
     name = "static split"
     published_period_s = 60.0
-
-    def _wanted(self, host):
-        return {}
 
 
 class Mom(Rule):

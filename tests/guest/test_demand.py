@@ -4,6 +4,7 @@
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -55,19 +56,25 @@ def shares(rig, name, weight):
 
 
 @contextmanager
-def repeating(load, *commands):
+def meanwhile(step):
+    """Do it again and again. If it fails, so does the test."""
+
     def repeat():
         while not over.is_set():
-            for command in commands:
-                load.do(command)
+            step()
 
-    over, thread = threading.Event(), threading.Thread(target=repeat)
-    thread.start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join()
+    over = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        repeats = thread.submit(repeat)
+        try:
+            yield
+        finally:
+            over.set()
+            repeats.result()
+
+
+def repeating(load, *commands):
+    return meanwhile(lambda: [load.do(command) for command in commands])
 
 
 def test_a_spike_is_answered_with_psi_and_without_and_each_phase_is_timed(rig):
@@ -152,22 +159,15 @@ def lying(rig, name):
 
     def lie():
         flags = PressureFlag.HAS_TERMS | PressureFlag.ASKS
-        while not over.is_set():
-            pressure = wire.pressure(flags, refault_kb_s=2**32 - 1, swap_out_kb_s=2**32 - 1)
-            liar.stdin.write(wire.report(status=SwapStatus.OFF) + pressure)
-            liar.stdin.flush()
-            time.sleep(0.03)
+        pressure = wire.pressure(flags, refault_kb_s=2**32 - 1, swap_out_kb_s=2**32 - 1)
+        liar.stdin.write(wire.report(status=SwapStatus.OFF) + pressure)
+        liar.stdin.flush()
+        time.sleep(0.03)
 
     rig.run(name, "touch /etc/memlego-guestd.off; while pkill -x memlego-guestd; do :; done")
     command = rig.command(name, ["sh", "-c", "cat >/dev/$(basename /sys/class/virtio-ports/*)"])
-    over, thread = threading.Event(), threading.Thread(target=lie)
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as liar:
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as liar, meanwhile(lie):
+        yield
     rig.run(name, "rm /etc/memlego-guestd.off")
 
 
