@@ -18,7 +18,7 @@ def report(token=0, status=SwapStatus.ON, want=0, stored=0, held=0, error=0):
 
 def pressure(flags, **figures):
     fields = vars(protocol.Pressure(flags, **figures)).values()
-    return protocol.frame(protocol.PRESSURE, struct.pack("<14I", *fields))
+    return protocol.frame(protocol.PRESSURE, struct.pack("<15I", *fields))
 
 
 def read_offer(stream):

@@ -29,6 +29,10 @@
 #define AHEAD_MS	500
 #define ASKING_MS	300
 #define HURRY_MS	3000
+#define PAGING_KB_S	1024
+/* On a slow disk, few faults cost much time. */
+#define STALL_PERCENT	10
+#define STALL_KB_S	64
 #define GROWTH_PAGES	(4 * PAGES_PER_MB)
 
 /* The kernel looks ten times a window. Older ones take no window under 500 ms. */
@@ -87,6 +91,7 @@ static struct reading take_reading(struct demand_brick *demand)
 		demand->can_burst = demand->can_burst || burst_prepare();
 	now.memory = gauge_read(&demand->gauge);
 	now.prefetched = prefetch_count();
+	now.stalled_us = demand->stalls < 0 ? 0 : stalls_read_us(demand->stalls);
 	if (demand->can_burst)
 		zones_read(&demand->zones);
 	now.size = (int64_t)demand->terms.ram_mb * PAGES_PER_MB - now.memory.ballooned +
@@ -139,6 +144,8 @@ static struct memlego_pressure describe(const struct demand_brick *demand,
 		.refault_kb_s = kb_per_second(demand, refaults(now) - refaults(then)),
 		.swap_out_kb_s = kb_per_second(demand,
 					       now->memory.swap_outs - then->memory.swap_outs),
+		.stall_percent = !then->stalled_us ? 0 : MAX(now->stalled_us - then->stalled_us, 0) /
+				 10 / MAX(now->at_ms - then->at_ms, RATE_MS),
 		.prefetched_mb = mb(now->prefetched),
 		.growth_kb_s = grown < GROWTH_PAGES ? 0 :
 			       grown * 4000 / MAX(now->at_ms - before->at_ms, BUSY_LOOK_MS),
@@ -159,11 +166,19 @@ static int64_t headroom(const struct demand_brick *demand)
 	return MAX(now->available - hot_cache, MIN(now->free, now->available)) - watermark(demand);
 }
 
+bool demand_is_faulting(const struct demand_brick *demand)
+{
+	const struct memlego_pressure *pressure = &demand->pressure;
+
+	return pressure->refault_kb_s >=
+	       (pressure->stall_percent >= STALL_PERCENT ? STALL_KB_S : PAGING_KB_S);
+}
+
 static bool is_in_need(const struct demand_brick *demand, bool stalled)
 {
 	const struct reading *now = &demand->now;
 
-	if (now->memory.free < watermark(demand) && demand->pressure.refault_kb_s >= PAGING_KB_S)
+	if (now->memory.free < watermark(demand) && demand_is_faulting(demand))
 		return true;
 	if (headroom(demand) >= 0)
 		return headroom(demand) < (int64_t)demand->pressure.growth_kb_s * AHEAD_MS / 4000;

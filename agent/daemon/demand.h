@@ -6,13 +6,13 @@
 
 #include "gauge.h"
 
-#define PAGING_KB_S 1024
 
 struct reading {
 	int64_t at_ms;
 	struct memory memory;
 	int64_t size;			/* pages of RAM, less the balloon, plus burst */
 	int64_t prefetched;
+	int64_t stalled_us;
 };
 
 struct demand_brick {
@@ -34,6 +34,8 @@ void demand_start(struct demand_brick *demand);
 void demand_apply(struct demand_brick *demand, const struct memlego_terms *terms);
 /* Bring demand->pressure up to date. @stalled is whether the trigger has fired. */
 void demand_look(struct demand_brick *demand, bool stalled);
+/* Whether its programs wait for pages in earnest. */
+bool demand_is_faulting(const struct demand_brick *demand);
 /* Whether the host should hear of the pressure now, when it was last @told that. */
 bool demand_is_news(const struct demand_brick *demand, const struct memlego_pressure *told);
 

@@ -66,6 +66,13 @@ struct memory gauge_read(const struct gauge *gauge)
 	return now;
 }
 
+int64_t stalls_read_us(int fd)
+{
+	char text[128] = "";
+
+	return pread(fd, text, sizeof(text) - 1, 0) > 0 ? field(text, "total=") : 0;
+}
+
 void zones_read(struct zones *zones)
 {
 	FILE *list = fopen("/proc/zoneinfo", "re");

@@ -32,6 +32,8 @@ struct zones {
 
 void gauge_open(struct gauge *gauge);
 struct memory gauge_read(const struct gauge *gauge);
+/* How long some task has waited for memory since boot, by @fd of /proc/pressure/memory. */
+int64_t stalls_read_us(int fd);
 void zones_read(struct zones *zones);
 
 #endif

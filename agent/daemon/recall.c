@@ -11,11 +11,6 @@
 #define RETRY_MS		100
 #define MOST_TRIES		6
 
-static bool is_faulting(const struct demand_brick *demand)
-{
-	return demand->pressure.refault_kb_s >= PAGING_KB_S;
-}
-
 void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 		     struct swap_brick *swap)
 {
@@ -46,10 +41,11 @@ void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 		recall->owed = true;
 		recall->not_before_ms = now->at_ms + (RETRY_MS << recall->tries);
 	} else if (state != PREFETCH_RUNNING && now->memory.swapped < PAGES_PER_MB) {
+		swap->draining |= recall->owed || state == PREFETCH_PARTLY;
 		recall->owed = false;
 	} else if (state != PREFETCH_RUNNING && recall->owed && now->at_ms >= recall->not_before_ms &&
 		   now->memory.free >= spare + WORTHWHILE_PAGES) {
 		recall->owed = false;
-		prefetch_start(spare, swap->state.stored_pages, is_faulting(demand));
+		prefetch_start(spare, swap->state.stored_pages, demand_is_faulting(demand));
 	}
 }

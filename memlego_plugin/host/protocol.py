@@ -26,7 +26,8 @@ _HEADER_BYTES = _PREFIX.size + _CHECKED.size
 _OFFER = struct.Struct("<QIII4x")
 _REPORT = struct.Struct("<QIIIIQQ")
 _TERMS = struct.Struct("<IIIHH")
-_PRESSURE = struct.Struct("<14I")
+_PRESSURE = struct.Struct("<15I")
+_LEAST_PRESSURE_BYTES = 56
 _PAGES_PER_CHUNK = CHUNK_BYTES // 4096
 # A connection may begin in the middle of a frame. More than that is not an accident.
 _MOST_GARBAGE = _HEADER_BYTES + MAX_PAYLOAD
@@ -120,6 +121,7 @@ class Pressure:
     prefetched_mb: int = 0
     growth_kb_s: int = 0
     swapped_mb: int = 0
+    stall_percent: int = 0
 
 
 @dataclass(frozen=True)
@@ -188,9 +190,9 @@ class Decoder:
 
 
 def _decode_pressure(payload: bytes) -> Pressure:
-    if len(payload) < _PRESSURE.size:
+    if len(payload) < _LEAST_PRESSURE_BYTES:
         raise ProtocolError(f"pressure figures of {len(payload)} bytes")
-    flags, *figures = _PRESSURE.unpack_from(payload)
+    flags, *figures = _PRESSURE.unpack_from(payload.ljust(_PRESSURE.size, b"\0"))
     # Python would keep every unknown combination for good.
     return Pressure(PressureFlag(flags & _KNOWN_FLAGS), *figures)
 

@@ -84,7 +84,8 @@ def _take_sample(history: History, sample: Sample, now: float, tuning: Tuning) -
 
     demand: float = sample.size_mb - idle_mb
     paging_mb_s = sample.fault_mb_s + sample.swap_out_mb_s
-    if full and paging_mb_s >= tuning.paging_mb_s and (sample.cold_mb is None or idle_mb < low_mb):
+    pages = paging_mb_s >= tuning.paging_mb_s or _stalls(sample, tuning)
+    if full and pages and (sample.cold_mb is None or idle_mb < low_mb):
         # What it lacks cannot be seen. Guess from the rate, and at most double it.
         ahead_s = tuning.prompt_ahead_s if sample.prompt else tuning.paging_ahead_s
         demand = sample.size_mb + min(paging_mb_s * ahead_s, sample.size_mb)
@@ -108,10 +109,16 @@ def _take_sample(history: History, sample: Sample, now: float, tuning: Tuning) -
     return replace(history, demand_mb=demand, sampled_at=sample.taken_at)
 
 
+def _stalls(sample: Sample, tuning: Tuning) -> bool:
+    """On a slow disk a guest thrashes at a low rate."""
+    return sample.stalled >= tuning.thrash_stalled and sample.fault_mb_s >= tuning.least_fault_mb_s
+
+
 def _note_faults(history: History, sample: Sample, now: float, tuning: Tuning) -> History:
-    if sample.cold_mb is None and sample.fault_mb_s >= tuning.paging_mb_s:
+    stalls = _stalls(sample, tuning)
+    if sample.cold_mb is None and (stalls or sample.fault_mb_s >= tuning.paging_mb_s):
         return replace(history, hot_cache_until=now + tuning.hot_cache_s)
-    if sample.cold_mb is not None and sample.fault_mb_s >= tuning.thrash_mb_s:
+    if sample.cold_mb is not None and (stalls or sample.fault_mb_s >= tuning.thrash_mb_s):
         # Faults right after it gave show that what looked cold was only slow.
         mistaken = now - history.squeezed_at < tuning.hold_off_s
         until = now + (tuning.doubt_s if mistaken else tuning.hold_off_s)
@@ -152,6 +159,7 @@ def _judge_donor(history: History, guest: Guest, now: float, tuning: Tuning) -> 
         since, from_mb = history.giving_since
         if now - since < tuning.stuck_window_s:
             return history
-        if from_mb - guest.current_mb < min(owed_mb, tuning.stuck_progress_mb):
+        enough_mb = min(tuning.stuck_progress_mb, tuning.stuck_progress_part * guest.ram_mb)
+        if from_mb - guest.current_mb < min(owed_mb, enough_mb):
             history = replace(history, stuck_until=now + tuning.stuck_rest_s)
     return replace(history, giving_since=(now, guest.current_mb))

@@ -32,11 +32,16 @@ class Tuning:
     hold_off_s: float = 5.0
     stuck_window_s: float = 5.0
     stuck_progress_mb: int = 32
+    stuck_progress_part: float = 1 / 32
+    """Of its RAM, if that is less."""
     stuck_rest_s: float = 20.0
     split: Split = Split.EVEN
     prompt_ahead_s: float = 0.5
     """As `paging_ahead_s`, for a guest that will say so at once if that was too little."""
     thrash_mb_s: float = 4.0
+    thrash_stalled: float = 0.1
+    least_fault_mb_s: float = 1 / 16
+    """Stalls with fewer faults than this are only reclaim."""
     doubt_s: float = 30.0
     burst_free: float = 0.25
     burst_step_mb: int = 16
@@ -63,6 +68,8 @@ class Sample:
     hot_cache_mb: int = 0
     growth_mb_s: float = 0.0
     swapped_mb: int = 0
+    stalled: float = 0.0
+    """The part of the time in which some task waits for memory."""
 
 
 @dataclass(frozen=True)

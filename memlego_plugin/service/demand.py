@@ -103,5 +103,6 @@ class Daemon:
             cold_mb=min(said.cold_anon_mb, swap_room_mb) if scanned else None,
             hot_cache_mb=said.hot_file_mb,
             swapped_mb=said.swapped_mb,
+            stalled=min(said.stall_percent / 100, 1) * asks,
             growth_mb_s=said.growth_kb_s / 1024 * (age_s < _ASKING_S),
         )

@@ -20,6 +20,8 @@ RAM_MB = 512
 FLOOR_MB = 128
 POOL_MB = 192
 BAND_MB = 16
+# In swap, of what no process has mapped.
+LEFT_MB = 4
 ROOM_MB = RAM_MB + FLOOR_MB + 16
 BUDGET_MB = ROOM_MB + POOL_MB + 2 * 64
 # The second has no module, no PSI, and only its disk.
@@ -141,8 +143,8 @@ def test_swapped_pages_come_home_untouched_when_ram_does_and_free_their_chunks(r
             with repeating(neighbour, "touch 1"):
                 rig.until(lambda: rig.swapped_mb(name) > 100)
         before_mb = rig.guest(name)["demand"]["prefetched_mb"]
-        rig.until(lambda: rig.swapped_mb(name) < 4)
-        rig.until_guest(name, lambda guest: guest["swap_mb"] <= IDLE_CREDIT_MB)
+        rig.until(lambda: rig.swapped_mb(name) < LEFT_MB)
+        rig.until_guest(name, lambda guest: guest["swap_mb"] <= IDLE_CREDIT_MB + LEFT_MB)
         rig.until_guest(name, lambda guest: guest["demand"]["prefetched_mb"] > before_mb + 60)
         assert rig.meminfo_mb(name, "MemFree") > 0.15 * rig.guest(name)["current_mb"]
         assert load.do("verify").count == 200 * 256

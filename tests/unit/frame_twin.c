@@ -66,6 +66,7 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 		.prefetched_mb = 7,
 		.growth_kb_s = 8,
 		.swapped_mb = 9,
+		.stall_percent = 10,
 	};
 
 	return frame_put_pressure(frame, &pressure);

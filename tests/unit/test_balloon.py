@@ -71,6 +71,13 @@ def test_the_others_make_up_for_a_donor_that_does_not_give(inflate_mb):
     assert world["busy"].size_mb >= 560 / 0.65
 
 
+def test_a_small_donor_may_give_more_slowly():
+    vms = [Vm("slow", 256, 64, 256, use_mb=40, inflate_mb=1), Vm("busy", size_mb=256, use_mb=400)]
+    world = World(512, vms)
+    world.run(30)
+    assert world["slow"].size_mb <= 256 - 55
+
+
 def test_a_stuck_donor_is_asked_again_later():
     world = World(1024, [Vm("stuck", inflate_mb=0), Vm("busy", use_mb=700)])
     world.run(10)

@@ -128,6 +128,19 @@ def test_without_mglru_refaults_mark_the_cache_as_hot():
     assert (past.hot_cache_until, past.hot_mb > 400) == (100 + TUNING.hot_cache_s, True)
 
 
+@pytest.mark.parametrize(
+    ("stall_percent", "refault_kb_s", "thrashes"), [(40, 400, True), (4, 400, False), (40, 8, False)]
+)
+def test_a_guest_that_stalls_on_a_slow_disk_wants_its_swap_back(
+    stall_percent, refault_kb_s, thrashes
+):
+    full = replace(SAID, flags=SAID.flags | PressureFlag.ASKS, free_mb=5, available_mb=5)
+    paging = {"stall_percent": stall_percent, "refault_kb_s": refault_kb_s, "swap_out_kb_s": 0}
+    sample = sample_of(replace(full, swapped_mb=100, **paging))
+    past = history.update(None, Guest("g", 512, 128, 1, 400, 400, 400, sample), 100.0, TUNING)
+    assert (past.hot_mb >= 400, past.demand_mb > 490) == (thrashes, thrashes)
+
+
 def test_silence_means_no_change_unless_it_is_long_or_the_balloon_knows_better():
     assert sample_of(SAID, heard_at=92.5).taken_at == 99.5
     assert sample_of(SAID, heard_at=100 - demand.QUIET_S) is BALLOON

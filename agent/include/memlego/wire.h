@@ -102,6 +102,7 @@ struct memlego_pressure {
 	uint32_t prefetched_mb;	/* since the daemon started */
 	uint32_t growth_kb_s;	/* of what its programs hold */
 	uint32_t swapped_mb;
+	uint32_t stall_percent;	/* of the time, waiting for memory; zero without PSI */
 };
 
 #endif
