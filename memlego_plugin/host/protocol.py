@@ -27,7 +27,6 @@ _OFFER = struct.Struct("<QIII4x")
 _REPORT = struct.Struct("<QIIIIQQ")
 _TERMS = struct.Struct("<IIIHH")
 _PRESSURE = struct.Struct("<15I")
-_LEAST_PRESSURE_BYTES = 56
 _PAGES_PER_CHUNK = CHUNK_BYTES // 4096
 # A connection may begin in the middle of a frame. More than that is not an accident.
 _MOST_GARBAGE = _HEADER_BYTES + MAX_PAYLOAD
@@ -190,9 +189,9 @@ class Decoder:
 
 
 def _decode_pressure(payload: bytes) -> Pressure:
-    if len(payload) < _LEAST_PRESSURE_BYTES:
+    if len(payload) < _PRESSURE.size:
         raise ProtocolError(f"pressure figures of {len(payload)} bytes")
-    flags, *figures = _PRESSURE.unpack_from(payload.ljust(_PRESSURE.size, b"\0"))
+    flags, *figures = _PRESSURE.unpack_from(payload)
     # Python would keep every unknown combination for good.
     return Pressure(PressureFlag(flags & _KNOWN_FLAGS), *figures)
 

@@ -92,6 +92,8 @@ class _Host:
         for name in DONORS:
             self._loads[name].finish()
             self._loads[name].do("grab 0")
+        # That pushed some of Redis out, and its faults are no cost of giving.
+        self._loads["large"].do("redis-get 1")
 
     def _ready(self, split):
         self._reset()

@@ -91,8 +91,7 @@ def test_c_and_python_agree_on_terms_and_pressure_and_allow_for_more_fields(twin
     expected = Pressure(PressureFlag(9), 70_000, 3000, 15, 20, *range(1, 11))
     assert through(twin, terms + later) == [expected, expected]
     longer = protocol.frame(protocol.PRESSURE, b"\x01\x00\x00\x80" + bytes(60))
-    shortest = protocol.frame(protocol.PRESSURE, b"\x01" + bytes(55))
-    assert list(Decoder().feed(longer + shortest)) == [Pressure(PressureFlag.HAS_TERMS)] * 2
+    assert list(Decoder().feed(longer)) == [Pressure(PressureFlag.HAS_TERMS)]
 
 
 def test_wire_format_1():
