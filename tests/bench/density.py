@@ -28,7 +28,7 @@ STATIC_COUNT = 3
 BUDGET_MB = STATIC_COUNT * (RAM_MB + DEFAULT_OVERHEAD_MB)
 # As many as admission allows.
 COUNT = (BUDGET_MB - POOL_MB - (RAM_MB - FLOOR_MB)) // (FLOOR_MB + DEFAULT_OVERHEAD_MB)
-TURN_S = 30
+TURN_S = 45
 KEPT = 0.9
 
 ALL = "all bricks"
@@ -128,6 +128,9 @@ def _measure_turns(results, scratch, accel, kernel):
     static_count = STATIC_COUNT + (median(results.rates("turn", ONE_MORE)) >= line)
     keeping = sum(rate >= line for rate in results.rates("turn", ALL))
     results.figure("density", keeping / static_count, [ALL, UNCONTENDED], at_least=2)
+    # Unlike the others, this one does not depend on the length of a turn.
+    kept = median(results.rates("turn", ALL)) / median(results.rates("turn", UNCONTENDED))
+    results.figure("turn_loss_s", TURN_S * (1 - kept), [ALL, UNCONTENDED])
     for arm in BRICKS:
         name = "kept_with_" + ("burst" if arm == ALL else arm)
         results.compare(name, "turn", arm, [UNCONTENDED])
