@@ -5,7 +5,13 @@
 
 #include <linux/blkdev.h>
 #include <linux/file.h>
+#include <linux/mm.h>
+#include <linux/netdevice.h>
 #include <linux/version.h>
+
+#if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 4, 10)
+#include <net/gso.h>
+#endif
 
 /* Swap takes ->rw_page, or later a queue feature, to mean "as fast as RAM". */
 #if LINUX_VERSION_CODE < KERNEL_VERSION(6, 3, 0)
@@ -87,6 +93,49 @@ static inline struct gendisk *memlego_alloc_disk(struct block_device *lower)
 	if (bdev_stable_writes(lower))
 		blk_queue_flag_set(QUEUE_FLAG_STABLE_WRITES, disk->queue);
 	return disk;
+#endif
+}
+
+static inline void memlego_vm_flags_set(struct vm_area_struct *vma, unsigned long flags)
+{
+#if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 3, 0)
+	vm_flags_set(vma, flags);
+#else
+	vma->vm_flags |= flags;
+#endif
+}
+
+/* NAPI needs a device, which nobody has to see. */
+static inline struct net_device *memlego_alloc_dummy_netdev(void)
+{
+#if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 10, 0)
+	return alloc_netdev_dummy(0);
+#else
+	struct net_device *dev = kzalloc(sizeof(*dev), GFP_KERNEL);
+
+	if (dev)
+		init_dummy_netdev(dev);
+	return dev;
+#endif
+}
+
+static inline void memlego_free_dummy_netdev(struct net_device *dev)
+{
+#if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 10, 0)
+	free_netdev(dev);
+#else
+	kfree(dev);
+#endif
+}
+
+static inline bool memlego_has_tc_egress(const struct net_device *dev)
+{
+#if defined(CONFIG_NET_XGRESS)
+	return rcu_access_pointer(dev->tcx_egress);
+#elif defined(CONFIG_NET_CLS_ACT)
+	return rcu_access_pointer(dev->miniq_egress);
+#else
+	return false;
 #endif
 }
 

@@ -11,6 +11,9 @@
 #include <memlego/ioctl.h>
 
 #include "control.h"
+#include "links.h"
+#include "region.h"
+#include "segment.h"
 #include "swap.h"
 #include "window.h"
 
@@ -24,6 +27,7 @@ static struct memlego_swap *swap;
 static union {
 	struct memlego_state state;
 	struct memlego_swap_offer offer;
+	struct memlego_roster roster;
 } argument;
 
 static DECLARE_WAIT_QUEUE_HEAD(changed_wait);
@@ -127,6 +131,21 @@ static int control_swap_offer(const void __user *user)
 	return 0;
 }
 
+static int control_set_roster(const void __user *user)
+{
+	if (copy_from_user(&argument.roster, user, sizeof(argument.roster)))
+		return -EFAULT;
+	return memlego_links_set_roster(&argument.roster);
+}
+
+static int control_get_traffic(void __user *user)
+{
+	struct memlego_traffic traffic = { .segment_kb = memlego_segments_kb() };
+
+	memlego_links_get_traffic(&traffic);
+	return copy_to_user(user, &traffic, sizeof(traffic)) ? -EFAULT : 0;
+}
+
 static long control_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 {
 	void __user *user = (void __user *)arg;
@@ -146,6 +165,12 @@ static long control_ioctl(struct file *file, unsigned int cmd, unsigned long arg
 		break;
 	case MEMLEGO_SWAP_OFFER:
 		err = control_swap_offer(user);
+		break;
+	case MEMLEGO_SET_ROSTER:
+		err = control_set_roster(user);
+		break;
+	case MEMLEGO_GET_TRAFFIC:
+		err = control_get_traffic(user);
 		break;
 	default:
 		err = -ENOTTY;
@@ -187,15 +212,29 @@ static int __init memlego_init(void)
 	err = memlego_window_register();
 	if (err)
 		return err;
-	err = misc_register(&control_device);
+	err = memlego_region_register();
 	if (err)
-		memlego_window_unregister();
+		goto window;
+	err = memlego_segments_register();
+	if (err)
+		goto region;
+	err = misc_register(&control_device);
+	if (!err)
+		return 0;
+
+	memlego_segments_unregister();
+region:
+	memlego_region_unregister();
+window:
+	memlego_window_unregister();
 	return err;
 }
 
 static void __exit memlego_exit(void)
 {
 	misc_deregister(&control_device);
+	memlego_segments_unregister();
+	memlego_region_unregister();
 	/* An open swap device pins the module, so this cannot be busy. */
 	mutex_lock(&control_lock);
 	control_swap_detach();
@@ -206,5 +245,5 @@ static void __exit memlego_exit(void)
 module_init(memlego_init);
 module_exit(memlego_exit);
 
-MODULE_DESCRIPTION("Swap into memory that the host lends");
+MODULE_DESCRIPTION("Swap into memory that the host lends, and talk to a trust group through it");
 MODULE_LICENSE("GPL");

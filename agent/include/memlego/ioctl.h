@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0 */
-/* What memlego-guestd asks of memlego.ko, through /dev/memlego. */
+/* What memlego.ko is asked: by the daemon through /dev/memlego, and by libmemlego. */
 #ifndef MEMLEGO_IOCTL_H
 #define MEMLEGO_IOCTL_H
 
@@ -8,6 +8,7 @@
 
 #define MEMLEGO_CONTROL_NAME	"memlego"
 #define MEMLEGO_SWAP_NAME	"memlego-swap"
+#define MEMLEGO_SHM_NAME	"memlego-shm"
 
 #define MEMLEGO_CHUNK_SHIFT	21
 #define MEMLEGO_MAX_CHUNKS	32768
@@ -38,6 +39,50 @@ struct memlego_state {
 	__u8 held[MEMLEGO_MAP_BYTES];
 };
 
+#define MEMLEGO_SLOTS		32	/* members of a trust group on one host */
+#define MEMLEGO_MAX_LINKS	256
+#define MEMLEGO_NAME_BYTES	44	/* of a segment, with its NUL */
+
+/* A NIC of a co-resident member, and one of this guest's on the same network. */
+struct memlego_link {
+	__u8 theirs[6];
+	__u8 ours[6];
+	__u32 slot;
+	__u32 seat;
+};
+
+struct memlego_roster {
+	__u32 token;
+	__u32 seat;		/* this guest's; zero if it has none */
+	__u32 count;
+	__u32 reserved;		/* zero */
+	struct memlego_link links[MEMLEGO_MAX_LINKS];
+};
+
+struct memlego_traffic {
+	__u32 token;		/* of the roster in force */
+	__u32 region_mb;	/* zero if no region is mapped */
+	__u32 peers;		/* a bit for each slot that takes our frames */
+	__u32 ring_kb;
+	__u32 segment_kb;
+	__u32 stalls;		/* how often a peer was given up for hung */
+	__u64 tx_packets, tx_bytes;
+	__u64 rx_packets, rx_bytes;
+};
+
+struct memlego_shm_open {
+	__u64 size;		/* zero to take one that exists; its size comes back */
+	char name[MEMLEGO_NAME_BYTES];
+	__u32 reserved;		/* zero */
+};
+
+struct memlego_shm_wait {
+	__u32 offset;
+	__u32 value;
+	__u32 timeout_ms;
+	__u32 reserved;		/* zero */
+};
+
 #define MEMLEGO_IOC_MAGIC	0xD7
 /* /dev/memlego polls readable when want or held changed since the last call. */
 #define MEMLEGO_GET_STATE	_IOR(MEMLEGO_IOC_MAGIC, 0, struct memlego_state)
@@ -46,5 +91,19 @@ struct memlego_state {
 /* Undo that. Fails with EBUSY while the swap device is open. */
 #define MEMLEGO_SWAP_DETACH	_IO(MEMLEGO_IOC_MAGIC, 2)
 #define MEMLEGO_SWAP_OFFER	_IOW(MEMLEGO_IOC_MAGIC, 3, struct memlego_swap_offer)
+#define MEMLEGO_SET_ROSTER	_IOW(MEMLEGO_IOC_MAGIC, 4, struct memlego_roster)
+#define MEMLEGO_GET_TRAFFIC	_IOR(MEMLEGO_IOC_MAGIC, 5, struct memlego_traffic)
+
+/*
+ * On /dev/memlego-shm. An open file owns one segment, to be mapped MAP_SHARED.
+ * Once the guest has lost the region, the segment is a private copy, and these
+ * fail with ENOTCONN.
+ */
+#define MEMLEGO_SHM_OPEN	_IOWR(MEMLEGO_IOC_MAGIC, 16, struct memlego_shm_open)
+/* Returns how many own it, in the whole group. */
+#define MEMLEGO_SHM_OWNERS	_IO(MEMLEGO_IOC_MAGIC, 17)
+/* If the __u32 at the offset has the value, sleep until a wake: perhaps that of another segment. */
+#define MEMLEGO_SHM_WAIT	_IOW(MEMLEGO_IOC_MAGIC, 18, struct memlego_shm_wait)
+#define MEMLEGO_SHM_WAKE	_IO(MEMLEGO_IOC_MAGIC, 19)
 
 #endif

@@ -1,0 +1,53 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0 */
+/*
+ * A trust group's region: see docs/formats.md. It begins with one desk for each
+ * slot, which only that slot's member writes, and which the host wipes when the
+ * member has gone. The host's twin is memlego_plugin/host/doorbell.py.
+ */
+#ifndef MEMLEGO_LAYOUT_H
+#define MEMLEGO_LAYOUT_H
+
+#include <memlego/ioctl.h>
+#include <memlego/ring.h>
+
+#define MEMLEGO_DESK_MAGIC	0x4b534544	/* "DESK" */
+#define MEMLEGO_LAYOUT_VERSION	1
+
+/* A slot's ivshmem peer ID is this plus the slot, which tells ours from other devices. */
+#define MEMLEGO_FIRST_PEER	0x4d00
+#define MEMLEGO_REGION_SHIFT	17		/* of a region's chunks */
+#define MEMLEGO_REGION_CHUNKS	8192		/* at most */
+#define MEMLEGO_SEGMENTS	128		/* that one member may hold */
+
+enum memlego_vector {
+	MEMLEGO_VECTOR_PIPES,
+	MEMLEGO_VECTOR_SEGMENTS,
+	MEMLEGO_VECTORS,
+};
+
+/* A segment, as each of its holders lists it. */
+struct memlego_listing {
+	__u32 id;		/* random; zero in an unused listing */
+	__u32 ready;		/* zero while its maker may still withdraw it */
+	__u32 first;		/* chunk */
+	__u32 size;
+	__u32 owners;		/* in this member */
+	char name[MEMLEGO_NAME_BYTES];
+};
+
+struct memlego_desk {
+	struct memlego_ring_out out[MEMLEGO_SLOTS];	/* to each slot */
+	struct memlego_ring_in in[MEMLEGO_SLOTS];	/* from each slot */
+	struct memlego_listing listings[MEMLEGO_SEGMENTS];
+
+	/* The last page, which is wiped last. Every later version keeps it as it is. */
+	__u32 magic;		/* without it, the desk is empty whatever it holds */
+	__u32 version;
+	__u32 seat;		/* as the host names the member; zero if it takes no frames */
+	__u32 joins;		/* rises when it has claimed a segment of another's */
+	__u32 reserved[12];
+	__u64 claims[MEMLEGO_REGION_CHUNKS / 64];	/* the chunks that it uses */
+	__u8 unused[3008];
+};
+
+#endif

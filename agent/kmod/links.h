@@ -1,0 +1,16 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+#ifndef MEMLEGO_LINKS_H
+#define MEMLEGO_LINKS_H
+
+#include <memlego/ioctl.h>
+
+struct memlego_pipes;
+
+/* The roster and the region come in either order. */
+int memlego_links_set_roster(const struct memlego_roster *roster);
+int memlego_links_start(struct memlego_pipes *pipes);
+void memlego_links_stop(void);
+
+void memlego_links_get_traffic(struct memlego_traffic *traffic);
+
+#endif

@@ -1,0 +1,190 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* The pipes' life, from the region's arrival to its leaving. */
+
+#include <linux/delay.h>
+#include <linux/rtnetlink.h>
+
+#include "compat.h"
+#include "pipes.h"
+
+#define DRAIN_MS	200
+#define DRAIN_STEP_MS	10
+
+static void pipes_poll_soon(struct memlego_pipes *pipes)
+{
+	local_bh_disable();
+	napi_schedule(&pipes->napi);
+	local_bh_enable();
+}
+
+irqreturn_t memlego_pipes_interrupt(int irq, void *data)
+{
+	struct memlego_pipes *pipes = data;
+
+	napi_schedule(&pipes->napi);
+	return IRQ_HANDLED;
+}
+
+/* Take frames under the roster's seat, and have the peers look at our rings. */
+static unsigned long pipes_announce(struct memlego_pipes *pipes, bool always)
+{
+	struct memlego_region *region = pipes->region;
+	const struct memlego_routes *routes;
+	unsigned long slots;
+	unsigned int slot;
+	u32 seat;
+
+	rcu_read_lock();
+	routes = rcu_dereference(pipes->routes);
+	seat = routes && !READ_ONCE(pipes->leaving) ? routes->seat : 0;
+	slots = routes ? routes->slots : 0;
+	rcu_read_unlock();
+
+	if (always || READ_ONCE(region->own->seat) != seat) {
+		WRITE_ONCE(region->own->seat, seat);
+		for_each_set_bit(slot, &slots, MEMLEGO_SLOTS)
+			memlego_region_ring(region, slot, MEMLEGO_VECTOR_PIPES);
+	}
+	/* Also in case a bell was lost, or a NIC has become fit to receive. */
+	pipes_poll_soon(pipes);
+	return slots;
+}
+
+void memlego_pipes_set_routes(struct memlego_pipes *pipes, struct memlego_routes *routes)
+{
+	struct memlego_routes *old = rcu_replace_pointer(pipes->routes, routes,
+							 lockdep_rtnl_is_held());
+	unsigned int slot;
+
+	synchronize_net();
+	local_bh_disable();
+	for (slot = 0; slot < MEMLEGO_SLOTS; slot++)
+		memlego_send_forget(&pipes->peers[slot], routes);
+	local_bh_enable();
+	/* Frames that were just leaving a backlog. */
+	synchronize_net();
+	kfree(old);
+	pipes_announce(pipes, true);
+}
+
+bool memlego_pipes_upkeep(struct memlego_pipes *pipes)
+{
+	unsigned long slots = pipes_announce(pipes, false);
+	unsigned int slot;
+	bool busy = false;
+
+	local_bh_disable();
+	for (slot = 0; slot < MEMLEGO_SLOTS; slot++)
+		busy |= memlego_send_upkeep(&pipes->peers[slot], slots & BIT(slot));
+	local_bh_enable();
+	return busy;
+}
+
+static bool pipes_are_dry(struct memlego_pipes *pipes)
+{
+	unsigned int slot;
+	bool dry = true;
+
+	for (slot = 0; slot < MEMLEGO_SLOTS; slot++) {
+		struct memlego_peer *peer = &pipes->peers[slot];
+		const struct memlego_receiver *rx = &peer->rx;
+
+		spin_lock_bh(&peer->lock);
+		dry &= !memlego_sender_is_heard(&peer->tx) || !memlego_sender_unread(&peer->tx);
+		spin_unlock_bh(&peer->lock);
+		dry &= !READ_ONCE(rx->session) || READ_ONCE(rx->ring.out->head) == READ_ONCE(rx->tail);
+	}
+	return dry;
+}
+
+void memlego_pipes_drain(struct memlego_pipes *pipes)
+{
+	unsigned long deadline = jiffies + msecs_to_jiffies(DRAIN_MS);
+
+	WRITE_ONCE(pipes->leaving, true);
+	do {
+		pipes_announce(pipes, true);
+		msleep(DRAIN_STEP_MS);
+	} while (!pipes_are_dry(pipes) && time_before(jiffies, deadline));
+}
+
+void memlego_pipes_get_traffic(struct memlego_pipes *pipes, struct memlego_traffic *traffic)
+{
+	const struct memlego_routes *routes = rtnl_dereference(pipes->routes);
+	unsigned int i;
+
+	traffic->region_mb = pipes->region->chunks >> (20 - MEMLEGO_REGION_SHIFT);
+	traffic->stalls = READ_ONCE(pipes->stalls);
+	for (i = 0; routes && i < routes->count; i++) {
+		const struct memlego_link *link = &routes->route[i].link;
+
+		if (memlego_send_is_open(&pipes->peers[link->slot], link->seat))
+			traffic->peers |= BIT(link->slot);
+	}
+	for (i = 0; i < MEMLEGO_SLOTS; i++) {
+		struct memlego_peer *peer = &pipes->peers[i];
+
+		spin_lock_bh(&peer->lock);
+		traffic->ring_kb += memlego_sender_chunks(&peer->tx) << (MEMLEGO_REGION_SHIFT - 10);
+		traffic->tx_packets += peer->tx_packets;
+		traffic->tx_bytes += peer->tx_bytes;
+		spin_unlock_bh(&peer->lock);
+		traffic->rx_packets += READ_ONCE(peer->rx_packets);
+		traffic->rx_bytes += READ_ONCE(peer->rx_bytes);
+	}
+}
+
+static struct memlego_ring ring_between(struct memlego_region *region, unsigned int from,
+					unsigned int to)
+{
+	return (struct memlego_ring){
+		.out = &region->desks[from].out[to],
+		.in = &region->desks[to].in[from],
+		.arena = memlego_region_chunk(region, 0),
+		.chunks = region->chunks,
+		.shift = MEMLEGO_REGION_SHIFT,
+	};
+}
+
+struct memlego_pipes *memlego_pipes_create(struct memlego_region *region)
+{
+	struct memlego_pipes *pipes = kvzalloc(sizeof(*pipes), GFP_KERNEL);
+	unsigned int slot;
+
+	if (!pipes)
+		return NULL;
+	pipes->napi_dev = memlego_alloc_dummy_netdev();
+	if (!pipes->napi_dev) {
+		kvfree(pipes);
+		return NULL;
+	}
+	pipes->region = region;
+	for (slot = 0; slot < MEMLEGO_SLOTS; slot++) {
+		struct memlego_peer *peer = &pipes->peers[slot];
+
+		peer->pipes = pipes;
+		peer->slot = slot;
+		peer->tx.ring = ring_between(region, region->slot, slot);
+		peer->rx.ring = ring_between(region, slot, region->slot);
+		/* The peer may remember the count of an earlier load of this module. */
+		peer->rx.sleeps = get_random_u32();
+		memlego_send_init(peer);
+	}
+	hrtimer_init(&pipes->bell_timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL);
+	pipes->bell_timer.function = memlego_send_bells;
+	netif_napi_add(pipes->napi_dev, &pipes->napi, memlego_receive_poll);
+	napi_enable(&pipes->napi);
+	return pipes;
+}
+
+/* It has no routes and no interrupt any more. */
+void memlego_pipes_destroy(struct memlego_pipes *pipes)
+{
+	napi_disable(&pipes->napi);
+	netif_napi_del(&pipes->napi);
+	hrtimer_cancel(&pipes->bell_timer);
+	if (pipes->frag.page)
+		put_page(pipes->frag.page);
+	memlego_free_dummy_netdev(pipes->napi_dev);
+	kvfree(pipes);
+}

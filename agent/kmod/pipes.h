@@ -1,0 +1,96 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The pipe brick: Ethernet frames between members, in one ring for each direction. */
+#ifndef MEMLEGO_PIPES_H
+#define MEMLEGO_PIPES_H
+
+#include <linux/hrtimer.h>
+#include <linux/interrupt.h>
+#include <linux/netdevice.h>
+#include <linux/netfilter.h>
+#include <linux/virtio_net.h>
+
+#include "region.h"
+
+/* A ring's record is this, and then the frame. */
+struct memlego_frame_head {
+	struct virtio_net_hdr offloads;	/* little-endian */
+	__u8 reserved[4];		/* so that the IP header is aligned */
+};
+
+/* A link of the roster whose NIC has been found. */
+struct memlego_route {
+	struct memlego_link link;
+	struct net_device *dev;
+};
+
+struct memlego_routes {
+	u32 seat;
+	unsigned long slots;		/* a bit for each that some route leads to */
+	unsigned int count;
+	struct memlego_route route[];
+};
+
+struct memlego_peer {
+	struct memlego_pipes *pipes;
+	unsigned int slot;
+
+	spinlock_t lock;		/* for all down to the receiver */
+	struct memlego_sender tx;
+	struct sk_buff_head backlog;
+	u32 seat;			/* that the backlog is meant for */
+	unsigned int unanswered;	/* frames sent since the last one came */
+	unsigned int batch_frames, batch_bytes;
+	ktime_t rung_at;
+	u32 most_unread;		/* since the last upkeep */
+	u32 seen_tail;
+	unsigned long moved_at;
+	u64 tx_packets, tx_bytes;
+
+	struct memlego_receiver rx ____cacheline_aligned;	/* NAPI's own */
+	u64 rx_packets, rx_bytes;
+};
+
+struct memlego_pipes {
+	struct memlego_region *region;
+	struct memlego_routes __rcu *routes;	/* changed under the RTNL */
+	bool leaving;
+	u32 stalls;
+
+	struct hrtimer bell_timer;
+	unsigned long bells_owed;	/* a bit for each slot */
+
+	struct net_device *napi_dev;
+	struct napi_struct napi;
+	/* NAPI's own: */
+	unsigned long attended;
+	unsigned int first_slot;
+	struct page_frag frag;
+
+	struct memlego_peer peers[MEMLEGO_SLOTS];
+};
+
+/* pipes.c */
+struct memlego_pipes *memlego_pipes_create(struct memlego_region *region);
+void memlego_pipes_destroy(struct memlego_pipes *pipes);
+irqreturn_t memlego_pipes_interrupt(int irq, void *pipes);
+/* On return nothing refers to the devices of the old routes, which are freed. */
+void memlego_pipes_set_routes(struct memlego_pipes *pipes, struct memlego_routes *routes);
+/* Returns whether any ring has memory. */
+bool memlego_pipes_upkeep(struct memlego_pipes *pipes);
+/* Send all traffic by the NIC from now on, and let the rings run dry. */
+void memlego_pipes_drain(struct memlego_pipes *pipes);
+void memlego_pipes_get_traffic(struct memlego_pipes *pipes, struct memlego_traffic *traffic);
+
+/* send.c. Those that take a peer need bottom halves off. */
+unsigned int memlego_send_hook(void *pipes, struct sk_buff *skb, const struct nf_hook_state *state);
+bool memlego_send_is_open(const struct memlego_peer *peer, u32 seat);
+void memlego_send_backlog(struct memlego_peer *peer);
+void memlego_send_forget(struct memlego_peer *peer, const struct memlego_routes *routes);
+bool memlego_send_upkeep(struct memlego_peer *peer, bool wanted);
+void memlego_send_init(struct memlego_peer *peer);
+enum hrtimer_restart memlego_send_bells(struct hrtimer *timer);
+
+/* receive.c */
+int memlego_receive_poll(struct napi_struct *napi, int budget);
+
+#endif

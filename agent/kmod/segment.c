@@ -1,0 +1,401 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * /dev/memlego-shm: named segments of the region, for programs to map.
+ *
+ * A program cannot keep the host from taking the region away, and must not die
+ * of it. Its segments then become private copies, at the same addresses.
+ */
+
+#include <linux/delay.h>
+#include <linux/fs.h>
+#include <linux/miscdevice.h>
+#include <linux/module.h>
+#include <linux/random.h>
+#include <linux/sched/signal.h>
+#include <linux/slab.h>
+#include <linux/uaccess.h>
+#include <linux/vmalloc.h>
+
+#include "claims.h"
+#include "compat.h"
+#include "listings.h"
+#include "segment.h"
+
+#define CLASH_MS 3000
+
+struct segment {
+	struct memlego_holding holding;
+	bool cut_off;
+	void *copy;		/* once cut off, if there was memory for it */
+};
+
+struct owner {
+	struct list_head list;
+	struct file *file;
+	struct segment *segment;
+};
+
+/* Faults take it under mmap_lock, so user memory is never touched while it is held. */
+static DECLARE_RWSEM(segments_lock);
+static struct memlego_region *region;
+static struct segment *segments[MEMLEGO_SEGMENTS];
+static LIST_HEAD(owners);
+
+static DECLARE_WAIT_QUEUE_HEAD(wake_queue);
+static atomic_t wakes;
+
+static void wake_here(void)
+{
+	atomic_inc(&wakes);
+	wake_up_all(&wake_queue);
+}
+
+irqreturn_t memlego_segments_interrupt(int irq, void *unused)
+{
+	wake_here();
+	return IRQ_HANDLED;
+}
+
+static void wake_holders(unsigned long holders)
+{
+	unsigned int slot;
+
+	for_each_set_bit(slot, &holders, MEMLEGO_SLOTS)
+		memlego_region_ring(region, slot, MEMLEGO_VECTOR_SEGMENTS);
+	wake_here();
+}
+
+static unsigned int held_chunks(bool only_made_here)
+{
+	unsigned int i, chunks = 0;
+
+	for (i = 0; i < MEMLEGO_SEGMENTS; i++)
+		if (segments[i] && (segments[i]->holding.made_here || !only_made_here))
+			chunks += memlego_listing_chunks(&segments[i]->holding.listing);
+	return chunks;
+}
+
+static struct segment *segment_get(const struct memlego_shm_open *request)
+{
+	struct segment *segment;
+	int i, err, index = -1;
+
+	if (!region)
+		return ERR_PTR(-ENOTCONN);
+	for (i = 0; i < MEMLEGO_SEGMENTS; i++) {
+		struct memlego_listing *listing;
+
+		if (!segments[i]) {
+			index = i;
+			continue;
+		}
+		listing = &segments[i]->holding.listing;
+		if (strcmp(listing->name, request->name))
+			continue;
+		if (request->size && request->size != listing->size)
+			return ERR_PTR(-EEXIST);
+		if (listing->owners == U16_MAX)
+			return ERR_PTR(-EMFILE);
+		listing->owners++;
+		memlego_listings_publish(region, &segments[i]->holding);
+		return segments[i];
+	}
+	if (index < 0)
+		return ERR_PTR(-EMFILE);
+
+	segment = kzalloc(sizeof(*segment), GFP_KERNEL_ACCOUNT);
+	if (!segment)
+		return ERR_PTR(-ENOMEM);
+	segment->holding.index = index;
+	segment->holding.listing.size = request->size;
+	segment->holding.listing.owners = 1;
+	strscpy(segment->holding.listing.name, request->name, MEMLEGO_NAME_BYTES);
+	err = memlego_listings_acquire(region, &segment->holding,
+				       region->chunks / 4 - held_chunks(true));
+	if (err) {
+		kfree(segment);
+		return ERR_PTR(err);
+	}
+	segments[index] = segment;
+	return segment;
+}
+
+static void segment_put(struct segment *segment)
+{
+	struct memlego_holding *holding = &segment->holding;
+	bool last = !--holding->listing.owners;
+
+	if (!segment->cut_off) {
+		unsigned long holders = memlego_claims_holders(region, holding->listing.first);
+
+		if (last) {
+			memlego_listings_release(region, holding);
+			segments[holding->index] = NULL;
+		} else {
+			memlego_listings_publish(region, holding);
+		}
+		wake_holders(holders);
+	}
+	if (last) {
+		vfree(segment->copy);
+		kfree(segment);
+	}
+}
+
+static int shm_own(struct owner *owner, struct memlego_shm_open *request)
+{
+	struct segment *segment;
+
+	if (down_write_killable(&segments_lock))
+		return -EINTR;
+	segment = owner->segment ? ERR_PTR(-EBUSY) : segment_get(request);
+	if (!IS_ERR(segment)) {
+		request->size = segment->holding.listing.size;
+		list_add(&owner->list, &owners);
+		/* For shm_mmap(), which takes no lock. */
+		smp_store_release(&owner->segment, segment);
+	}
+	up_write(&segments_lock);
+	return PTR_ERR_OR_ZERO(segment);
+}
+
+static int shm_open_segment(struct owner *owner, void __user *user)
+{
+	unsigned long deadline = jiffies + msecs_to_jiffies(CLASH_MS);
+	struct memlego_shm_open request;
+	int err;
+
+	if (copy_from_user(&request, user, sizeof(request)))
+		return -EFAULT;
+	if (request.reserved || !request.name[0] || !memchr(request.name, 0, sizeof(request.name)))
+		return -EINVAL;
+	if (request.size > U32_MAX)
+		return -EDQUOT;
+	while ((err = shm_own(owner, &request)) == -EAGAIN && time_before(jiffies, deadline)) {
+		unsigned int pause_us = 100 + get_random_u32() % 2000;
+
+		usleep_range(pause_us, pause_us + 100);
+	}
+	if (err)
+		return err;
+	return copy_to_user(user, &request, sizeof(request)) ? -EFAULT : 0;
+}
+
+/* Returns an errno, or else with the lock held for reading. */
+static int shm_lock_shared(const struct owner *owner)
+{
+	int err;
+
+	if (down_read_killable(&segments_lock))
+		return -EINTR;
+	err = !owner->segment ? -ENXIO : owner->segment->cut_off ? -ENOTCONN : 0;
+	if (err)
+		up_read(&segments_lock);
+	return err;
+}
+
+/* Ends at any wake, so the caller looks again. */
+static int shm_wait(const struct owner *owner, const void __user *user)
+{
+	const struct memlego_listing *listing;
+	int err, seen = atomic_read(&wakes);
+	struct memlego_shm_wait request;
+	bool unchanged = false;
+	long left;
+
+	if (copy_from_user(&request, user, sizeof(request)))
+		return -EFAULT;
+	err = shm_lock_shared(owner);
+	if (err)
+		return err;
+	listing = &owner->segment->holding.listing;
+	if (request.reserved || request.offset % sizeof(u32) || request.offset >= listing->size)
+		err = -EINVAL;
+	else
+		unchanged = READ_ONCE(*(u32 *)(memlego_region_chunk(region, listing->first) +
+					       request.offset)) == request.value;
+	up_read(&segments_lock);
+	if (!unchanged)
+		return err;
+
+	left = wait_event_interruptible_timeout(wake_queue, atomic_read(&wakes) != seen,
+						msecs_to_jiffies(request.timeout_ms));
+	return left < 0 ? -EINTR : left ? 0 : -ETIMEDOUT;
+}
+
+static long shm_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
+{
+	struct owner *owner = file->private_data;
+	const struct memlego_holding *holding;
+	int result;
+
+	if (cmd == MEMLEGO_SHM_OPEN)
+		return shm_open_segment(owner, (void __user *)arg);
+	if (cmd == MEMLEGO_SHM_WAIT)
+		return shm_wait(owner, (void __user *)arg);
+	if (cmd != MEMLEGO_SHM_OWNERS && cmd != MEMLEGO_SHM_WAKE)
+		return -ENOTTY;
+
+	result = shm_lock_shared(owner);
+	if (result)
+		return result;
+	holding = &owner->segment->holding;
+	if (cmd == MEMLEGO_SHM_OWNERS)
+		result = holding->listing.owners + memlego_listings_owners(region, holding);
+	else
+		wake_holders(memlego_claims_holders(region, holding->listing.first));
+	up_read(&segments_lock);
+	return result;
+}
+
+static vm_fault_t shm_fault(struct vm_fault *vmf)
+{
+	const struct segment *segment = vmf->vma->vm_private_data;
+	const struct memlego_listing *listing = &segment->holding.listing;
+	vm_fault_t result = VM_FAULT_SIGBUS;
+	size_t offset = vmf->pgoff << PAGE_SHIFT;
+
+	if (vmf->pgoff >= PFN_UP((size_t)listing->size))
+		return result;
+	down_read(&segments_lock);
+	if (!segment->cut_off) {
+		offset += (size_t)listing->first << MEMLEGO_REGION_SHIFT;
+		result = vmf_insert_pfn(vmf->vma, vmf->address, PHYS_PFN(region->start + offset));
+	} else if (segment->copy) {
+		result = vmf_insert_pfn(vmf->vma, vmf->address,
+					vmalloc_to_pfn(segment->copy + offset));
+	}
+	up_read(&segments_lock);
+	return result;
+}
+
+static const struct vm_operations_struct shm_vm_ops = { .fault = shm_fault };
+
+static int shm_mmap(struct file *file, struct vm_area_struct *vma)
+{
+	struct owner *owner = file->private_data;
+
+	/* Pairs with shm_own(). */
+	vma->vm_private_data = smp_load_acquire(&owner->segment);
+	if (!vma->vm_private_data)
+		return -ENXIO;
+	if (!(vma->vm_flags & VM_MAYSHARE))
+		return -EINVAL;
+	memlego_vm_flags_set(vma, VM_PFNMAP | VM_IO | VM_DONTEXPAND | VM_DONTDUMP);
+	vma->vm_ops = &shm_vm_ops;
+	return 0;
+}
+
+static int shm_open(struct inode *inode, struct file *file)
+{
+	struct owner *owner = kzalloc(sizeof(*owner), GFP_KERNEL_ACCOUNT);
+
+	if (!owner)
+		return -ENOMEM;
+	owner->file = file;
+	file->private_data = owner;
+	return nonseekable_open(inode, file);
+}
+
+/* A mapping keeps its file open, so none is left. */
+static int shm_release(struct inode *inode, struct file *file)
+{
+	struct owner *owner = file->private_data;
+
+	if (owner->segment) {
+		down_write(&segments_lock);
+		list_del(&owner->list);
+		segment_put(owner->segment);
+		up_write(&segments_lock);
+	}
+	kfree(owner);
+	return 0;
+}
+
+static const struct file_operations shm_fops = {
+	.owner = THIS_MODULE,
+	.open = shm_open,
+	.release = shm_release,
+	.mmap = shm_mmap,
+	.unlocked_ioctl = shm_ioctl,
+	.compat_ioctl = compat_ptr_ioctl,
+};
+
+static struct miscdevice shm_device = {
+	.minor = MISC_DYNAMIC_MINOR,
+	.name = MEMLEGO_SHM_NAME,
+	.fops = &shm_fops,
+	.mode = 0660,
+};
+
+void memlego_segments_start(struct memlego_region *new)
+{
+	down_write(&segments_lock);
+	region = new;
+	up_write(&segments_lock);
+}
+
+static void segment_cut_off(struct segment *segment)
+{
+	const struct memlego_listing *listing = &segment->holding.listing;
+	size_t bytes = PAGE_ALIGN((size_t)listing->size);
+	unsigned long holders = memlego_claims_holders(region, listing->first);
+
+	segment->copy = vmalloc(bytes);
+	if (segment->copy)
+		memcpy(segment->copy, memlego_region_chunk(region, listing->first), bytes);
+	segment->cut_off = true;
+	memlego_listings_release(region, &segment->holding);
+	wake_holders(holders);
+}
+
+void memlego_segments_stop(void)
+{
+	struct owner *owner;
+	unsigned int i;
+
+	down_write(&segments_lock);
+	list_for_each_entry(owner, &owners, list)
+		unmap_mapping_range(owner->file->f_mapping, 0, 0, true);
+	for (i = 0; i < MEMLEGO_SEGMENTS; i++) {
+		if (segments[i])
+			segment_cut_off(segments[i]);
+		segments[i] = NULL;
+	}
+	region = NULL;
+	up_write(&segments_lock);
+}
+
+void memlego_segments_publish(void)
+{
+	unsigned int i;
+
+	down_write(&segments_lock);
+	for (i = 0; i < MEMLEGO_SEGMENTS; i++) {
+		if (segments[i])
+			memlego_listings_publish(region, &segments[i]->holding);
+		else
+			WRITE_ONCE(region->own->listings[i].id, 0);
+	}
+	up_write(&segments_lock);
+}
+
+unsigned int memlego_segments_kb(void)
+{
+	unsigned int chunks;
+
+	down_read(&segments_lock);
+	chunks = held_chunks(false);
+	up_read(&segments_lock);
+	return chunks << (MEMLEGO_REGION_SHIFT - 10);
+}
+
+int memlego_segments_register(void)
+{
+	return misc_register(&shm_device);
+}
+
+void memlego_segments_unregister(void)
+{
+	misc_deregister(&shm_device);
+}

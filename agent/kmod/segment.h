@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+#ifndef MEMLEGO_SEGMENT_H
+#define MEMLEGO_SEGMENT_H
+
+#include <linux/interrupt.h>
+
+#include "region.h"
+
+int memlego_segments_register(void);
+void memlego_segments_unregister(void);
+
+void memlego_segments_start(struct memlego_region *region);
+/* On return no program touches the region any more. */
+void memlego_segments_stop(void);
+/* Write our listings anew. */
+void memlego_segments_publish(void);
+irqreturn_t memlego_segments_interrupt(int irq, void *unused);
+unsigned int memlego_segments_kb(void);
+
+#endif
