@@ -35,6 +35,25 @@ static bool parse_offer(const uint8_t *payload, size_t length, struct offer *off
 	return true;
 }
 
+static bool parse_group(const uint8_t *payload, size_t length, struct group *group)
+{
+	struct memlego_group fields;
+
+	if (length < sizeof(fields) || length > sizeof(fields) + sizeof(group->roster.links))
+		return false;
+
+	memcpy(&fields, payload, sizeof(fields));
+	length -= sizeof(fields);
+	*group = (struct group){
+		.window_mb = fields.window_mb,
+		.roster.token = fields.token,
+		.roster.seat = fields.seat,
+		.roster.count = length / sizeof(struct memlego_link),
+	};
+	memcpy(group->roster.links, payload + sizeof(fields), length);
+	return true;
+}
+
 static bool parse(const struct memlego_header *header, const uint8_t *payload,
 		  struct message *message)
 {
@@ -43,6 +62,8 @@ static bool parse(const struct memlego_header *header, const uint8_t *payload,
 	message->type = header->type;
 	if (header->type == MEMLEGO_OFFER)
 		return parse_offer(payload, header->length, &message->offer);
+	if (header->type == MEMLEGO_GROUP)
+		return parse_group(payload, header->length, &message->group);
 	if (header->type != MEMLEGO_TERMS || header->length < sizeof(message->terms))
 		return false;
 	memcpy(&message->terms, payload, sizeof(message->terms));
@@ -96,6 +117,12 @@ size_t frame_put_pressure(uint8_t out[FRAME_MAX], const struct memlego_pressure 
 {
 	memcpy(out + HEADER, pressure, sizeof(*pressure));
 	return seal(out, MEMLEGO_PRESSURE, sizeof(*pressure));
+}
+
+size_t frame_put_pipes(uint8_t out[FRAME_MAX], const struct pipe_report *report)
+{
+	memcpy(out + HEADER, report, sizeof(*report));
+	return seal(out, MEMLEGO_PIPES, sizeof(*report));
 }
 
 size_t frame_put_report(uint8_t out[FRAME_MAX], const struct memlego_report *report,

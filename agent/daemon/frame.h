@@ -19,11 +19,22 @@ struct offer {
 	uint8_t grant[MEMLEGO_MAP_BYTES];
 };
 
+struct group {
+	uint32_t window_mb;
+	struct memlego_roster roster;
+};
+
+struct pipe_report {
+	struct memlego_pipe_report fields;
+	struct memlego_traffic traffic;
+};
+
 struct message {
 	enum memlego_type type;
 	union {
 		struct offer offer;
 		struct memlego_terms terms;
+		struct group group;
 	};
 };
 
@@ -35,6 +46,7 @@ bool frame_take(struct frame_reader *reader, struct message *message);
 
 /* Each returns the length of the frame written to out. */
 size_t frame_put_pressure(uint8_t out[FRAME_MAX], const struct memlego_pressure *pressure);
+size_t frame_put_pipes(uint8_t out[FRAME_MAX], const struct pipe_report *report);
 size_t frame_put_report(uint8_t out[FRAME_MAX], const struct memlego_report *report,
 			const uint8_t held[MEMLEGO_MAP_BYTES]);
 

@@ -14,6 +14,7 @@
 
 #include "channel.h"
 #include "demand.h"
+#include "pipe.h"
 #include "recall.h"
 #include "swap.h"
 #include "system.h"
@@ -23,6 +24,8 @@
 #define QUIET_MS	8000
 #define REPORT_GAP_MS	20
 #define PRESSURE_GAP_MS	30
+#define PIPES_GAP_MS	100
+#define TRAFFIC_GAP_MS	1000
 #define NICENESS	(-15)
 
 /* When one kind of message is sent: soon after news, and ever more rarely without. */
@@ -32,10 +35,12 @@ struct pace {
 };
 
 static struct channel channel = { .fd = -1 };
-static struct swap_brick swap = { .control = -1, .child = -1 };
+static struct swap_brick swap = { .control = -1, .takeover.fd = -1 };
+static struct pipe_brick pipes = { .loading.fd = -1 };
 static struct demand_brick demand;
 static struct pace report_pace = { .gap_ms = REPORT_GAP_MS };
 static struct pace pressure_pace = { .gap_ms = PRESSURE_GAP_MS };
+static struct pace pipes_pace = { .gap_ms = PIPES_GAP_MS };
 static uint8_t frame[FRAME_MAX];
 
 static int64_t due_ms(const struct pace *pace)
@@ -93,6 +98,9 @@ static bool listen_to_host(void)
 		heard = true;
 		if (message.type == MEMLEGO_TERMS) {
 			demand_apply(&demand, &message.terms);
+		} else if (message.type == MEMLEGO_GROUP) {
+			pipe_apply(&pipes, &message.group);
+			pipes_pace.news = true;
 		} else {
 			swap_apply(&swap, &message.offer);
 			report_pace.news = true;
@@ -122,13 +130,32 @@ static void tell_swap(void)
 	static struct memlego_report told;
 	struct memlego_report report;
 
-	swap_maintain(&swap, now_ms());
+	swap_maintain(&swap);
 	report = swap_report(&swap);
 	report_pace.news |= memcmp(&report, &told, sizeof(report)) != 0;
 	if (take_turn(&report_pace)) {
 		told = report;
 		channel_send(&channel, frame, frame_put_report(frame, &told, swap.state.held));
 	}
+}
+
+static void tell_pipes(void)
+{
+	static struct pipe_report told;
+
+	pipe_maintain(&pipes);
+	pipes_pace.news |= pipe_is_news(&pipes, &told) ||
+			   (memcmp(&pipes.report, &told, sizeof(told)) &&
+			    now_ms() >= pipes_pace.sent_at_ms + TRAFFIC_GAP_MS);
+	if (take_turn(&pipes_pace)) {
+		told = pipes.report;
+		channel_send(&channel, frame, frame_put_pipes(frame, &told));
+	}
+}
+
+static void tell_everything(void)
+{
+	report_pace.news = pressure_pace.news = pipes_pace.news = true;
 }
 
 /* Returns whether the guest has stalled. */
@@ -139,10 +166,11 @@ static bool wait_for_news(int edges, int swaps)
 		{ .fd = edges, .events = POLLIN },
 		{ .fd = report_pace.news ? -1 : swap.control, .events = POLLIN },
 		{ .fd = demand.stalls, .events = POLLPRI },
-		{ .fd = swap.child, .events = POLLIN },
+		{ .fd = swap.takeover.fd, .events = POLLIN },
+		{ .fd = pipes.loading.fd, .events = POLLIN },
 	};
-	int64_t until_ms = MIN(demand.look_at_ms, MIN(due_ms(&report_pace), due_ms(&pressure_pace)));
-	int64_t timeout_ms = until_ms - now_ms();
+	int64_t tell_at_ms = MIN(due_ms(&report_pace), MIN(due_ms(&pressure_pace), due_ms(&pipes_pace)));
+	int64_t timeout_ms = MIN(tell_at_ms, MIN(demand.look_at_ms, pipes.look_at_ms)) - now_ms();
 	struct epoll_event edge;
 
 	if (poll(fds, sizeof(fds) / sizeof(*fds), MAX(timeout_ms, 0)) < 0 && errno != EINTR)
@@ -153,7 +181,7 @@ static bool wait_for_news(int edges, int swaps)
 		epoll_wait(edges, &edge, 1, 0);
 		/* With nothing to read, it is an agent that has come or gone. */
 		if (!listen_to_host())
-			report_pace.news = pressure_pace.news = true;
+			tell_everything();
 	}
 	if (fds[2].revents)
 		report_pace.news = true;
@@ -176,13 +204,14 @@ int main(int argc, char **argv)
 		err(EXIT_FAILURE, SWAPS_PATH);
 	swap_refresh(&swap);
 	demand_start(&demand);
-	report_pace.news = pressure_pace.news = true;
+	tell_everything();
 
 	for (;;) {
 		if (channel.fd < 0 && channel_open(&channel))
 			watch_port(edges, channel.fd);
 		tell_pressure(stalled);
 		tell_swap();
+		tell_pipes();
 		stalled = wait_for_news(edges, swaps);
 	}
 }

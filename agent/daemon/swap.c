@@ -7,17 +7,12 @@
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
+#include "module.h"
 #include "swap.h"
-
-/* A takeover that fails has turned swap off and on, so do not keep at it. */
-#define RETRY_FIRST_MS	2000
-#define RETRY_MOST_MS	300000
 
 /* False if the module may hold chunks but cannot be asked which. */
 static bool read_state(struct swap_brick *swap)
@@ -50,72 +45,22 @@ void swap_refresh(struct swap_brick *swap)
 		warn(SWAPS_PATH);
 }
 
-static void start_takeover(struct swap_brick *swap)
+void swap_maintain(struct swap_brick *swap)
 {
-	int ends[2];
-	pid_t pid;
+	struct errand *takeover = &swap->takeover;
 
-	if (pipe2(ends, O_CLOEXEC | O_NONBLOCK)) {
-		warn("pipe");
-		return;
+	if (errand_collect(takeover, MEMLEGO_SWAP_DISK_IN_USE)) {
+		int status = takeover->outcome.status;
+
+		swap_refresh(swap);
+		/* A takeover that fails has turned swap off and on, so do not keep at it. */
+		errand_judge(takeover, status != MEMLEGO_SWAP_OFF && status != MEMLEGO_SWAP_ON &&
+					       status != MEMLEGO_SWAP_NO_DISK);
 	}
-	pid = fork();
-	if (!pid) {
-		struct outcome outcome;
-
-		/* Above all the port, which a daemon after us must be able to open. */
-		if (dup2(ends[1], STDOUT_FILENO) < 0)
-			_exit(EXIT_FAILURE);
-		closefrom(STDERR_FILENO + 1);
-		fcntl(STDOUT_FILENO, F_SETFD, FD_CLOEXEC);
-		outcome = takeover_run(&swap->offer);
-		_exit(write(STDOUT_FILENO, &outcome, sizeof(outcome)) < 0);
-	}
-	close(ends[1]);
-	if (pid < 0) {
-		warn("fork");
-		close(ends[0]);
-		return;
-	}
-	swap->child = ends[0];
-}
-
-static void collect_takeover(struct swap_brick *swap, int64_t now_ms)
-{
-	ssize_t length = read(swap->child, &swap->outcome, sizeof(swap->outcome));
-
-	if (length < 0 && errno == EAGAIN)
-		return;
-	if (length != sizeof(swap->outcome))
-		swap->outcome = (struct outcome){ MEMLEGO_SWAP_DISK_IN_USE, EINTR };
-	close(swap->child);
-	swap->child = -1;
-	wait(NULL);
-	swap_refresh(swap);
-
-	switch (swap->outcome.status) {
-	case MEMLEGO_SWAP_OFF:
-	case MEMLEGO_SWAP_ON:
-	case MEMLEGO_SWAP_NO_DISK:
-		swap->retry_gap_ms = 0;
-		break;
-	default:
-		swap->retry_gap_ms = swap->retry_gap_ms ? swap->retry_gap_ms * 2 : RETRY_FIRST_MS;
-		if (swap->retry_gap_ms > RETRY_MOST_MS)
-			swap->retry_gap_ms = RETRY_MOST_MS;
-	}
-	swap->retry_at_ms = now_ms + swap->retry_gap_ms;
-}
-
-void swap_maintain(struct swap_brick *swap, int64_t now_ms)
-{
-	if (swap->child >= 0)
-		collect_takeover(swap, now_ms);
-	if (swap->child >= 0 || swap->swaps.ours_on || now_ms < swap->retry_at_ms ||
-	    !read_state(swap))
+	if (swap->swaps.ours_on || !errand_may_start(takeover) || !read_state(swap))
 		return;
 	if (swap->state.swap_chunks || (swap->offer.swap_chunks && swap->swaps.has_disk))
-		start_takeover(swap);
+		errand_start(takeover, takeover_run, &swap->offer);
 }
 
 static struct outcome current_outcome(const struct swap_brick *swap)
@@ -125,9 +70,9 @@ static struct outcome current_outcome(const struct swap_brick *swap)
 			swap->state.window_mb ? MEMLEGO_SWAP_ON : MEMLEGO_SWAP_NO_WINDOW, 0 };
 	if (!swap->offer.swap_chunks)
 		return (struct outcome){ MEMLEGO_SWAP_OFF, 0 };
-	if (swap->retry_gap_ms)
-		return swap->outcome;
-	if (swap->child < 0 && !swap->swaps.has_disk)
+	if (swap->takeover.retry_gap_ms)
+		return swap->takeover.outcome;
+	if (swap->takeover.fd < 0 && !swap->swaps.has_disk)
 		return (struct outcome){ MEMLEGO_SWAP_NO_DISK, 0 };
 	return (struct outcome){ MEMLEGO_SWAP_STARTING, 0 };
 }

@@ -8,13 +8,10 @@
 
 struct swap_brick {
 	int control;			/* /dev/memlego, or -1 */
-	int child;			/* pipe from a running takeover, or -1 */
+	struct errand takeover;
 	struct memlego_offer offer;	/* the last one applied */
 	struct memlego_state state;	/* as of the last swap_report() */
 	struct swaps swaps;
-	struct outcome outcome;		/* of the last takeover */
-	int64_t retry_at_ms;
-	int64_t retry_gap_ms;
 	bool draining;			/* ask for no chunks, until all are empty */
 };
 
@@ -22,7 +19,7 @@ void swap_apply(struct swap_brick *swap, const struct offer *offer);
 /* Call when the kernel's list of swap areas may have changed. */
 void swap_refresh(struct swap_brick *swap);
 /* Collect a takeover that has ended, and start one if one is due. */
-void swap_maintain(struct swap_brick *swap, int64_t now_ms);
+void swap_maintain(struct swap_brick *swap);
 /* The chunks that go with the report are in swap->state.held. */
 struct memlego_report swap_report(struct swap_brick *swap);
 

@@ -11,19 +11,17 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/swap.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include "module.h"
 #include "swaps.h"
 #include "takeover.h"
 
 #define LOCK_PATH	"/run/memlego-guestd.lock"
-#define WHY_NOT_PATH	"/run/memlego-module"
-#define MOST_ERRNO	4095
 
 /* udev and its like hold a disk for a moment when it changes hands. */
 #define BUSY_TRIES	50
@@ -56,47 +54,6 @@ static int swapon_patiently(const char *path, int priority)
 		result = swapon(path, flags);
 	while (again(result, &tries));
 	return result;
-}
-
-/* Why no module is installed for this kernel, if install/module knows. */
-static int why_not_installed(void)
-{
-	FILE *file = fopen(WHY_NOT_PATH, "re");
-	int error = 0;
-
-	if (!file)
-		return 0;
-	if (fscanf(file, "%d", &error) != 1 || error < 0 || error > MOST_ERRNO)
-		error = 0;
-	fclose(file);
-	return error;
-}
-
-/* modprobe gives the kernel's answer only in words. */
-static int why_not_loaded(const char *complaint)
-{
-	static const int refusals[] = { EKEYREJECTED, ENOKEY, EPERM, ENOEXEC };
-
-	for (size_t i = 0; i < sizeof(refusals) / sizeof(*refusals); i++)
-		if (strstr(complaint, strerror(refusals[i])))
-			return refusals[i];
-	return why_not_installed();
-}
-
-/* Returns an errno that explains a failure, or zero if there is none to give. */
-static int load_module(unsigned int window_mb)
-{
-	char command[128], complaint[512] = "";
-	FILE *modprobe;
-
-	snprintf(command, sizeof(command),
-		 "LC_ALL=C /sbin/modprobe memlego window_mb=%u 2>&1", window_mb);
-	modprobe = popen(command, "re");
-	if (!modprobe)
-		return errno;
-	if (fread(complaint, 1, sizeof(complaint) - 1, modprobe))
-		fputs(complaint, stderr);
-	return pclose(modprobe) ? why_not_loaded(complaint) : 0;
 }
 
 static unsigned long available_kb(void)
@@ -147,12 +104,13 @@ static struct outcome take_disk(int control, const struct swaps *disk,
 }
 
 /* The descriptors opened here, the lock too, last until the child exits. */
-struct outcome takeover_run(const struct memlego_offer *offer)
+struct outcome takeover_run(const void *argument)
 {
+	const struct memlego_offer *offer = argument;
 	static struct memlego_state state;
 	static int lock, control;
 	struct swaps swaps;
-	int error = 0;
+	int error;
 
 	/* The child of a daemon that was killed may still be at work. */
 	lock = open(LOCK_PATH, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
@@ -161,8 +119,7 @@ struct outcome takeover_run(const struct memlego_offer *offer)
 	if (swaps.ours_on)
 		return (struct outcome){ MEMLEGO_SWAP_ON, 0 };
 
-	if (access(CONTROL_PATH, F_OK))
-		error = load_module(offer->window_mb);
+	error = module_load(offer->window_mb);
 	control = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
 	if (control < 0 || ioctl(control, MEMLEGO_GET_STATE, &state))
 		return (struct outcome){ MEMLEGO_SWAP_NO_MODULE, error };

@@ -2,20 +2,14 @@
 #ifndef GUESTD_TAKEOVER_H
 #define GUESTD_TAKEOVER_H
 
-#include <memlego/ioctl.h>
 #include <memlego/wire.h>
 
-#define CONTROL_PATH "/dev/" MEMLEGO_CONTROL_NAME
-
-struct outcome {
-	enum memlego_swap_status status;
-	int error;
-};
+#include "errand.h"
 
 /*
- * Bring the guest's swap in line with the offer: let go of a disk whose swap
+ * Bring the guest's swap in line with a struct memlego_offer: let go of a disk whose swap
  * was turned off, and take over one whose swap is on. This can take minutes.
  */
-struct outcome takeover_run(const struct memlego_offer *offer);
+struct outcome takeover_run(const void *offer);
 
 #endif

@@ -52,6 +52,7 @@ def lay_out(
         shutil.copyfile(SOURCES / "install" / unit, units / unit)
         (units / "multi-user.target.wants" / unit).symlink_to(f"../{unit}")
     sources.build_daemon(root / "usr/sbin")
+    sources.install_library(root, VERSION)
     for_dkms = root / f"usr/src/memlego-{VERSION}"
     sources.copy_module(for_dkms)
     dkms_conf = (SOURCES / "install/dkms.conf").read_text()

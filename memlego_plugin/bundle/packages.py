@@ -52,11 +52,16 @@ cp -a %{{_topdir}}/root/. %{{buildroot}}
 [ "$1" != 0 ] || {{ {_STOP}; }}
 
 %files
+/usr/include/memlego.h
+/usr/lib/libmemlego.*
 /usr/lib/memlego
 /usr/lib/systemd/system/memlego-*
 /usr/lib/systemd/system/multi-user.target.wants/memlego-*
 /usr/lib/systemd/system-generators/memlego-*
 /usr/sbin/memlego-*
+/usr/share/man/man3/libmemlego.3
+/usr/share/memlego
+/usr/share/pkgconfig/memlego.pc
 /usr/src/memlego-{VERSION}
 """
 

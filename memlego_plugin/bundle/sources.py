@@ -40,6 +40,13 @@ def build_daemon(directory: Path) -> None:
         shutil.copy(Path(scratch, "memlego-guestd"), directory)
 
 
+def install_library(root: Path, version: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = f"O={scratch}", f"DESTDIR={scratch}/root", f"VERSION={version}"
+        tools.run("make", f"--directory={SOURCES / 'lib'}", *settings, "install")
+        shutil.copytree(Path(scratch, "root"), root, symlinks=True, dirs_exist_ok=True)
+
+
 @dataclass(frozen=True)
 class Headers:
     """A kernel's build tree, which need not be installed."""

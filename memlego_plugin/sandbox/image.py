@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memlego_plugin import tools
-from memlego_plugin.bundle.sources import SOURCES, build_daemon
+from memlego_plugin.bundle.archive import VERSION
+from memlego_plugin.bundle.sources import SOURCES, build_daemon, install_library
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.sandbox import cache, kernels
 from memlego_plugin.sandbox.kernels import Kernel
@@ -24,6 +25,7 @@ _PACKAGES = (
     "kmod",
     "memcached",
     "mount",
+    "nftables",
     "procps",
     "redis-server",
 )
@@ -120,6 +122,7 @@ def _add_kernel(root: Path, kernel: Kernel) -> None:
 
 def _add_programs(root: Path) -> None:
     build_daemon(root / "usr/sbin")
+    install_library(root, VERSION)
     build_load(root / "usr/bin")
     tools.run("cp", "--recursive", "--remove-destination", f"{_GUEST}/rootfs/.", root)
     (root / "etc/dropbear").mkdir(exist_ok=True)

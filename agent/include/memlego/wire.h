@@ -27,6 +27,8 @@ enum memlego_type {
 	MEMLEGO_FETCH = 3,	/* sent by install/bootstrap, never by the daemon */
 	MEMLEGO_TERMS = 4,
 	MEMLEGO_PRESSURE = 5,
+	MEMLEGO_GROUP = 6,
+	MEMLEGO_PIPES = 7,
 };
 
 /* Host to guest, followed by a map of the chunks newly granted. */
@@ -103,6 +105,31 @@ struct memlego_pressure {
 	uint32_t growth_kb_s;	/* of what its programs hold */
 	uint32_t swapped_mb;
 	uint32_t stall_percent;	/* of the time, waiting for memory; zero without PSI */
+};
+
+/* In a report: the module has a roster that this daemon has not been sent. */
+#define MEMLEGO_NO_TOKEN	UINT32_MAX
+
+/* Host to guest, followed by a struct memlego_link of ioctl.h for each link. */
+struct memlego_group {
+	uint32_t token;		/* zero if the guest is in no group */
+	uint32_t window_mb;	/* as in an offer, for loading the module */
+	uint32_t seat;		/* zero until it has the region */
+	uint32_t reserved;
+};
+
+enum memlego_pipe_status {
+	MEMLEGO_PIPE_OFF = 0,
+	MEMLEGO_PIPE_READY = 1,
+	MEMLEGO_PIPE_STARTING = 2,
+	MEMLEGO_PIPE_NO_MODULE = 3,
+	MEMLEGO_PIPE_OLD_MODULE = 4,
+};
+
+/* Guest to host, followed by a struct memlego_traffic of ioctl.h. More fields may follow. */
+struct memlego_pipe_report {
+	uint32_t status;	/* enum memlego_pipe_status */
+	uint32_t error;		/* the errno behind that status, or zero */
 };
 
 #endif

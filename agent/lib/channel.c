@@ -1,0 +1,231 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * A channel is a segment with one ring in it: the chunks, and then the control
+ * blocks. The kernel is called only to sleep, and to wake an end that sleeps.
+ */
+
+#include <errno.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/param.h>
+#include <time.h>
+#include <memlego/ioctl.h>
+#include <memlego/ring.h>
+
+#include "memlego.h"
+#include "segment.h"
+
+#define VERSION		1
+#define LEAST_SHIFT	14
+#define MOST_SHIFT	26
+/* Nobody rings for a guest that has died. */
+#define NAP_MS		100
+
+struct control {
+	__u32 opened[2];	/* by each end, with its VERSION */
+	__u32 reserved[14];
+	struct memlego_ring_out out;
+	struct memlego_ring_in in;
+};
+
+struct memlego_channel {
+	struct segment segment;
+	struct control *control;
+	enum memlego_end end;
+	size_t longest;
+	bool in_hand;		/* a message is reserved, or is being read */
+	__u32 length;		/* its length */
+	union {
+		struct memlego_sender tx;
+		struct memlego_receiver rx;
+	};
+};
+
+struct patience {
+	int timeout_ms;
+	int64_t until_ms;	/* zero until there is something to wait for */
+};
+
+static void *fail(int error)
+{
+	errno = error;
+	return NULL;
+}
+
+static int wake(const struct memlego_channel *channel)
+{
+	return ioctl(channel->segment.fd, MEMLEGO_SHM_WAKE);
+}
+
+/* Sleep a little if *word is still value. Returns an errno if there is no more to wait for. */
+static int nap(const struct memlego_channel *channel, const __u32 *word, __u32 value,
+	       struct patience *patience)
+{
+	struct memlego_shm_wait wait = {
+		.offset = (const char *)word - (const char *)channel->segment.base,
+		.value = value,
+		.timeout_ms = NAP_MS,
+	};
+	bool has_peer = ring_load(&channel->control->opened[!channel->end]);
+	int owners = ioctl(channel->segment.fd, MEMLEGO_SHM_OWNERS);
+	struct timespec now;
+	int64_t now_ms;
+
+	if (owners < 0)
+		return errno;
+	if (has_peer && owners < 2)
+		return EPIPE;
+	if (patience->timeout_ms >= 0) {
+		clock_gettime(CLOCK_MONOTONIC, &now);
+		now_ms = now.tv_sec * 1000 + now.tv_nsec / 1000000;
+		patience->until_ms = patience->until_ms ?: now_ms + patience->timeout_ms;
+		if (now_ms >= patience->until_ms)
+			return ETIMEDOUT;
+		wait.timeout_ms = MIN(patience->until_ms - now_ms, NAP_MS);
+	}
+	return ioctl(channel->segment.fd, MEMLEGO_SHM_WAIT, &wait) && errno != ETIMEDOUT ? errno : 0;
+}
+
+static int meet(struct memlego_channel *channel, const struct memlego_ring *ring, int timeout_ms)
+{
+	__u32 *theirs = &channel->control->opened[!channel->end];
+	struct patience patience = { .timeout_ms = timeout_ms };
+	int error = 0;
+
+	if (__atomic_exchange_n(&channel->control->opened[channel->end], VERSION, __ATOMIC_SEQ_CST))
+		return EBUSY;
+	if (channel->end == MEMLEGO_SENDER) {
+		channel->tx.ring = *ring;
+		memlego_sender_restart(&channel->tx, VERSION);
+		for (__u32 chunk = 0; chunk < ring->chunks; chunk++)
+			memlego_sender_grow(&channel->tx, chunk);
+	} else {
+		channel->rx.ring = *ring;
+		memlego_receiver_begin(&channel->rx, VERSION);
+	}
+	wake(channel);
+	while (!error && !ring_load(theirs))
+		error = nap(channel, theirs, 0, &patience);
+	return ring_load(theirs) == VERSION ? 0 : error ?: EPROTO;
+}
+
+struct memlego_channel *memlego_channel_open(const char *name, enum memlego_end end,
+					     size_t longest, int timeout_ms)
+{
+	struct memlego_ring ring = { .shift = LEAST_SHIFT };
+	struct memlego_channel *channel;
+	size_t ring_bytes;
+	int error;
+
+	while (ring.shift < MOST_SHIFT && memlego_ring_longest(&ring) < longest)
+		ring.shift++;
+	if (memlego_ring_longest(&ring) < longest)
+		return fail(EMSGSIZE);
+	if (end != MEMLEGO_SENDER && end != MEMLEGO_RECEIVER)
+		return fail(EINVAL);
+	/* With the control blocks, just under a power of two. No two shifts give one size. */
+	ring.chunks = ring.shift <= 16 ? MEMLEGO_RING_CHUNKS - 1 : 3;
+	ring_bytes = (size_t)ring.chunks << ring.shift;
+
+	channel = calloc(1, sizeof(*channel));
+	if (!channel || !segment_open(&channel->segment, name, ring_bytes + sizeof(struct control))) {
+		free(channel);
+		return NULL;
+	}
+	channel->end = end;
+	channel->longest = longest;
+	ring.arena = channel->segment.base;
+	channel->control = (struct control *)(ring.arena + ring_bytes);
+	ring.out = &channel->control->out;
+	ring.in = &channel->control->in;
+	error = meet(channel, &ring, timeout_ms);
+	if (!error)
+		return channel;
+	memlego_channel_close(channel);
+	return fail(error);
+}
+
+void memlego_channel_close(struct memlego_channel *channel)
+{
+	if (channel)
+		segment_close(&channel->segment);
+	free(channel);
+}
+
+static void *wait_for_room(struct memlego_channel *channel, int timeout_ms)
+{
+	struct patience patience = { .timeout_ms = timeout_ms };
+	struct memlego_sender *tx = &channel->tx;
+	void *room;
+	int error;
+
+	for (;;) {
+		memlego_sender_stall(tx);
+		room = memlego_sender_reserve(tx, channel->length);
+		if (room)
+			return room;
+		if (memlego_sender_owes_bell(tx))
+			wake(channel);
+		error = nap(channel, &tx->ring.in->tail, tx->tail, &patience);
+		if (error)
+			return fail(error);
+	}
+}
+
+void *memlego_channel_reserve(struct memlego_channel *channel, size_t size, int timeout_ms)
+{
+	void *room;
+
+	if (channel->end != MEMLEGO_SENDER)
+		return fail(EBADF);
+	if (size > channel->longest)
+		return fail(EMSGSIZE);
+	channel->length = size;
+	room = memlego_sender_reserve(&channel->tx, size) ?: wait_for_room(channel, timeout_ms);
+	channel->in_hand = room;
+	return room;
+}
+
+int memlego_channel_send(struct memlego_channel *channel, size_t size)
+{
+	if (channel->end != MEMLEGO_SENDER || !channel->in_hand || size > channel->length) {
+		errno = channel->end == MEMLEGO_SENDER ? EINVAL : EBADF;
+		return -1;
+	}
+	channel->in_hand = false;
+	memlego_sender_commit(&channel->tx, size);
+	return memlego_sender_owes_bell(&channel->tx) ? wake(channel) : 0;
+}
+
+const void *memlego_channel_receive(struct memlego_channel *channel, size_t *size, int timeout_ms)
+{
+	struct patience patience = { .timeout_ms = timeout_ms };
+	struct memlego_receiver *rx = &channel->rx;
+	const void *message;
+	int error = 0;
+
+	if (channel->end != MEMLEGO_RECEIVER)
+		return fail(EBADF);
+	if (channel->in_hand && !memlego_receiver_consume(rx, channel->length))
+		memlego_receiver_leave(rx);
+	/* After an error it looks once more, for what was sent just before the other end left. */
+	for (;;) {
+		message = memlego_receiver_peek(rx, &channel->length);
+		if (memlego_receiver_owes_bell(rx))
+			wake(channel);
+		if (message && channel->length > channel->longest) {
+			memlego_receiver_leave(rx);
+			message = NULL;
+		}
+		channel->in_hand = message;
+		if (message)
+			break;
+		if (error || !rx->session)
+			return fail(rx->session ? error : EPROTO);
+		if (memlego_receiver_sleep(rx))
+			error = nap(channel, &rx->ring.out->head, rx->tail, &patience);
+	}
+	*size = channel->length;
+	return message;
+}
