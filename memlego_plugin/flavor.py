@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from memlego_plugin.errors import InvalidError, suggest
+from memlego_plugin.group import parse_name
 from memlego_plugin.spec import GuestAgent, Spec
 from memlego_plugin.values import clean, parse_keys
 
@@ -13,7 +14,8 @@ PREFIX = "memlego:"
 FLOOR_CLASS = "CUSTOM_MEMLEGO_FLOOR_MB"
 FLOOR_KEY = f"resources:{FLOOR_CLASS}"
 TRAIT_PREFIX = "CUSTOM_MEMLEGO_"
-IMAGE_KEYS = ("memlego_agent", "memlego_disable", "memlego_trust_group")
+GROUP_KEY = "memlego_trust_group"
+IMAGE_KEYS = ("memlego_agent", "memlego_disable", GROUP_KEY)
 # With those that no release has yet, so that one image suits clouds of any age.
 OPTIONAL_BRICKS = ("demand", "burst", "swap", "cache", "pipe")
 
@@ -78,14 +80,27 @@ def resolve(ceiling: Spec, image_properties: Mapping[str, str]) -> Spec:
     agent = GuestAgent.parse("memlego_agent", keys.get("memlego_agent", GuestAgent.INSTALL))
     disabled = _disabled_bricks(keys.get("memlego_disable", ""))
     if agent is GuestAgent.NONE:
-        disabled = {"burst", "swap"}
+        disabled = {"burst", "swap", "pipe"}
     return replace(
         ceiling,
         agent=agent,
         demand="demand" not in disabled,
         burst_mb=0 if "burst" in disabled else ceiling.burst_mb,
         swap_mb=0 if "swap" in disabled else ceiling.swap_mb,
+        pipe=ceiling.pipe and "pipe" not in disabled,
     )
+
+
+def group_name(metadata: Mapping[str, str], image_properties: Mapping[str, str]) -> str | None:
+    """The server's word counts over the image's, even if it is empty."""
+    for source in (metadata, image_properties):
+        if keys := parse_keys(((k, v) for k, v in source.items() if is_group_key(k)), [GROUP_KEY]):
+            return parse_name(GROUP_KEY, keys[GROUP_KEY])
+    return None
+
+
+def is_group_key(key: str) -> bool:
+    return clean(key).lower().replace("-", "_") == GROUP_KEY
 
 
 def trait(brick: str) -> str:

@@ -8,10 +8,11 @@ from typing import Self
 
 from memlego_plugin.chunks import CHUNK_MB, MAX_CHUNKS
 from memlego_plugin.errors import InvalidError, suggest
+from memlego_plugin.group import Group
 from memlego_plugin.values import clean, parse_keys, parse_number, parse_switch
 
 KEYS = ("min_mb", "shares", "swap_mb", "burst_mb", "cache_mb", "pipe")
-BRICKS = ("balloon", "demand", "burst", "swap")
+BRICKS = ("balloon", "demand", "burst", "swap", "pipe")
 DEFAULT_SHARES = 1000
 MAX_SHARES = 1_000_000
 LEAST_FLOOR_MB = 32
@@ -46,6 +47,12 @@ class Spec:
     burst_mb: int = 0
     demand: bool = True
     """The tenant's choice too."""
+    pipe: bool = False
+    """The operator's consent to a group."""
+    group: Group | None = None
+    """The tenant's."""
+    networks: tuple[tuple[str, str], ...] = ()
+    """Each NIC's MAC address and neutron network, if the group is a project's."""
 
     @classmethod
     def parse(cls, pairs: Iterable[tuple[str, str]]) -> Self:
@@ -53,16 +60,17 @@ class Spec:
         keys = parse_keys(pairs, KEYS)
         if "min_mb" not in keys:
             raise InvalidError("min_mb is missing: give the guest's floor in MiB")
-        for key, parse in (("cache_mb", parse_number), ("pipe", parse_switch)):
-            if key in keys and parse(key, keys[key]):
-                raise InvalidError(
-                    f"{key}={keys[key]!r} asks for a brick that this release lacks: leave it out"
-                )
+        if parse_number("cache_mb", keys.get("cache_mb", "0")):
+            raise InvalidError(
+                f"cache_mb={keys['cache_mb']!r} asks for a brick that this release lacks: "
+                "leave it out"
+            )
         spec = cls(
             min_mb=parse_number("min_mb", keys["min_mb"], least=LEAST_FLOOR_MB),
             shares=parse_number("shares", keys.get("shares", str(DEFAULT_SHARES)), 1, MAX_SHARES),
             swap_mb=parse_number("swap_mb", keys.get("swap_mb", "0"), most=MAX_SWAP_MB),
             burst_mb=parse_number("burst_mb", keys.get("burst_mb", "0"), most=MAX_BURST_MB),
+            pipe=parse_switch("pipe", keys.get("pipe", "false")),
         )
         if over_mb := spec.burst_mb % BURST_UNIT_MB:
             below_mb = spec.burst_mb - over_mb
@@ -77,15 +85,22 @@ class Spec:
         return spec
 
     def to_keys(self) -> dict[str, str]:
-        keys = {key: str(value) for key, value in vars(self).items() if key in KEYS}
-        if not self.burst_mb:
-            del keys["burst_mb"]
+        keys = {key: str(value).lower() for key, value in vars(self).items() if key in KEYS}
+        for key in ("burst_mb", "pipe"):
+            if not getattr(self, key):
+                del keys[key]
         return keys
 
     @property
     def bricks(self) -> tuple[str, ...]:
         """Those that a host must offer. Demand is had where there is any."""
-        return ("balloon", *["burst"] * bool(self.burst_mb), *["swap"] * bool(self.swap_mb))
+        wanted = {"balloon": True, "burst": self.burst_mb, "swap": self.swap_mb, "pipe": self.pipe}
+        return tuple(brick for brick, on in wanted.items() if on)
+
+    @property
+    def member_of(self) -> Group | None:
+        """It takes both consents."""
+        return self.group if self.pipe else None
 
     @property
     def has_demand(self) -> bool:

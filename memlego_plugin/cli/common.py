@@ -21,12 +21,17 @@ SPEC_KEYS = {
     "shares": "its weight when memory is contended (default: 1000)",
     "swap_mb": "most of its swap disk that the pool may hold (default: 0)",
     "burst_mb": "RAM beyond its own that it may take from the pool, in 128s (default: 0)",
+    "pipe": "whether it may join a trust group, which host firewalls do not see (default: false)",
 }
 
 
 def add_spec_options(parser: argparse.ArgumentParser) -> None:
     for key, meaning in SPEC_KEYS.items():
-        parser.add_argument(f"--{key.replace('_', '-')}", metavar="N", help=meaning)
+        flag = f"--{key.replace('_', '-')}"
+        if key == "pipe":
+            parser.add_argument(flag, nargs="?", const="true", metavar="true|false", help=meaning)
+        else:
+            parser.add_argument(flag, metavar="N", help=meaning)
 
 
 def spec_keys(args: argparse.Namespace) -> dict[str, str]:

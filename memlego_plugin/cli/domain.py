@@ -31,17 +31,22 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         help="the disk that has its swap, such as vdb "
         "(default: one with 'swap' in its serial or file name)",
     )
+    parser.add_argument(
+        "--trust-group", metavar="NAME", help="the group to join, with --pipe; '' leaves it"
+    )
     parser.set_defaults(run=_set)
 
     action("unset", "give a domain back all its RAM and leave it alone").set_defaults(run=_unset)
 
-    parser = action("freeze", "run a command that reads the domain's memory, such as 'virsh save'")
+    parser = action("freeze", "run a command that saves or moves the domain, such as 'virsh save'")
     parser.add_argument("command", nargs="*", metavar="-- COMMAND")
     parser.set_defaults(run=_freeze)
 
 
 def _set(args: argparse.Namespace) -> None:
     keys = spec_keys(args)
+    if args.trust_group is not None:
+        keys["trust_group"] = args.trust_group
     result = agent(args).call("set_spec", name=args.name, keys=keys, swap_disk=args.swap_disk)
     later = " Its devices change when it is next stopped and started." * result["needs_restart"]
     print(f"{plain(args.name)} is managed.{later}")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from memlego_plugin.cli import bundle, demo, domain, flavor, sandbox, status
+from memlego_plugin.cli import bundle, demo, domain, flavor, group, sandbox, status
 from memlego_plugin.cli.common import plain
 from memlego_plugin.errors import InvalidError, MemLegoError, NoRoomError, UnavailableError
 
@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     # The option may come before or after the command.
     status.register(commands, config_option(argparse.SUPPRESS))
     domain.register(commands, config_option(argparse.SUPPRESS))
+    group.register(commands, config_option(argparse.SUPPRESS))
     flavor.register(commands)
     bundle.register(commands, config_option(argparse.SUPPRESS))
     sandbox.register(commands)

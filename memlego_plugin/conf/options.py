@@ -3,10 +3,12 @@
 
 from oslo_config import cfg, types
 
+from memlego_plugin.group import LEAST_REGION_MB, MOST_REGION_MB
 from memlego_plugin.policy.model import Split, Tuning
 from memlego_plugin.values import MAX_MB
 
 DEFAULT_OVERHEAD_MB = 64
+DEFAULT_GROUP_MB = 32
 
 _SPLITS = [
     (Split.EVEN.value, "All give at once, each the same fraction of its slack."),
@@ -72,12 +74,25 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             default=0,
             min=0,
             max=MAX_MB,
-            help="The part of the budget that serves as guests' swap and burst RAM.",
+            help="The part of the budget that serves as guests' swap, burst RAM and trust groups.",
+        ),
+        cfg.IntOpt(
+            "group_mb",
+            default=DEFAULT_GROUP_MB,
+            min=LEAST_REGION_MB,
+            max=MOST_REGION_MB,
+            help="The size of each trust group's region: a power of two. A region keeps its size "
+            "until its last member has left.",
         ),
         cfg.StrOpt(
             "dir",
             default="/run/memlego/pool",
             help="Where windows are mounted. QEMU's user must be able to reach it.",
+        ),
+        cfg.StrOpt(
+            "doorbell_dir",
+            default="/run/memlego/doorbell",
+            help="Where the doorbell server listens. QEMU's user must be able to reach it.",
         ),
     ],
     "policy": [

@@ -14,7 +14,7 @@ from oslo_config import cfg
 from oslo_service import opts as service_opts
 
 from memlego_plugin.conf.lint import lint
-from memlego_plugin.conf.options import DEFAULTS, GROUPS
+from memlego_plugin.conf.options import DEFAULT_GROUP_MB, DEFAULTS, GROUPS
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import procfs
 from memlego_plugin.policy.model import Split, Tuning
@@ -24,6 +24,7 @@ with warnings.catch_warnings(action="ignore"):
     from oslo_log import log
 
 MAX_SOCKET_PATH = 107
+_MOST_DOORBELL_DIR = MAX_SOCKET_PATH - 37  # a slash and a UUID follow
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Settings:
     bundle_dir: Path
     transport_url: str | None = field(repr=False)
     prefetch: bool = True
+    group_mb: int = DEFAULT_GROUP_MB
+    doorbell_dir: Path = Path("/run/memlego/doorbell")
 
     @property
     def ledger_dir(self) -> Path:
@@ -101,6 +104,16 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         raise InvalidError(
             f"[api] socket={conf.api.socket!r} is too long: use {MAX_SOCKET_PATH} bytes or fewer"
         )
+    if len(os.fsencode(conf.pool.doorbell_dir)) > _MOST_DOORBELL_DIR:
+        raise InvalidError(
+            f"[pool] doorbell_dir={conf.pool.doorbell_dir!r} is too long: "
+            f"use {_MOST_DOORBELL_DIR} bytes or fewer"
+        )
+    if (group_mb := conf.pool.group_mb).bit_count() != 1:
+        below_mb = 1 << group_mb.bit_length() - 1
+        raise InvalidError(
+            f"[pool] group_mb={group_mb} is not a power of two: use {below_mb} or {2 * below_mb}"
+        )
     if conf.transport_url and not re.match(r"[a-z+]+://", conf.transport_url):
         # The value is not shown, as it has a password in it.
         raise InvalidError(
@@ -121,6 +134,8 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         state_dir=Path(conf.host.state_dir),
         pool_mb=conf.pool.size_mb,
         pool_dir=Path(conf.pool.dir),
+        group_mb=group_mb,
+        doorbell_dir=Path(conf.pool.doorbell_dir),
         tuning=Tuning(
             dead_band_mb=conf.policy.dead_band_mb,
             hold_off_s=conf.policy.hold_off_s,

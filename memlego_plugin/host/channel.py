@@ -11,13 +11,15 @@ from memlego_plugin.host.protocol import (
     Decoder,
     Fetch,
     Offer,
+    Pipes,
     Pressure,
     ProtocolError,
     Report,
+    Roster,
     Terms,
 )
 
-# The daemon sends at most 84 a second. The burst covers what QEMU and the socket
+# The daemon sends at most 94 a second. The burst covers what QEMU and the socket
 # queue up while the agent is busy or stopped.
 MESSAGES_PER_SECOND = 100
 MESSAGE_BURST = 1000
@@ -32,8 +34,12 @@ class Channel(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
 
     def __init__(
-        self, on_news: Callable[[], None], on_pressure: Callable[[Pressure], None] | None = None
+        self,
+        on_news: Callable[[], None],
+        on_pressure: Callable[[Pressure], None] | None = None,
+        on_pipes: Callable[[Pipes], None] | None = None,
     ) -> None:
+        self._on_pipes = on_pipes
         self._on_pressure = on_pressure
         self.report: Report | None = None
         self.heard_at = 0.0
@@ -59,7 +65,7 @@ class Channel(asyncio.BufferedProtocol):
         if self._failure:
             raise self._failure
 
-    def send(self, offer: Offer | Terms) -> None:
+    def send(self, offer: Offer | Terms | Roster) -> None:
         if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             raise ProtocolError("reports without reading the answers")
         self._transport.write(offer.encode())
@@ -98,6 +104,9 @@ class Channel(asyncio.BufferedProtocol):
                 self.report, self.fetch = None, message
             elif isinstance(message, Report):
                 self.report, self.fetch, self.heard_at = message, None, now
+            elif isinstance(message, Pipes):
+                if self._on_pipes:
+                    self._on_pipes(message)
             elif self._on_pressure:
                 self._on_pressure(message)
             self._on_news()

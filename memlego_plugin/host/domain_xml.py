@@ -2,7 +2,8 @@
 """Reading a domain's XML, and writing a spec and its devices into it."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from uuid import UUID
 
@@ -10,7 +11,8 @@ from lxml import etree
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.host import burst_xml
+from memlego_plugin.group import Group, parse_name
+from memlego_plugin.host import burst_xml, region_xml
 from memlego_plugin.host.elements import child, remove, size_mb
 from memlego_plugin.host.protocol import PORT_NAME
 from memlego_plugin.spec import BURST_UNIT_MB, MAX_SWAP_MB, GuestAgent, Spec
@@ -51,6 +53,9 @@ class Domain:
     owner: tuple[int, int] | None
     """QEMU's user and group, if the XML names them."""
     burst: burst_xml.Device | None = None
+    region: region_xml.Device | None = None
+    networks: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Of a group's member, by MAC address."""
 
     @property
     def burst_mb(self) -> int:
@@ -98,6 +103,8 @@ def parse(xml: str) -> Domain:
         channel=None if source is None else Path(source.get("path", "")),
         owner=_owner(root.findtext("seclabel[@model='dac']/label")),
         burst=burst,
+        region=region_xml.read(root),
+        networks=_networks(root, spec),
     )
 
 
@@ -122,6 +129,15 @@ def burst_probe() -> str:
     remove(root.find("devices/shmem"))
     etree.SubElement(child(root, "features"), "acpi")
     burst_xml.write(root, BURST_UNIT_MB)
+    return etree.tostring(root, encoding="unicode")
+
+
+def without_region(xml: str) -> str:
+    """A copy of a running domain's XML, fit to start another QEMU with."""
+    root = _read(xml)
+    if not region_xml.read(root):
+        return xml
+    region_xml.strip(root)
     return etree.tostring(root, encoding="unicode")
 
 
@@ -155,6 +171,7 @@ def with_spec(xml: str, spec: Spec | None) -> str:
         if shmem.get("name", "").startswith(_WINDOW_PREFIX) and not stays:
             remove(shmem)
     remove(root.find(_SPEC))
+    region_xml.strip(root)
     if spec is None:
         remove(root.find(_CHANNEL))
         burst_xml.write(root, 0)
@@ -162,6 +179,8 @@ def with_spec(xml: str, spec: Spec | None) -> str:
 
     _check(root, spec)
     burst_xml.write(root, spec.burst_mb)
+    if spec.pipe:
+        region_xml.provide_slot(root)
     tag = f"{{{NAMESPACE}}}spec"
     etree.SubElement(child(root, "metadata"), tag, _attributes(spec), nsmap={PREFIX: NAMESPACE})
     devices = child(root, "devices")
@@ -198,9 +217,23 @@ def _read_spec(root: etree._Element) -> Spec | None:
         )
     agent = GuestAgent.parse("agent", keys.pop("agent", GuestAgent.INSTALL))
     demand = parse_switch("demand", keys.pop("demand", "on"))
-    spec = replace(Spec.parse(keys.items()), agent=agent, demand=demand)
+    name, project = parse_name("trust_group", keys.pop("trust_group", "")), keys.pop("project", "")
+    ports = (port.partition("=") for port in keys.pop("networks", "").split())
+    spec = replace(
+        Spec.parse(keys.items()),
+        agent=agent,
+        demand=demand,
+        group=Group(name, project) if name else None,
+        networks=tuple((mac, network) for mac, _, network in ports),
+    )
     _check(root, spec)
     return spec
+
+
+def _networks(root: etree._Element, spec: Spec | None) -> dict[str, str]:
+    if not spec or not spec.group:
+        return {}
+    return region_xml.networks(root, dict(spec.networks) if spec.group.project else None)
 
 
 def _check(root: etree._Element, spec: Spec) -> None:
@@ -234,7 +267,13 @@ def _check(root: etree._Element, spec: Spec) -> None:
 def _attributes(spec: Spec) -> dict[str, str]:
     agent = {} if spec.agent is GuestAgent.INSTALL else {"agent": spec.agent.value}
     demand = {} if spec.demand else {"demand": "off"}
-    return {"version": VERSION, **spec.to_keys(), **agent, **demand}
+    group = {
+        "trust_group": spec.group.name if spec.group else "",
+        "project": spec.group.project if spec.group else "",
+        "networks": " ".join(f"{mac}={network}" for mac, network in spec.networks),
+    }
+    group = {key: value for key, value in group.items() if value}
+    return {"version": VERSION, **spec.to_keys(), **agent, **demand, **group}
 
 
 def _owner(label: str | None) -> tuple[int, int] | None:

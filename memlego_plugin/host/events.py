@@ -73,6 +73,7 @@ class EventFeed:
                 (libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE, self._lifecycle, None),
                 (libvirt.VIR_DOMAIN_EVENT_ID_REBOOT, self._other, Event.REBOOTED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_METADATA_CHANGE, self._other, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED, self._other, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, self._other, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_MEMORY_DEVICE_SIZE_CHANGE, self._other, Event.CHANGED),
             ):

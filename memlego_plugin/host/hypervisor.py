@@ -156,6 +156,15 @@ class DomainHandle:
         with self._domain() as domain:
             domain.updateDeviceFlags(xml, libvirt.VIR_DOMAIN_AFFECT_LIVE)
 
+    def plug(self, xml: str) -> None:
+        with self._domain() as domain:
+            domain.attachDeviceFlags(xml, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
+    def ask_to_unplug(self, alias: str) -> None:
+        """The device goes when the guest lets go of it."""
+        with self._domain() as domain:
+            domain.detachDeviceAlias(alias, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
     def define(self, xml: str) -> None:
         with self._domain() as domain:
             domain.connect().defineXML(xml)

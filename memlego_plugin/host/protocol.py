@@ -19,6 +19,9 @@ REPORT = 2
 FETCH = 3
 TERMS = 4
 PRESSURE = 5
+GROUP = 6
+PIPES = 7
+MAX_LINKS = 256
 
 _PREFIX = struct.Struct("<4sI")
 _CHECKED = struct.Struct("<BBH")
@@ -27,6 +30,9 @@ _OFFER = struct.Struct("<QIII4x")
 _REPORT = struct.Struct("<QIIIIQQ")
 _TERMS = struct.Struct("<IIIHH")
 _PRESSURE = struct.Struct("<15I")
+_GROUP = struct.Struct("<III4x")
+_LINK = struct.Struct("<6s6sII")
+_PIPES = struct.Struct("<8I4Q")
 _PAGES_PER_CHUNK = CHUNK_BYTES // 4096
 # A connection may begin in the middle of a frame. More than that is not an accident.
 _MOST_GARBAGE = _HEADER_BYTES + MAX_PAYLOAD
@@ -124,6 +130,61 @@ class Pressure:
 
 
 @dataclass(frozen=True)
+class Link:
+    """A NIC of a co-resident member, and one of the guest's own on the same network."""
+
+    theirs: bytes
+    ours: bytes
+    slot: int
+    seat: int
+
+
+@dataclass(frozen=True)
+class Roster:
+    is_member: bool = False
+    window_mb: int = 0
+    seat: int = 0
+    links: tuple[Link, ...] = ()
+
+    @property
+    def token(self) -> int:
+        """Made from the rest, so that a new agent knows what a guest has been told."""
+        return zlib.crc32(self._payload(0)) >> 1 | 1 if self.is_member else 0
+
+    def encode(self) -> bytes:
+        return frame(GROUP, self._payload(self.token))
+
+    def _payload(self, token: int) -> bytes:
+        links = (_LINK.pack(*vars(link).values()) for link in self.links)
+        return _GROUP.pack(token, self.window_mb, self.seat) + b"".join(links)
+
+
+class PipeStatus(enum.IntEnum):
+    OFF = 0
+    READY = 1
+    STARTING = 2
+    NO_MODULE = 3
+    OLD_MODULE = 4
+
+
+@dataclass(frozen=True)
+class Pipes:
+    status: PipeStatus
+    error: int = 0
+    token: int = 0
+    region_mb: int = 0
+    peers: int = 0
+    """A bit for each slot."""
+    ring_kb: int = 0
+    segment_kb: int = 0
+    stalls: int = 0
+    tx_packets: int = 0
+    tx_bytes: int = 0
+    rx_packets: int = 0
+    rx_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Fetch:
     """A request for the bundle. A shell script sends it, so both its forms are constants."""
 
@@ -151,7 +212,7 @@ class Decoder:
         self._buffer = bytearray()
         self._garbage = 0
 
-    def feed(self, data: bytes) -> Iterator[Report | Pressure | Fetch | None]:
+    def feed(self, data: bytes) -> Iterator[Report | Pressure | Pipes | Fetch | None]:
         """Yields None for a sound message of a type that a later daemon may have added."""
         self._buffer += data
         while len(self._buffer) >= _HEADER_BYTES:
@@ -176,6 +237,8 @@ class Decoder:
                 yield Fetch(by_hand=any(payload[:1]))
             elif kind == PRESSURE:
                 yield _decode_pressure(payload)
+            elif kind == PIPES:
+                yield _decode_pipes(payload)
             else:
                 yield _decode_report(payload) if kind == REPORT else None
 
@@ -194,6 +257,15 @@ def _decode_pressure(payload: bytes) -> Pressure:
     flags, *figures = _PRESSURE.unpack_from(payload)
     # Python would keep every unknown combination for good.
     return Pressure(PressureFlag(flags & _KNOWN_FLAGS), *figures)
+
+
+def _decode_pipes(payload: bytes) -> Pipes:
+    if len(payload) < _PIPES.size:
+        raise ProtocolError(f"pipe figures of {len(payload)} bytes")
+    status, error, *figures = _PIPES.unpack_from(payload)
+    if status > max(PipeStatus) or error > 4095:
+        raise ProtocolError(f"pipe figures with status {status} and error {error}")
+    return Pipes(PipeStatus(status), error, *figures)
 
 
 def _decode_report(payload: bytes) -> Report:

@@ -20,6 +20,10 @@ class Pool:
     ) -> None:
         """`link_for` gives the path at which a guest's QEMU looks for its window."""
         self.size_chunks = size_mb // CHUNK_MB
+        self.region_chunks = 0
+        """What trust groups hold."""
+        self.awaited_chunks = 0
+        """What more they are waiting for."""
         self._directory = directory
         self._ledger = ledger
         self._link_for = link_for
@@ -62,7 +66,7 @@ class Pool:
 
     def charged_chunks(self) -> int:
         with self._lock:
-            return sum(
+            return self.region_chunks + sum(
                 account.charged_chunks() - (-account.burst_mb // CHUNK_MB)
                 for account in self._accounts.values()
             )
@@ -75,6 +79,12 @@ class Pool:
                 size_mb = min(size_mb, account.burst_mb + free_mb)
             account.burst_promised_mb = size_mb
             return size_mb
+
+    def promise_region(self, size_mb: int) -> bool:
+        with self._lock:
+            fits = self.charged_chunks() + size_mb // CHUNK_MB <= self.size_chunks
+            self.region_chunks += fits * size_mb // CHUNK_MB
+            return fits
 
     def _reserve(self, account: Account, count: int) -> None:
         """Promise the account `count` chunks in all, or as many as there are."""

@@ -46,7 +46,7 @@ def build(guest: GuestPlan, index: int, accel: str) -> str:
         E.memory(str(guest.ram_mb), unit="MiB"),
         E.vcpu(str(guest.vcpus)),
         E.os(
-            E.type("hvm", arch="x86_64", machine="pc"),
+            E.type("hvm", arch="x86_64", machine=guest.machine),
             E.kernel(str(home / "vmlinuz")),
             E.initrd(str(home / "initramfs")),
             E.cmdline(command_line),

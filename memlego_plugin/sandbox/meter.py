@@ -2,6 +2,8 @@
 """What a sandbox's QEMUs and pool really hold, by the kernel's count and not the agent's."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -19,14 +21,17 @@ class Meter:
     def __init__(self, sandbox: Sandbox, period_s: float = _PERIOD_S) -> None:
         self._period_s = period_s
         self.peak_mb = 0
-        found = (procfs.find_qemu(guest["uuid"]) for guest in sandbox.status()["guests"])
-        self._qemus = [pid for pid in found if pid]
+        guests = sandbox.status()["guests"]
+        found = [(procfs.find_qemu(guest["uuid"]), guest["trust_group"]) for guest in guests]
+        self._qemus = [pid for pid, _ in found if pid]
+        self._regions_from = [pid for pid, group in found if pid and group]
         pool_dir = conf.load([sandbox.paths.config]).pool_dir
         self._places = [sandbox.namespace.path(p) for p in (pool_dir, layout.RAM_DISKS_INSIDE)]
         self._done = threading.Event()
 
     def held_mb(self) -> int:
-        files_mb = sum(_allocated_bytes(place) for place in self._places) >> 20
+        regions = dict(region for pid in self._regions_from for region in _regions(pid))
+        files_mb = sum(map(_allocated_bytes, self._places), sum(regions.values())) >> 20
         return files_mb + sum(procfs.resident_mb(pid, files_mb) for pid in self._qemus)
 
     def __enter__(self) -> Self:
@@ -48,3 +53,12 @@ class Meter:
 
 def _allocated_bytes(directory: Path) -> int:
     return sum(file.stat().st_blocks * 512 for file in directory.rglob("*"))
+
+
+def _regions(pid: int) -> Iterator[tuple[int, int]]:
+    """The inode and the bytes of each trust group's region that a QEMU has open."""
+    for fd in Path(f"/proc/{pid}/fd").glob("*"):
+        with suppress(OSError):
+            if fd.readlink().name.startswith("memfd:memlego."):
+                file = fd.stat()
+                yield file.st_ino, file.st_blocks * 512

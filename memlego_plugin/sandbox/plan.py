@@ -8,8 +8,9 @@ from typing import Self
 
 from memlego_plugin import spec
 from memlego_plugin.chunks import CHUNK_MB
-from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
+from memlego_plugin.conf.options import DEFAULT_GROUP_MB, DEFAULT_OVERHEAD_MB
 from memlego_plugin.errors import InvalidError, suggest
+from memlego_plugin.group import parse_name
 from memlego_plugin.host import procfs
 from memlego_plugin.policy import admission
 from memlego_plugin.sandbox.kernels import SERIES
@@ -30,7 +31,9 @@ _OWN_KEYS = (
     "daemon",
     "psi",
     "trust_group",
+    "machine",
 )
+_MACHINES = ("pc", "q35")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class GuestPlan:
     autodeflate: bool
     daemon: bool
     psi: bool = True
+    trust_group: str | None = None
+    machine: str = "pc"
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -71,11 +76,9 @@ class GuestPlan:
         keys = parse_keys(((key, value) for key, _, value in items), (*spec.KEYS, *_OWN_KEYS))
         if "ram_mb" not in keys:
             raise InvalidError("ram_mb is missing: give the guest's RAM in MiB")
-        if "trust_group" in keys:
-            raise InvalidError(
-                f"trust_group={keys['trust_group']!r} asks for a brick that this release lacks: "
-                "leave it out"
-            )
+        machine = clean(keys.get("machine", "pc")).lower()
+        if machine not in _MACHINES:
+            raise InvalidError(f"machine={machine[:80]!r} is not offered: {suggest('', _MACHINES)}")
         kernel = clean(keys["kernel"]) if "kernel" in keys else None
         if kernel is not None and kernel not in SERIES:
             raise InvalidError(f"kernel={kernel!r} is not offered: {suggest('', SERIES)}")
@@ -91,7 +94,12 @@ class GuestPlan:
             autodeflate=parse_switch("autodeflate", keys.get("autodeflate", "on")),
             daemon=parse_switch("daemon", keys.get("daemon", "on")),
             psi=parse_switch("psi", keys.get("psi", "on")),
+            trust_group=parse_name("trust_group", keys.get("trust_group", "")),
+            machine=machine,
         )
+        if guest.trust_group and not (guest.spec and guest.spec.pipe):
+            missing = "pipe=true" if guest.spec else "min_mb=N and pipe=true"
+            raise InvalidError(f"trust_group={guest.trust_group!r} needs {missing}: add that")
         if guest.spec:
             guest.spec.check_ram(guest.ram_mb)
             guest.spec.check_swap_disk(guest.swap_disk_mb, f"add swap_disk_mb={guest.spec.swap_mb}")
@@ -121,6 +129,15 @@ class Plan:
                         f"guest {guest.name}: {key}={size_mb} needs a pool, and "
                         f"--pool-mb is {pool_mb}: raise it"
                     )
+        groups = {guest.trust_group for guest in guests if guest.trust_group}
+        regions_mb = DEFAULT_GROUP_MB * max(
+            len(groups), any(g.spec and g.spec.pipe for g in guests)
+        )
+        if pool_mb < regions_mb:
+            raise InvalidError(
+                f"each trust group takes {DEFAULT_GROUP_MB} MiB of the pool, and --pool-mb is "
+                f"{pool_mb}: use {regions_mb} or more"
+            )
         if budget_mb > procfs.ram_mb():
             raise InvalidError(
                 f"--budget-mb {budget_mb} is more than this machine has: "

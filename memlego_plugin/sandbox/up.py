@@ -139,7 +139,8 @@ def _start_guests(sandbox: Sandbox, plan: Plan, accel: str, progress: Progress) 
                 domains[guest.name] = connection.defineXML(domain.build(guest, index, accel))
                 try:
                     if guest.spec:
-                        sandbox.agent.call("set_spec", name=guest.name, keys=guest.spec.to_keys())
+                        keys = guest.spec.to_keys() | {"trust_group": guest.trust_group or ""}
+                        sandbox.agent.call("set_spec", name=guest.name, keys=keys)
                 except MemLegoError:
                     domains[guest.name].undefine()
                     raise

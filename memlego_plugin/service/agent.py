@@ -19,6 +19,7 @@ from memlego_plugin.service.alerts import Alerts, Notify
 from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.bundles import Bundles
+from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest, wait_for
 from memlego_plugin.service.handlers import Handlers
 from memlego_plugin.service.notifier import Notifier
@@ -44,6 +45,7 @@ class Agent:
         self._books = Books(settings, pool, self._feed)
         self._broker = SwapBroker(pool, Bundles(settings.bundle_dir), self._books.note_change)
         self._windows = Windows(self._books)
+        self._groups = Groups(self._books)
         self._listed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         self._peers: Peers | None = None
@@ -56,7 +58,9 @@ class Agent:
     async def run(self, listener: socket.socket) -> None:
         self._loop = asyncio.get_running_loop()
         books, balancer = self._books, Balancer(self._books, self._broker)
-        handlers = Handlers(books, self._broker, self._windows, self._peers, self._guest)
+        handlers = Handlers(
+            books, self._broker, self._windows, self._peers, self._guest, self._groups
+        )
         async with self._tasks as tasks:
             for uuid in self._pool.load():
                 self._guest(uuid)
@@ -66,6 +70,7 @@ class Agent:
             tasks.create_task(self._take_inventory())
             tasks.create_task(self._keep_save_guard())
             tasks.create_task(balancer.run())
+            tasks.create_task(self._groups.run())
             tasks.create_task(Alerts(books, self._broker, balancer, self._notify).run())
             tasks.create_task(api.serve(listener, handlers.local()))
 
@@ -78,7 +83,7 @@ class Agent:
         return self._books.guests[uuid]
 
     async def _watch(self, guest: Guest) -> None:
-        await Watcher(guest, self._books, self._broker, self._windows).run()
+        await Watcher(guest, self._books, self._broker, self._windows, self._groups).run()
         LOG.info("%r is gone", guest.name)
         del self._books.guests[guest.uuid]
         self._pool.forget(guest.uuid)
@@ -124,6 +129,7 @@ class Agent:
         if event is Event.REBOOTED and guest.run:
             guest.run.sampler, guest.run.history = Sampler(time.monotonic()), None
             guest.run.daemon.forget()
+            guest.run.membership.forget()
             if guest.run.plug.target_mb:
                 # QEMU has unplugged it all, and the new kernel might not take it as movable.
                 guest.run.plug.target_mb = self._pool.promise_burst(guest.account, 0)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books, is_mute
+from memlego_plugin.service.groups import RELEASE_S
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.swap import SwapBroker
 
@@ -69,6 +70,9 @@ class Alerts:
             yield "silent", "its balloon driver sends no statistics"
         if guest.run and guest.run.history and now < guest.run.history.stuck_until:
             yield "keeps-memory", "it keeps memory that it was asked for, or has taken it back"
+        owed_since = guest.run.membership.owed_since if guest.run else None
+        if owed_since and now - owed_since > RELEASE_S:
+            yield "keeps-region", "it keeps the region of a trust group that it has left"
 
     def _is_news(self, guest: Guest, what: str, now: float) -> bool:
         return self._sent_at.setdefault((guest.uuid, what), now) == now

@@ -84,11 +84,14 @@ class Books:
         """Those that this host cannot offer, and why."""
         missing = {}
         if self.settings.pool_mb < CHUNK_MB:
-            missing = dict.fromkeys(("burst", "swap"), "the host has no pool: set [pool] size_mb")
+            no_pool = "the host has no pool: set [pool] size_mb"
+            missing = dict.fromkeys(("burst", "swap", "pipe"), no_pool)
+        elif self.settings.pool_mb < self.settings.group_mb:
+            missing["pipe"] = "the pool is smaller than [pool] group_mb: raise size_mb"
         if not self.qemu.has_virtio_mem:
             missing["burst"] = "the host's QEMU has no virtio-mem"
         if not self.qemu.has_ivshmem:
-            missing["swap"] = "the host's QEMU has no ivshmem"
+            missing["swap"] = missing["pipe"] = "the host's QEMU has no ivshmem"
         return missing
 
     def bricks(self) -> list[str]:

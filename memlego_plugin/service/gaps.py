@@ -6,10 +6,11 @@ import os
 import time
 
 from memlego_plugin.host.hypervisor import State
-from memlego_plugin.host.protocol import PressureFlag, SwapStatus
+from memlego_plugin.host.protocol import Pipes, PipeStatus, PressureFlag, SwapStatus
 from memlego_plugin.service.balancer import RESPONSIVE_S
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.membership import Membership
 from memlego_plugin.service.swap import SwapLink
 
 _MODULE_REASONS = {
@@ -20,6 +21,12 @@ _MODULE_REASONS = {
     errno.ENOKEY: "its kernel takes only signed modules, as under Secure Boot",
     errno.EPERM: "its kernel is locked against modules",
     errno.ENOEXEC: "it was built for another kernel",
+}
+_OLD_DAEMON = "its daemon is too old: run 'memlego-guest upgrade' in the guest"
+_PIPE_REASONS = {
+    PipeStatus.OFF: "the daemon has not been told yet",
+    PipeStatus.STARTING: "the daemon is loading memlego.ko",
+    PipeStatus.OLD_MODULE: "the memlego.ko that is loaded is too old: reboot the guest",
 }
 _SWAP_REASONS = {
     SwapStatus.OFF: "the daemon has not been told yet",
@@ -45,6 +52,8 @@ def reasons(guest: Guest, link: SwapLink | None, books: Books) -> dict[str, str 
         found["burst"] = _burst_gap(guest, link, books)
     if wanted.swap_mb:
         found["swap"] = _swap_gap(guest, link, books)
+    if wanted.group:
+        found["pipe"] = _pipe_gap(guest, link, books)
     return found
 
 
@@ -80,10 +89,14 @@ def _swap_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
     if report.status is SwapStatus.ON:
         return None
     if report.status is SwapStatus.NO_MODULE:
-        why = _MODULE_REASONS.get(report.error, "see the daemon's log")
-        return f"{_SWAP_REASONS[report.status]}: {why}"
+        return _no_module(report.error)
     detail = f" ({os.strerror(report.error)})" if report.error else ""
     return _SWAP_REASONS[report.status] + detail
+
+
+def _no_module(error: int) -> str:
+    why = _MODULE_REASONS.get(error, "see the daemon's log")
+    return f"{_SWAP_REASONS[SwapStatus.NO_MODULE]}: {why}"
 
 
 def _daemon_gap(guest: Guest, link: SwapLink | None) -> str | None:
@@ -104,7 +117,7 @@ def _pressure_gap(guest: Guest, link: SwapLink | None) -> str | None:
     if (reason := _daemon_gap(guest, link)) or not run:
         return reason
     if not run.daemon.pressure(now):
-        return "its daemon is too old: run 'memlego-guest upgrade' in the guest"
+        return _OLD_DAEMON
     return None if run.daemon.says(PressureFlag.HAS_TERMS, now) else _SWAP_REASONS[SwapStatus.OFF]
 
 
@@ -118,3 +131,28 @@ def _burst_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
     if not guest.run.daemon.says(PressureFlag.CAN_BURST, time.monotonic()):
         return "the guest's kernel has no virtio_mem driver loaded, or cannot hot-plug memory"
     return None
+
+
+def _pipe_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
+    if guest.spec and not guest.spec.pipe:
+        return "its flavor or its image does not allow pipes"
+    reason = _common_gap(guest) or books.missing_bricks().get("pipe") or _daemon_gap(guest, link)
+    if reason or not guest.run:
+        return reason
+    membership = guest.run.membership
+    if not (said := membership.pipes(time.monotonic())):
+        return _OLD_DAEMON
+    if said.status is not PipeStatus.READY:
+        return _PIPE_REASONS.get(said.status) or _no_module(said.error)
+    return _region_gap(membership, said)
+
+
+def _region_gap(membership: Membership, said: Pipes) -> str | None:
+    if membership.owed_since:
+        return "it is giving up its region"
+    if not membership.seat:
+        return membership.refusal or "its region is not plugged in yet"
+    if not said.region_mb:
+        return "the guest's module has not found the region"
+    is_told = membership.roster and membership.roster.seat and said.token == membership.roster.token
+    return None if is_told else _PIPE_REASONS[PipeStatus.OFF]

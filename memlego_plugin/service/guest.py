@@ -17,6 +17,7 @@ from memlego_plugin.policy.history import History
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.pool.account import Account
 from memlego_plugin.service.demand import Daemon
+from memlego_plugin.service.membership import Membership
 from memlego_plugin.service.requests import Requests
 from memlego_plugin.service.sampler import Sampler
 from memlego_plugin.spec import Spec
@@ -79,6 +80,7 @@ class Run:
     grade: Grade | None = None
     daemon: Daemon = field(default_factory=Daemon)
     requests: Requests = field(default_factory=Requests)
+    membership: Membership = field(default_factory=Membership)
     plug: Plug = field(default_factory=Plug)
     hurried: bool = False
     """Some request waits for its balloon."""
@@ -125,6 +127,8 @@ class Guest:
     stale: bool = True
     """Its XML must be read again."""
     wake: asyncio.Event = field(default_factory=asyncio.Event)
+    plugging: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held while its region is put in or taken out."""
     ask: Worker = field(default_factory=lambda: Worker("libvirt"))
     change: Worker = field(default_factory=lambda: Worker("pool"))
 
@@ -159,6 +163,10 @@ class Guest:
     def has_demand(self) -> bool:
         spec = self.spec
         return spec is not None and spec.has_demand
+
+    @property
+    def region_mb(self) -> int:
+        return self.domain.region.size_mb if self.domain and self.domain.region else 0
 
     @property
     def plugged_mb(self) -> int:

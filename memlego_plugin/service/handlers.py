@@ -11,6 +11,7 @@ from memlego_plugin.host import domain_xml, hypervisor
 from memlego_plugin.service import rpc, status
 from memlego_plugin.service.api import Handler, Request
 from memlego_plugin.service.books import Books
+from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.operations import Operations
 from memlego_plugin.service.peers import Peers
@@ -34,13 +35,14 @@ class Handlers:
         windows: Windows,
         peers: Peers | None,
         guest: Callable[[str], Guest],
+        groups: Groups | None = None,
     ) -> None:
         """`guest` finds a guest by its UUID, and has it watched from then on."""
         self._books = books
         self._broker = broker
         self._peers = peers
         self._guest = guest
-        self._operations = Operations(books, broker, windows)
+        self._operations = Operations(books, broker, windows, groups)
         self._places = Places(books, self._operations, windows)
         self._specs = Specs(books, windows)
 
@@ -86,7 +88,7 @@ class Handlers:
         return {"needs_restart": await self._specs.unset(await self._named(request))}
 
     async def _freeze(self, request: Request) -> None:
-        frozen = self._operations.frozen(await self._named(request))
+        frozen = self._operations.portable(await self._named(request))
         await request.until_hang_up.enter_async_context(frozen)
 
     async def _admit(self, request: Request) -> None:

@@ -13,6 +13,7 @@ from memlego_plugin.errors import InvalidError, NoRoomError
 from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.service import windows
 from memlego_plugin.service.books import Books
+from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.swap import SwapBroker
 from memlego_plugin.service.windows import Windows
@@ -37,7 +38,10 @@ def at_work_on(guest: Guest) -> Iterator[None]:
 class Operations:
     """libvirt has the domain locked while it waits for these, so none asks it about that domain."""
 
-    def __init__(self, books: Books, broker: SwapBroker, windows: Windows) -> None:
+    def __init__(
+        self, books: Books, broker: SwapBroker, windows: Windows, groups: Groups | None = None
+    ) -> None:
+        self._groups = groups
         self._books = books
         self._broker = broker
         self._windows = windows
@@ -56,6 +60,8 @@ class Operations:
         with at_work_on(guest):
             if await self._windows.in_use(guest):
                 raise InvalidError(f"a QEMU of {domain.name!r} is still running: stop it first")
+            if self._groups and guest.run:
+                self._groups.note_end(guest, guest.run)
             guest.domain, guest.run = domain, None
             self._broker.disconnect(guest)
             self._books.pool.promise_burst(guest.account, 0)
@@ -84,6 +90,15 @@ class Operations:
         """The guest is paused already, and stays frozen until it runs again or is gone."""
         async with self.frozen(guest):
             pass
+
+    @asynccontextmanager
+    async def portable(self, guest: Guest) -> AsyncIterator[None]:
+        """Frozen, and with no trust group's region. Unlike the others, this asks libvirt."""
+        with at_work_on(guest):
+            if self._groups:
+                await self._groups.vacate(guest)
+            async with self.frozen(guest):
+                yield
 
     @asynccontextmanager
     async def frozen(self, guest: Guest) -> AsyncIterator[None]:

@@ -86,7 +86,7 @@ class Places:
 
     async def send(self, guest: Guest) -> tuple[str, int]:
         """Freeze a guest that is to leave. Returns its XML and its grants."""
-        async with self._operations.frozen(guest):
+        async with self._operations.portable(guest):
             xml = await guest.ask(guest.handle.xml)
             return xml, await guest.change(guest.account.begin_move, _move_deadline())
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from memlego_plugin.errors import InvalidError, UnavailableError, suggest
+from memlego_plugin.group import Group, parse_name
 from memlego_plugin.host import domain_xml
 from memlego_plugin.host.hypervisor import State
 from memlego_plugin.policy.admission import Promise
@@ -31,12 +32,21 @@ class Specs:
 
     async def set(self, guest: Guest, pairs: Sequence[tuple[str, str]], disk: str | None) -> bool:
         """Keys left out keep their values. Returns whether a part waits for the next start."""
-        keys = parse_keys(pairs, KEYS)
+        keys = parse_keys(pairs, (*KEYS, "trust_group"))
+        group = keys.pop("trust_group", None)
         with at_work_on(guest):
             definition, live = await self._read(guest)
             old = domain_xml.parse(definition).spec
             spec = Spec.parse({**(old.to_keys() if old else {}), **keys}.items())
-            spec = replace(spec, agent=old.agent, demand=old.demand) if old else spec
+            if old:
+                kept = {key: value for key, value in vars(old).items() if key not in KEYS}
+                spec = replace(spec, **kept)
+            if group is not None:
+                spec = _in_group(spec, parse_name("trust_group", group))
+            if spec.pipe and not (old and old.pipe):
+                await self._books.complete.wait()
+                if reason := self._books.missing_bricks().get("pipe"):
+                    raise InvalidError(f"pipe=true cannot work here, as {reason}")
             if spec.burst_mb > (old.burst_mb if old else 0):
                 await self._books.complete.wait()
                 if not self._books.qemu.has_virtio_mem:
@@ -115,6 +125,17 @@ class Specs:
                 await guest.change(guest.account.describe, guest.name, guest.terms)
         LOG.info("%r now has %s", guest.name, spec or "no spec")
         return _device_sizes(defined) != _device_sizes(now)
+
+
+def _in_group(spec: Spec, name: str | None) -> Spec:
+    if name and not spec.pipe:
+        raise InvalidError(f"trust_group={name!r} needs the pipe brick: add --pipe true")
+    if name and spec.group and spec.group.project:
+        raise InvalidError(
+            f"trust_group={name!r} is for nova to set on this guest: "
+            "change the server's memlego_trust_group"
+        )
+    return replace(spec, group=Group(name) if name else None, networks=())
 
 
 def _device_sizes(domain: domain_xml.Domain) -> tuple[int, int]:

@@ -6,6 +6,8 @@ from typing import Any
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.host.protocol import PressureFlag
+from memlego_plugin.host.region_xml import Device
+from memlego_plugin.host.seats import Seat
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.service import gaps
 from memlego_plugin.service.books import Books, capacity
@@ -14,6 +16,7 @@ from memlego_plugin.service.requests import PHASES
 from memlego_plugin.service.swap import SwapBroker, SwapLink
 
 _PAGES_PER_MB = 256
+_TRAFFIC = ("tx_packets", "tx_bytes", "rx_packets", "rx_bytes", "ring_kb", "segment_kb", "stalls")
 _PRESSURE = {Grade.WARN: 0.5, Grade.CRITICAL: 1.0}
 
 
@@ -32,6 +35,7 @@ def describe(books: Books, broker: SwapBroker) -> dict[str, Any]:
             "missing_bricks": books.missing_bricks(),
         },
         "guests": [_describe_guest(g, books, broker.links.get(g.uuid)) for g in guests],
+        "groups": _describe_groups(guests),
     }
 
 
@@ -71,6 +75,7 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
         "swap_mb": guest.account.entry.held.bit_count() * CHUNK_MB,
         "burst_mb": guest.account.burst_mb,
         "cache_mb": 0,
+        "trust_group": spec.group.name if spec and spec.group else None,
         "working_set": _describe_working_set(guest, now) if spec else None,
         "demand": _describe_demand(run, now) if run and has_demand else None,
         "swap": report
@@ -113,4 +118,35 @@ def _describe_demand(run: Run, now: float) -> dict[str, Any] | None:
             "donors": len(last.donors),
             **{f"{phase}_ms": last.phases_ms.get(phase) for phase in PHASES},
         },
+    }
+
+
+def _describe_groups(guests: list[Guest]) -> list[dict[str, Any]]:
+    regions: dict[Device, list[tuple[Guest, Run, Seat]]] = {}
+    for guest in guests:
+        if guest.run and (seat := guest.run.membership.seat):
+            regions.setdefault(seat.device, []).append((guest, guest.run, seat))
+    groups = []
+    for device, members in regions.items():
+        group = members[0][2].group
+        names = {seat.slot: guest.name for guest, _, seat in members}
+        groups.append(
+            {
+                "name": group.name,
+                "project": group.project or None,
+                "region": device.region,
+                "region_mb": device.size_mb,
+                "members": [_describe_member(guest, run, names) for guest, run, _ in members],
+            }
+        )
+    return sorted(groups, key=lambda each: (each["project"] or "", each["name"]))
+
+
+def _describe_member(guest: Guest, run: Run, names: dict[int, str]) -> dict[str, Any]:
+    said = run.membership.pipes(time.monotonic())
+    return {
+        "name": guest.name,
+        "uuid": guest.uuid,
+        "peers": said and [name for slot, name in names.items() if said.peers >> slot & 1],
+        **{figure: getattr(said, figure, None) for figure in _TRAFFIC},
     }

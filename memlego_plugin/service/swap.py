@@ -1,38 +1,30 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The swap brick's host side: a link to each guest's daemon, and the split between them.
+"""The swap brick's host side: each guest's grants, and the split between them.
 
 Each offer carries a new token, and each report repeats the last token applied.
 A report with the latest token has therefore seen every grant, and a chunk that
 it leaves out is free for certain. Any other report proves nothing and frees nothing.
 """
 
-import asyncio
-import logging
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.protocol import Offer, Pressure, ProtocolError, Report, SwapStatus
+from memlego_plugin.host.protocol import Offer, ProtocolError, Report, SwapStatus
 from memlego_plugin.policy import pool as policy
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service.bundles import Bundles
-from memlego_plugin.service.demand import QUIET_S, Daemon
-from memlego_plugin.service.guest import Guest, wait_for
+from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.link import FETCH_GAP_S, QUARANTINE_S, SILENCE_S, Link
 
-LOG = logging.getLogger(__name__)
+__all__ = ["FETCH_GAP_S", "QUARANTINE_S", "SILENCE_S", "SwapBroker", "SwapLink"]
 
-QUARANTINE_S = 30.0
-SILENCE_S = 10.0
-FETCH_GAP_S = 5.0
-_RECONNECT_S = 1.0
 _ANSWER_S = 2.0
-_SHORT_POLL_S = 0.1
-_IDLE_POLL_S = 1.0
+_RESPLIT_S = 0.5
 
 
 class SwapBroker:
@@ -69,6 +61,7 @@ class SwapBroker:
         movable = sum(self.links[key].guest.account.charged_chunks() for key in wishes)
         movable += sum(guest.account.burst_mb // CHUNK_MB for guest in self._bursting)
         chunks = self._pool.size_chunks - self._pool.charged_chunks() + movable
+        chunks -= min(self._pool.awaited_chunks, max(chunks, 0))
         if self._split_of == (chunks, wishes, self._bursts):
             return
         self._split_of = chunks, wishes, self._bursts
@@ -78,34 +71,18 @@ class SwapBroker:
             self.links[key].set_limit(limit)
 
 
-class SwapLink:
-    """Lasts as long as one QEMU."""
-
+class SwapLink(Link):
     def __init__(self, broker: SwapBroker, guest: Guest, path: Path, has_window: bool) -> None:
-        self.guest = guest
+        super().__init__(guest, path, broker.bundles, broker.on_pressure)
         self.has_window = has_window
         """Without one, no chunks are offered."""
-        self.no_bundle: str | None = None
-        """Why the guest's last fetch got none."""
-        self._fetched_at = -FETCH_GAP_S
-        self.fault: str | None = None
-        """What the guest is in quarantine for."""
         self._broker = broker
-        self._channel: Channel | None = None
         self._limit = 0
         self._offer: Offer | None = None
         self._offered_at = 0.0
-        self._news = asyncio.Event()
-        self._daemon = guest.run.daemon if guest.run else Daemon()
-        self._daemon.wake_link = self._news.set
-        self.task = asyncio.create_task(self._stay_connected(path))
-
-    def report(self) -> Report | None:
-        """The daemon's last word, unless it has fallen silent."""
-        channel, now = self._channel, time.monotonic()
-        silence_s = QUIET_S if self._daemon.pressure(now) else SILENCE_S
-        heard = channel and now - channel.heard_at < silence_s
-        return channel.report if channel and heard else None
+        self._answered: Report | None = None
+        self._attended_at = 0.0
+        self._short = False
 
     def wish(self) -> policy.SwapWish | None:
         report, spec = self.report(), self.guest.spec
@@ -123,62 +100,22 @@ class SwapLink:
         spec = self.guest.spec
         return min(spec.swap_chunks, self.guest.account.entry.window_chunks) if spec else 0
 
-    async def _stay_connected(self, path: Path) -> None:
-        while True:
-            try:
-                with suppress(ConnectionError, FileNotFoundError):
-                    await self._serve(path)
-            except ProtocolError as error:
-                LOG.warning("%r is ignored for %d s, for %s", self.guest.name, QUARANTINE_S, error)
-                self.fault = str(error)
-                await asyncio.sleep(QUARANTINE_S)
-                self.fault = None
-            except OSError as error:
-                LOG.warning("Cannot serve the window of %r: %s", self.guest.name, error)
-            except Exception:
-                LOG.exception("The link to %r failed", self.guest.name)
-            await asyncio.sleep(_RECONNECT_S)
+    def _greet(self, channel: Channel) -> None:
+        if self.has_window:
+            self._send(channel, self._terms())
 
-    async def _serve(self, path: Path) -> None:
-        channel = Channel(self._news.set, self._hear)
-        await channel.connect(path)
-        try:
-            with closing(channel):
-                self._channel = channel
-                if self.has_window:
-                    self._send(channel, self._terms())
-                answered = None
-                while True:
-                    channel.check()
-                    short = False
-                    self._daemon.answer(channel)
-                    await self._answer_fetch(channel)
-                    report = channel.report if self.has_window else None
-                    if report and not self.guest.account.frozen and not self.guest.awaits_admission:
-                        short = await self._answer(channel, report, is_new=report is not answered)
-                        answered = report
-                    await wait_for(self._news, _SHORT_POLL_S if short else _IDLE_POLL_S)
-        finally:
-            self._channel = None
-            self._daemon.forget()
-
-    def _hear(self, pressure: Pressure) -> None:
-        urgent = self._daemon.hear(pressure, time.monotonic()) and self.guest.has_demand
-        if self._broker.on_pressure:
-            self._broker.on_pressure(urgent)
-
-    async def _answer_fetch(self, channel: Channel) -> None:
-        fetch, spec, now = channel.fetch, self.guest.spec, time.monotonic()
-        if fetch:
-            self._daemon.forget()
-        if fetch and spec and now - self._fetched_at >= FETCH_GAP_S:
-            self._fetched_at = now
-            answer = await self.guest.change(self._broker.bundles.answer, fetch, spec.agent)
-            LOG.info("%r asks for the bundle: %s", self.guest.name, answer.refusal or "sent")
-            self.no_bundle = answer.refusal
-            if channel.fetch is fetch:
-                channel.fetch = None
-                channel.stream(answer.text)
+    async def _attend(self, channel: Channel) -> bool:
+        report, now = channel.report, time.monotonic()
+        guest = self.guest
+        if not self.has_window or not report or guest.account.frozen or guest.awaits_admission:
+            return False
+        is_new = report is not self._answered
+        # Most news is another brick's, and each answer splits the pool.
+        is_told = self._offer and self._offer.limit == self._limit
+        if is_new or self._short or not is_told or now - self._attended_at > _RESPLIT_S:
+            self._short = await self._answer(channel, report, is_new)
+            self._answered, self._attended_at = report, now
+        return self._short
 
     async def _answer(self, channel: Channel, report: Report, is_new: bool) -> bool:
         """Returns whether the guest is still short of what it may have."""

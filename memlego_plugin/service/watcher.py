@@ -16,6 +16,7 @@ from memlego_plugin.host.priority import Priority
 from memlego_plugin.host.protocol import PressureFlag
 from memlego_plugin.service import burst
 from memlego_plugin.service.books import Books
+from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest, Run, wait_for
 from memlego_plugin.service.sampler import Sampler
 from memlego_plugin.service.swap import SwapBroker
@@ -37,7 +38,15 @@ _REASSERT_S = 5.0
 
 
 class Watcher:
-    def __init__(self, guest: Guest, books: Books, broker: SwapBroker, windows: Windows) -> None:
+    def __init__(
+        self,
+        guest: Guest,
+        books: Books,
+        broker: SwapBroker,
+        windows: Windows,
+        groups: Groups | None = None,
+    ) -> None:
+        self._groups = groups
         self._guest = guest
         self._books = books
         self._broker = broker
@@ -120,6 +129,8 @@ class Watcher:
             await self._windows.follow(guest, epoch)
         if news:
             await self._link(domain)
+        if self._groups and (guest.in_ledger or domain.region):
+            await self._groups.follow(guest)
         guest.settled = generation
         return True
 
@@ -137,7 +148,7 @@ class Watcher:
         guest.domain, guest.state = domain, presence.state
 
         if guest.run and guest.run.id != presence.run_id:
-            self._broker.disconnect(guest)
+            self._disconnect()
             guest.run = None
             self._books.pool.promise_burst(guest.account, 0)
         if presence.state.active and not guest.run:
@@ -157,8 +168,8 @@ class Watcher:
             sampled = await self._drive_balloon(run, domain)
         run.pid = run.pid or await guest.change(procfs.find_qemu, guest.uuid)
         if run.pid:
-            window_mb = guest.account.charged_chunks() * CHUNK_MB
-            run.resident_mb = await guest.change(procfs.resident_mb, run.pid, window_mb)
+            pooled_mb = guest.account.charged_chunks() * CHUNK_MB + guest.region_mb
+            run.resident_mb = await guest.change(procfs.resident_mb, run.pid, pooled_mb)
         if sampled or before != (run.current_mb, run.reach_mb):
             self._books.note_change(urgent=run.hurried)
         if run.pid and guest.in_ledger:
@@ -218,12 +229,17 @@ class Watcher:
             elif await self._windows.in_use(guest):
                 self._broker.connect(guest, domain.channel, has_window=True)
 
+    def _disconnect(self) -> None:
+        self._broker.disconnect(self._guest)
+        if self._groups and self._guest.run:
+            self._groups.note_end(self._guest, self._guest.run)
+
     async def _forget(self, generation: int) -> bool:
         guest = self._guest
         qemu = await guest.change(procfs.find_qemu, guest.uuid)
         if qemu or guest.busy or guest.expected or guest.generation != generation:
             guest.stale = True
             return False
-        self._broker.disconnect(guest)
+        self._disconnect()
         await guest.change(guest.account.remove)
         return not guest.busy and not guest.expected and not guest.wake.is_set()

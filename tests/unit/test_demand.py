@@ -129,7 +129,8 @@ def test_without_mglru_refaults_mark_the_cache_as_hot():
 
 
 @pytest.mark.parametrize(
-    ("stall_percent", "refault_kb_s", "thrashes"), [(40, 400, True), (4, 400, False), (40, 8, False)]
+    ("stall_percent", "refault_kb_s", "thrashes"),
+    [(40, 400, True), (4, 400, False), (40, 8, False)],
 )
 def test_a_guest_that_stalls_on_a_slow_disk_wants_its_swap_back(
     stall_percent, refault_kb_s, thrashes

@@ -1,0 +1,61 @@
+# SPDX-License-Identifier: Apache-2.0
+"""memlego group list"""
+
+import argparse
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Table
+
+from memlego_plugin.cli.common import Commands, agent, plain
+
+_SIZES = {
+    "sent": ("tx_bytes", 1),
+    "received": ("rx_bytes", 1),
+    "rings": ("ring_kb", 1024),
+    "segments": ("segment_kb", 1024),
+}
+
+
+def register(commands: Commands, common: argparse.ArgumentParser) -> None:
+    parser = commands.add_parser("group", parents=[common], help="look at trust groups")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    parser = actions.add_parser("list", parents=[common], help="this host's, and their traffic")
+    parser.add_argument("--json", action="store_true", help="print it for programs")
+    parser.set_defaults(run=_list)
+
+
+def _list(args: argparse.Namespace) -> None:
+    status = agent(args).call("status")
+    # An earlier agent has none.
+    groups = status.get("groups", [])
+    if args.json:
+        print(json.dumps({"groups": groups}, indent=2))
+        return
+    if not groups:
+        print("No trust group has a region on this host.")
+    for group in groups:
+        project = f" of project {group['project']}" if group["project"] else ""
+        print(plain(f"Group {group['name']}{project}: {group['region_mb']} MiB of the pool."))
+        Console(markup=False, emoji=False, highlight=False).print(_table(group))
+    for guest in status["guests"]:
+        if reason := guest["missing_bricks"].get("pipe"):
+            print(plain(f"{guest['name']} has no pipe: {reason}"))
+
+
+def _table(group: Mapping[str, Any]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("member", overflow="fold")
+    for heading in _SIZES:
+        table.add_column(heading, justify="right")
+    table.add_column("pipes to", overflow="fold")
+    for member in group["members"]:
+        sizes = (
+            "-" if member[key] is None else filesize.decimal(member[key] * unit)
+            for key, unit in _SIZES.values()
+        )
+        table.add_row(plain(member["name"]), *sizes, plain(", ".join(member["peers"] or "-")))
+    return table
