@@ -98,6 +98,12 @@ def find_uuid(uri: str, name: str) -> str:
     raise NotFoundError(f"libvirt has no domain {name!r}: {fix}")
 
 
+def set_spec(domain: libvirt.virDomain, spec: Spec | None, flags: int) -> None:
+    element = domain_xml.spec_element(spec) if spec else None
+    kind = libvirt.VIR_DOMAIN_METADATA_ELEMENT
+    domain.setMetadata(kind, element, domain_xml.PREFIX, domain_xml.NAMESPACE, flags)
+
+
 class DomainHandle:
     """Has a connection of its own, as libvirtd serves only five calls at once on each."""
 
@@ -171,13 +177,7 @@ class DomainHandle:
 
     def set_live_spec(self, spec: Spec | None) -> None:
         with self._domain() as domain:
-            domain.setMetadata(
-                libvirt.VIR_DOMAIN_METADATA_ELEMENT,
-                domain_xml.spec_element(spec) if spec else None,
-                domain_xml.PREFIX,
-                domain_xml.NAMESPACE,
-                libvirt.VIR_DOMAIN_AFFECT_LIVE,
-            )
+            set_spec(domain, spec, libvirt.VIR_DOMAIN_AFFECT_LIVE)
 
     @contextmanager
     def _domain(self) -> Iterator[libvirt.virDomain]:

@@ -66,11 +66,12 @@ class Agent:
 
     @contextmanager
     def saving(self, xml: str) -> Iterator[None]:
-        """QEMU would die reading a window that was not frozen, so this needs the agent."""
+        """QEMU would die reading a window that was not frozen, and libvirt refuses a region."""
         domain = domain_xml.parse(xml)
         with ExitStack() as stack:
-            if domain.window_mb:
-                stack.enter_context(self._patient.holding("freeze", name=domain.uuid))
+            if domain.window_mb or (domain.spec and domain.spec.group) or domain.region:
+                with _optional(domain.uuid, unless=bool(domain.window_mb or domain.region)):
+                    stack.enter_context(self._patient.holding("freeze", name=domain.uuid))
             yield
 
     def check_arrival(self, uuid: str, ram_mb: int, spec: Spec | None, host: str) -> None:

@@ -7,6 +7,7 @@ Wherever nova can take a refusal and leave the instance as it was, that is where
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,9 @@ from nova.network import model as network_model
 from nova.virt.libvirt import driver
 
 from memlego_plugin.errors import InvalidError, MemLegoError
-from memlego_plugin.host import domain_xml
+from memlego_plugin.host import domain_xml, hypervisor
 from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.nova import compat, instances, options, postcopy
+from memlego_plugin.nova import compat, groups, instances, options, postcopy
 from memlego_plugin.nova.agent import Agent
 from memlego_plugin.nova.compat import overrides
 from memlego_plugin.nova.inventory import Inventory
@@ -64,24 +65,31 @@ class MemLegoDriver(driver.LibvirtDriver):
     # Starts
 
     @overrides
-    def spawn(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
+    def spawn(self, context: Any, instance: Any, image_meta: Any, *args: Any, **kw: Any) -> None:
         """For a boot, an unshelve, an evacuation and a rebuild. Only the last has a place."""
-        with refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
-            booting = instance.vm_state == vm_states.BUILDING
-            spec = (instances.checked_spec if booting else instances.spec_of)(instance)
+        booting = instance.vm_state == vm_states.BUILDING
         unshelving = instance.vm_state == vm_states.SHELVED_OFFLOADED
         is_new = booting or unshelving or instance.host != CONF.host
+        if booting or not is_new:
+            groups.note_image(instance, image_meta)
+        with refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
+            spec = (instances.checked_spec if booting else instances.spec_of)(instance)
+            if booting and spec and spec.pipe:
+                groups.name_of(instance)
         hold = self._agent.admitting if is_new else self._agent.keeping
         with ExitStack() as stack:
             # nova reschedules a boot that fails so.
             with refusing(exception.ComputeResourcesUnavailable):
                 stack.enter_context(hold(instance.uuid, instance.flavor.memory_mb, spec))
-            super().spawn(context, instance, *args, **kw)
+            super().spawn(context, instance, image_meta, *args, **kw)
 
     @overrides
-    def _get_guest_xml(self, context: Any, instance: Any, *args: Any, **kw: Any) -> str:
-        xml: str = super()._get_guest_xml(context, instance, *args, **kw)
+    def _get_guest_xml(
+        self, context: Any, instance: Any, network_info: Any, *args: Any, **kw: Any
+    ) -> str:
+        xml: str = super()._get_guest_xml(context, instance, network_info, *args, **kw)
         spec = instances.spec_of(instance)
+        spec = spec and groups.with_group(spec, instance, network_info or ())
         try:
             return domain_xml.with_spec(xml, spec) if spec else xml
         except InvalidError as error:
@@ -95,6 +103,8 @@ class MemLegoDriver(driver.LibvirtDriver):
     def _create_guest(
         self, context: Any, xml: str, instance: Any, power_on: bool = True, *args: Any, **kw: Any
     ) -> Any:
+        # nova keeps a running domain's XML to end a rescue with.
+        xml = domain_xml.without_region(xml)
         domain = domain_xml.parse(xml)
         hold: AbstractContextManager[object] = (
             self._agent.starting(xml)
@@ -126,6 +136,13 @@ class MemLegoDriver(driver.LibvirtDriver):
         if vif["vnic_type"] in _PINNING_PORTS and self._domain(instance).spec:
             raise Refused(reason=f"MemLego: a {vif['vnic_type']} port would pin its memory")
         super().attach_interface(context, instance, image_meta, vif)
+        domain = self._domain(instance)
+        if (spec := domain.spec) and spec.group:
+            networks = (*domain.networks.items(), *groups.networks([vif]))
+            guest = self._host.get_guest(instance)
+            flags = libvirt.VIR_DOMAIN_AFFECT_LIVE * guest.is_active()
+            flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG * guest.has_persistent_configuration()
+            hypervisor.set_spec(guest._domain, replace(spec, networks=networks), flags)
 
     # Saves
 

@@ -14,7 +14,7 @@ from memlego_plugin.spec import GuestAgent, Spec
 
 LOG = logging.getLogger(__name__)
 
-_IMAGE = "image_"
+IMAGE_PREFIX = "image_"
 
 
 def flavor_of(flavor: Any) -> Flavor:
@@ -24,10 +24,13 @@ def flavor_of(flavor: Any) -> Flavor:
 def checked_spec(instance: Any, flavor: Any = None) -> Spec | None:
     """Raises InvalidError for a flavor or an image that cannot work."""
     ceiling = flavor_of(flavor or instance.flavor).ceiling()
-    # nova drops properties that it does not know from ImageMeta, but not from here.
+    return ceiling and flavors.resolve(ceiling, image_properties(instance))
+
+
+def image_properties(instance: Any) -> dict[str, str]:
+    """nova drops those that it does not know from ImageMeta, but not from here."""
     stored = instance.system_metadata.items()
-    properties = {k.removeprefix(_IMAGE): str(v) for k, v in stored if k.startswith(_IMAGE)}
-    return ceiling and flavors.resolve(ceiling, properties)
+    return {k.removeprefix(IMAGE_PREFIX): str(v) for k, v in stored if k.startswith(IMAGE_PREFIX)}
 
 
 def spec_of(instance: Any, flavor: Any = None) -> Spec | None:
@@ -39,12 +42,19 @@ def spec_of(instance: Any, flavor: Any = None) -> Spec | None:
         ceiling = _ceiling(flavor)
         outcome = "gets only the balloon" if ceiling else "is not managed"
         LOG.warning("Instance %s %s: %s", instance.uuid, outcome, error)
-        return ceiling and replace(ceiling, swap_mb=0, burst_mb=0, agent=GuestAgent.NONE)
+        return ceiling and replace(
+            ceiling, swap_mb=0, burst_mb=0, pipe=False, agent=GuestAgent.NONE
+        )
 
 
 def promise_of(flavor: Any) -> Promise:
     ceiling = _ceiling(flavor)
     return Promise(flavor.memory_mb, ceiling.min_mb if ceiling else None)
+
+
+def allows_pipes(flavor: Any) -> bool:
+    ceiling = _ceiling(flavor)
+    return bool(ceiling and ceiling.pipe)
 
 
 def _ceiling(flavor: Any) -> Spec | None:

@@ -23,6 +23,14 @@ OPTIONS: list[cfg.Opt] = [
         help="For nova-scheduler: how much low pressure and pool headroom count, "
         "beside the other weighers.",
     ),
+    cfg.FloatOpt(
+        "group_weight",
+        default=4.0,
+        min=0.0,
+        help="For nova-scheduler: what a host gains by running members of the instance's trust "
+        "group, before weight_multiplier. The default outweighs nova's spreading by RAM, CPU and "
+        "disk together. With 0, groups are not looked up.",
+    ),
 ]
 
 

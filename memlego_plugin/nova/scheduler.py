@@ -11,7 +11,7 @@ from nova.scheduler import filters, utils, weights
 
 from memlego_plugin import flavor as flavors
 from memlego_plugin.errors import InvalidError, NoRoomError
-from memlego_plugin.nova import instances, options, report
+from memlego_plugin.nova import groups, instances, options, report
 from memlego_plugin.nova.report import Report
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Load, Promise
@@ -22,6 +22,8 @@ LOG = logging.getLogger("nova.scheduler.memlego")
 CONF = options.registered()
 
 _MOST_REASONS_LOGGED = 10
+# Beyond this, the next member is better off elsewhere than near its group.
+_MOST_PRESSURE = 0.5
 _PINNING_PROPERTIES = ("hw_locked_memory", "hw_mem_encryption")
 
 
@@ -59,7 +61,9 @@ class MemLegoFilter(filters.BaseHostFilter):
 
 
 class MemLegoWeigher(weights.BaseHostWeigher):
-    """Prefers hosts whose guests are not short of memory, and whose pool has room."""
+    """Prefers hosts whose guests are not short of memory, whose pool has room, and that run
+    the instance's trust group.
+    """
 
     minval = 0.0
     maxval = 1.0
@@ -67,6 +71,13 @@ class MemLegoWeigher(weights.BaseHostWeigher):
     def weight_multiplier(self, host: Any) -> float:
         default = CONF.memlego.weight_multiplier
         return float(utils.get_weight_multiplier(host, "memlego_weight_multiplier", default))
+
+    def weigh_objects(self, weighed: list[Any], request: Any) -> list[float]:
+        """nova scales these by minval and maxval, but does not cut them off."""
+        own = super().weigh_objects(weighed, request)
+        near = _near_its_group([each.obj for each in weighed], request)
+        bonus = CONF.memlego.group_weight
+        return [w + bonus * (each.obj.host in near) for w, each in zip(own, weighed, strict=True)]
 
     def _weigh_object(self, host: Any, request: Any) -> float:
         try:
@@ -82,6 +93,45 @@ class MemLegoWeigher(weights.BaseHostWeigher):
             *(host.host, weight, request.instance_uuid, told.pressure, told.pool_free * 100),
         )
         return weight
+
+
+def _near_its_group(hosts: list[Any], request: Any) -> set[str]:
+    if not CONF.memlego.group_weight or not instances.allows_pipes(request.flavor):
+        return set()
+    # One request may be for several instances, which are in no database yet.
+    if "_memlego_group" not in vars(request):
+        try:
+            found = groups.hosts_of_fellows(request)
+        except Exception as error:
+            LOG.warning("Cannot find the trust group of %s: %s", request.instance_uuid, error)
+            found = None
+        vars(request)["_memlego_group"] = found, {host.host: host.num_instances for host in hosts}
+    fellows, counts = vars(request)["_memlego_group"]
+    if fellows is None:
+        return set()
+    return {
+        host.host
+        for host in hosts
+        if host.host in fellows or host.num_instances > counts.get(host.host, host.num_instances)
+        if not _is_pressed(host) and not _is_shunned(host, request)
+    }
+
+
+def _is_pressed(host: Any) -> bool:
+    try:
+        told = Report.from_stats(host.stats)
+    except ValueError:
+        return True
+    return not told or told.pressure >= _MOST_PRESSURE
+
+
+def _is_shunned(host: Any, request: Any) -> bool:
+    """By a server group's soft anti-affinity. The hard kind is a filter."""
+    apart = request.instance_group if "instance_group" in request else None
+    if not apart or apart.policy != "soft-anti-affinity":
+        return False
+    others = set(apart.members).difference([request.instance_uuid])
+    return host.host in (apart.hosts or ()) or not others.isdisjoint(host.instances)
 
 
 def _ceiling(request: Any) -> Spec | None:

@@ -75,8 +75,9 @@ def build(series: str, progress: cache.Progress) -> Image:
 def build_load(directory: Path) -> None:
     flags = ("-O2", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-static")
     tools.run("cc", *flags, "-o", directory / "memlego-load", *_GUEST.glob("load/*.c"))
-    library = (f"-I{SOURCES}/lib", f"-I{SOURCES}/include", *SOURCES.glob("lib/*.c"))
-    tools.run("cc", *flags, "-o", directory / "memlego-net", *_GUEST.glob("net/*.c"), *library)
+    includes = f"-I{SOURCES}/lib", f"-I{SOURCES}/include"
+    sources = *_GUEST.glob("net/*.c"), *SOURCES.glob("lib/*.c")
+    tools.run("cc", *flags, *includes, "-o", directory / "memlego-net", *sources)
 
 
 def debian_archive() -> tuple[str, list[str]]:

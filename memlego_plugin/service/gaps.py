@@ -135,7 +135,7 @@ def _burst_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
 
 def _pipe_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
     if guest.spec and not guest.spec.pipe:
-        return "its flavor or its image does not allow pipes"
+        return "it has a trust group, but pipe=false"
     reason = _common_gap(guest) or books.missing_bricks().get("pipe") or _daemon_gap(guest, link)
     if reason or not guest.run:
         return reason

@@ -1,6 +1,6 @@
 #!/bin/sh
 # SPDX-License-Identifier: Apache-2.0
-# What a test's script can use. Test guests have no network: they speak on the
+# What a test's script can use. Tests cannot reach guests by network: they speak on the
 # console, and hear nova's "trigger crash dump", which is an NMI.
 said=0 heard=0 pause=0.3
 

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Bootable qcow2 images, built from the distribution's packages and cached."""
 
-import lzma
 import shutil
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ HERE = Path(__file__).parent
 _COMMAND_LINE = "console=ttyS0 quiet mitigations=off no_timer_check tsc=reliable"
 _TINY_MODULES = (
     *("virtio_pci", "virtio_blk", "virtio_balloon", "virtio_console", "virtio_scsi"),
-    *("virtio_mem", "ata_piix", "sr_mod", "isofs", "button", "evdev"),
+    *("virtio_mem", "virtio_net", "ata_piix", "sr_mod", "isofs", "button", "evdev"),
 )
 _DEBIAN = "cloud-init,dbus,e2fsprogs,ifupdown,linux-image-cloud-amd64,openssh-client,systemd-sysv"
 _COMPILER = "dpkg-dev,gcc,libc6-dev,make,pahole,patch,rpm,xz-utils"
@@ -38,7 +37,8 @@ def tiny():
         tools.run("cpio", "--create", "--format=newc", archive, cwd=tree, feed=names)
         _make_bootable(root, 40, directory / "image.qcow2")
 
-    files = [Path(__file__), HERE / "tiny-init", *sources.SOURCES.glob("[dk]*/*.[ch]")]
+    files = [Path(__file__), HERE / "tiny-init", *sources.SOURCES.rglob("*.[ch]")]
+    files += Path(image.__file__).with_name("guest").rglob("*.[ch]")
     return cache.built("tiny", cache.fingerprint([kernel().release], files), build) / "image.qcow2"
 
 
@@ -115,12 +115,7 @@ def _fill_initramfs(tree, scratch):
     (base / "lib/modules").mkdir(parents=True)
     tools.run("cp", "--archive", "--link", kernel().modules, base / "lib/modules")
     tools.run("depmod", "--basedir", base, release)
-    query = ("--dirname", base, "--set-version", release, "--show-depends", "--all")
-    needed = tools.run("modprobe", *query, *_TINY_MODULES).splitlines()
-    for order, file in enumerate(dict.fromkeys(line.split()[1] for line in needed if "/" in line)):
-        data = Path(file).read_bytes()
-        module = tree / f"modules/{order:02}.ko"
-        module.write_bytes(lzma.decompress(data) if file.endswith("xz") else data)
+    image.copy_modules(base, release, _TINY_MODULES, tree / "modules")
 
 
 def _make_bootable(root, size_mb, qcow2):

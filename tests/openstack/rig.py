@@ -21,6 +21,7 @@ from tests.openstack.waiting import until
 
 # A tiny image has the daemon, and leaves it to the user data to start.
 DAEMON = "memlego-guestd &\n"
+TENANT_NETWORK = "10.79.0.0/24"
 _LIBRARY = (images.HERE / "guest.sh").read_text()
 
 
@@ -77,23 +78,34 @@ class Rig(ExitStack):
             compute.create_flavor_extra_specs(flavor, extra_specs)
         return flavor
 
-    def image(self, kind="tiny", **properties):
-        key = json.dumps([kind, properties])
+    def network(self):
+        """Shared, so that another project's instances can be on it too."""
+        network = self.admin.network.create_network(name=_name("network"), is_shared=True)
+        self.callback(self.admin.network.delete_network, network)
+        self.admin.network.create_subnet(
+            network_id=network.id, ip_version=4, cidr=TENANT_NETWORK, is_dhcp_enabled=False
+        )
+        return network
+
+    def image(self, kind="tiny", public=False, **properties):
+        """The tenant's own, or else a `public` one of the administrator's."""
+        key, owner = json.dumps([kind, public, properties]), self.admin if public else self.tenant
         if key not in self._images:
-            self._images[key] = self.tenant.image.create_image(
+            self._images[key] = owner.image.create_image(
                 _name(kind),
                 filename=str(self._files[kind].result()),
                 disk_format="qcow2",
                 container_format="bare",
                 meta=properties,
+                visibility="public" if public else "private",
                 validate_checksum=False,
                 allow_duplicates=True,
             )
-            self.callback(self.tenant.image.delete_image, self._images[key])
+            self.callback(owner.image.delete_image, self._images[key])
         return self._images[key]
 
-    def create(self, flavor, script="", image=None, host=None, user_data=None):
-        """Returns as soon as nova has the request."""
+    def create(self, flavor, script="", image=None, host=None, user_data=None, **fields):
+        """Returns as soon as nova has the request, which `fields` add to."""
         user_data = user_data or f"{_LIBRARY}say up\n{script}"
         body = {
             "name": _name("server"),
@@ -102,9 +114,12 @@ class Rig(ExitStack):
             "networks": "none",
             "config_drive": True,
             "user_data": base64.b64encode(user_data.encode()).decode(),
+            **fields,
         } | ({"host": host} if host else {})
+        hints = body.pop("hints", {})
         compute = (self._placer if host else self.tenant).compute
-        answer = compute.post("/servers", json={"server": body}, microversion="2.74")
+        request = {"server": body, "os:scheduler_hints": hints}
+        answer = compute.post("/servers", json=request, microversion="2.74")
         assert answer.ok, answer.text
         return Server(self, answer.json()["server"]["id"])
 

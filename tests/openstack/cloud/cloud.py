@@ -9,13 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from memlego_plugin import linux, tools
+from memlego_plugin import linux
 from memlego_plugin.nova.report import Report
 from tests.openstack import images
-from tests.openstack.cloud import controller, settings
+from tests.openstack.cloud import controller, network, settings
 from tests.openstack.cloud.compute import Compute
 from tests.openstack.cloud.controller import Controller
-from tests.openstack.cloud.machine import ADDRESSES
 from tests.openstack.waiting import until
 
 KEPT_LOGS = Path(__file__).parents[3] / "build/test-logs/openstack"
@@ -68,8 +67,7 @@ class Cloud:
     def _bring_up(self):
         linux.enter_network_namespace()
         linux.disable_huge_pages()
-        addresses = "".join(f"address add {each}/32 dev lo\n" for each in ADDRESSES.values())
-        tools.run("ip", "-batch", "-", feed=f"link set lo up\n{addresses}")
+        network.lay_out(self.controller.address)
         clouds = {"clouds": {"test": {"auth": settings.ADMIN}}}
         (self.dir / "clouds.yaml").write_text(json.dumps(clouds))
         for compute in self.computes:

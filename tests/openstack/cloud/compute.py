@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from memlego_plugin import tools
 from memlego_plugin.sandbox import layout
 from tests.openstack import images
-from tests.openstack.cloud import controller, settings
+from tests.openstack.cloud import controller, network, settings
 from tests.openstack.cloud.machine import Machine
 
 _QEMU = "/usr/bin/qemu-system-x86_64"
@@ -18,6 +18,8 @@ OPERATOR_VENDOR_DATA = "#!/bin/sh\ntouch /run/the-operator-was-here\n"
 
 
 class Compute(Machine):
+    namespaces = (*Machine.namespaces, "--net")
+
     def __init__(self, cloud_dir, number):
         super().__init__(cloud_dir, f"compute{number}", "n-cpu")
         self._number = number
@@ -33,6 +35,9 @@ class Compute(Machine):
 
     def bring_up(self):
         self.power_on()
+        network.connect(self)
+        self.write("/run/plug-taps", network.PLUG_TAPS)
+        self.start("taps", "sh /run/plug-taps")
         for name in ("nova/instances", "libvirt"):
             self.path(f"/var/lib/{name}").mkdir(parents=True, exist_ok=True)
         self._start_libvirtd()
@@ -79,7 +84,12 @@ class Compute(Machine):
 
     def leftovers(self):
         """Whatever MemLego holds for any guest."""
-        places = ("/run/memlego/pool", "/var/lib/memlego/ledger", "/dev/shm")
+        places = (
+            "/run/memlego/pool",
+            "/run/memlego/doorbell",
+            "/var/lib/memlego/ledger",
+            "/dev/shm",
+        )
         return [f"{p}/{file.name}" for p in places for file in self.path(p).glob("*-*-*-*-*")]
 
     def window_backed_mb(self, server):

@@ -5,6 +5,7 @@ import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import openstack
 
@@ -21,6 +22,7 @@ _CATALOG = {
     "neutron": ("network", ""),
     "nova": ("compute", "/v2.1"),
 }
+_TAP_DRIVER = "[neutron.ml2.mechanism_drivers]\ntap = tap_driver:TapDriver\n"
 _MARIADB = "--no-defaults --user=root --datadir=/var/lib/mysql --innodb-flush-method=nosync"
 
 
@@ -56,6 +58,10 @@ class Controller(Machine):
         self.write("/etc/glance/glance-api.conf", ini(settings.GLANCE))
         self.write("/etc/neutron/neutron.conf", ini(settings.NEUTRON))
         self.write("/etc/neutron/plugins/ml2/ml2_conf.ini", "")
+        # Beside the module that gunicorn loads, where neutron finds it as if installed.
+        self.write("/run/tap_driver.py", Path(__file__).with_name("tap_driver.py").read_text())
+        self.write("/run/tap_driver-1.dist-info/METADATA", "Name: tap_driver\nVersion: 1\n")
+        self.write("/run/tap_driver-1.dist-info/entry_points.txt", _TAP_DRIVER)
         self.write("/etc/nova/nova.conf", ini(settings.nova_controller(self)))
         self.write("/etc/nova/api-paste.ini", (VENV / "etc/nova/api-paste.ini").read_text())
         self.devstack("phase", "stack", "post-config")

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """One machine of the test cloud: its own processes, name, /etc, /var and /run.
 
-All share the network namespace of the process that made them.
+The controller has the network namespace of the process that made it, and a compute its own.
 """
 
 import os
@@ -24,6 +24,8 @@ _PRIVATE = {"etc": "/etc", "lib": "/var/lib", "log": "/var/log", "cache": "/var/
 
 
 class Machine:
+    namespaces = ("--mount", "--uts", "--pid")
+
     def __init__(self, cloud_dir, name, services):
         self.name = name
         self.address = ADDRESSES[name]
@@ -47,7 +49,7 @@ class Machine:
             self.write("/etc/hosts", f"127.0.0.1 localhost\n{hosts}")
             self.write("/etc/resolv.conf", "")
             self.write("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n")
-        unshare = [tools.find("unshare"), "--mount", "--uts", "--pid", "--fork", "--mount-proc"]
+        unshare = [tools.find("unshare"), *self.namespaces, "--fork", "--mount-proc"]
         self._holder = subprocess.Popen(
             [*unshare, sys.executable, "-m", __name__, self.dir],
             cwd=Path(__file__).parents[3],
@@ -92,7 +94,7 @@ class Machine:
         path.write_text(text)
 
     def run(self, *command, check=True, feed=""):
-        enter = [tools.find("nsenter"), f"--target={self.pid}", "--mount", "--uts", "--pid"]
+        enter = [tools.find("nsenter"), f"--target={self.pid}", *self.namespaces]
         result = subprocess.run(
             [*enter, *command],
             input=feed,

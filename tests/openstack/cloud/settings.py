@@ -63,7 +63,11 @@ NEUTRON = {
         "core_plugin": "ml2",
         "transport_url": TRANSPORT_URL,
         "api_paste_config": VENV / "etc/neutron/api-paste.ini",
+        "notify_nova_on_port_status_changes": False,
+        "notify_nova_on_port_data_changes": False,
+        "dhcp_agent_notification": False,
     },
+    "ml2": {"type_drivers": "local", "tenant_network_types": "local", "mechanism_drivers": "tap"},
     "database": {"connection": database("neutron")},
     "oslo_concurrency": {"lock_path": "/run/neutron"},
     **_RABBIT,
@@ -115,6 +119,8 @@ def nova_compute(machine):
         cpu_allocation_ratio=16,
         disk_allocation_ratio=16,
         shutdown_timeout=30,
+        vif_plugging_is_fatal=False,
+        vif_plugging_timeout=0,
     ) | {
         "libvirt": {
             "virt_type": "qemu",
@@ -127,7 +133,7 @@ def nova_compute(machine):
             # So that the tests show that it is off for a guest with a window.
             "live_migration_permit_post_copy": True,
         },
-        "compute": {"shutdown_retry_interval": 2},
+        "compute": {"shutdown_retry_interval": 2, "live_migration_wait_for_vif_plug": False},
         "workarounds": {"disable_libvirt_livesnapshot": machine.name == "compute2"},
         "vnc": {"enabled": False},
         "nova_sys_admin": {"helper_command": "privsep-helper"},
