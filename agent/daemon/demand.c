@@ -53,8 +53,18 @@ static int open_trigger(void)
 void demand_start(struct demand_brick *demand)
 {
 	demand->stalls = -1;
+	demand->uptime = open("/proc/uptime", O_RDONLY | O_CLOEXEC);
 	gauge_open(&demand->gauge);
 	hurry(false);
+}
+
+/* With time to spare, a priority would not speed the balloon, but only delay the programs. */
+static bool is_short_of_cpu(const struct demand_brick *demand)
+{
+	const struct reading *now = &demand->now, *then = &demand->older;
+
+	return (demand->pressure.flags & MEMLEGO_PRESSURE_ASKS) ||
+	       (now->idle_ms - then->idle_ms) * 4 < now->at_ms - then->at_ms;
 }
 
 void demand_apply(struct demand_brick *demand, const struct memlego_terms *terms)
@@ -62,8 +72,10 @@ void demand_apply(struct demand_brick *demand, const struct memlego_terms *terms
 	bool on = terms->flags & MEMLEGO_TERMS_DEMAND;
 
 	if (terms->flags & MEMLEGO_TERMS_HURRY) {
-		if (!demand->hurried_until_ms)
+		if (!demand->hurried_until_ms && is_short_of_cpu(demand)) {
 			hurry(true);
+			demand->raised_workers = true;
+		}
 		/* The agent may die before it says that the hurry is over. */
 		demand->hurried_until_ms = now_ms() + HURRY_MS;
 	} else if (demand->hurried_until_ms) {
@@ -91,6 +103,7 @@ static struct reading take_reading(struct demand_brick *demand)
 		demand->can_burst = demand->can_burst || burst_prepare();
 	now.memory = gauge_read(&demand->gauge);
 	now.prefetched = prefetch_count();
+	now.idle_ms = idle_read_ms(demand->uptime);
 	now.stalled_us = demand->stalls < 0 ? 0 : stalls_read_us(demand->stalls);
 	if (demand->can_burst)
 		zones_read(&demand->zones);
@@ -226,7 +239,9 @@ void demand_look(struct demand_brick *demand, bool stalled)
 		demand->pressure.flags |= MEMLEGO_PRESSURE_ASKS;
 
 	if (demand->hurried_until_ms && now.at_ms >= demand->hurried_until_ms) {
-		hurry(false);
+		if (demand->raised_workers)
+			hurry(false);
+		demand->raised_workers = false;
 		demand->hurried_until_ms = 0;
 	}
 	demand->look_at_ms = now.at_ms + next_look_ms(demand, &before);

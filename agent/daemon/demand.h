@@ -12,7 +12,7 @@ struct reading {
 	struct memory memory;
 	int64_t size;			/* pages of RAM, less the balloon, plus burst */
 	int64_t prefetched;
-	int64_t stalled_us;
+	int64_t stalled_us, idle_ms;
 };
 
 struct demand_brick {
@@ -24,7 +24,8 @@ struct demand_brick {
 
 	struct gauge gauge;
 	struct zones zones;
-	bool can_burst;
+	int uptime;
+	bool can_burst, raised_workers;
 	struct reading older, old;	/* rates are taken since the older */
 	int64_t least_footprint;	/* since it last asked */
 	int64_t shrunk_at_ms, asked_at_ms, hurried_until_ms;

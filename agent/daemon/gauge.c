@@ -73,6 +73,17 @@ int64_t stalls_read_us(int fd)
 	return pread(fd, text, sizeof(text) - 1, 0) > 0 ? field(text, "total=") : 0;
 }
 
+int64_t idle_read_ms(int fd)
+{
+	static long cpus;
+	char text[64] = "";
+
+	if (!cpus)
+		cpus = sysconf(_SC_NPROCESSORS_ONLN);
+	return pread(fd, text, sizeof(text) - 1, 0) > 0 ?
+	       (field(text, " ") * 1000 + field(strchrnul(text, ' '), ".") * 10) / cpus : 0;
+}
+
 void zones_read(struct zones *zones)
 {
 	FILE *list = fopen("/proc/zoneinfo", "re");

@@ -34,6 +34,8 @@ void gauge_open(struct gauge *gauge);
 struct memory gauge_read(const struct gauge *gauge);
 /* How long some task has waited for memory since boot, by @fd of /proc/pressure/memory. */
 int64_t stalls_read_us(int fd);
+/* How long a CPU has been idle since boot, on average, by @fd of /proc/uptime. */
+int64_t idle_read_ms(int fd);
 void zones_read(struct zones *zones);
 
 #endif

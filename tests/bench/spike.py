@@ -2,12 +2,15 @@
 """A guest suddenly needs 128 MiB more than it has, and two donors hold all the rest."""
 
 import math
+import os
 import re
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from statistics import median
 
+from memlego_plugin import tools
 from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
+from memlego_plugin.host import procfs
 from memlego_plugin.policy.model import Split, Tuning
 from memlego_plugin.sandbox.load import Load, start_redis
 from memlego_plugin.sandbox.meter import Meter
@@ -41,7 +44,9 @@ def measure(results, scratch, accel, kernel, rounds=ROUNDS):
             for split in Split:
                 host.idle_round(split)
                 if index % LOADED_EVERY == 0:
-                    host.loaded_round(split)
+                    host.loaded_round(split, "donor")
+                    with host.donor_apart():
+                        host.loaded_round(split, "donor on its own core")
     _add_figures(results)
 
 
@@ -63,7 +68,7 @@ class _Host:
             times = self._spike()
         self._record("spike", split, meter.peak_mb, **times)
 
-    def loaded_round(self, split):
+    def loaded_round(self, split, work):
         self._reset()
         by_hand_us = self._latencies_by_hand()
         self._ready(split)
@@ -77,7 +82,26 @@ class _Host:
             notes["alone"] = donor.do("redis-latency 2").notes["alone"]
         notes["by_hand"] = by_hand_us
         measures = {f"{key}_p50_us": median(values) for key, values in notes.items()}
-        self._record("donor", split, meter.peak_mb, **measures, latencies_us=notes)
+        self._record(work, split, meter.peak_mb, **measures, latencies_us=notes)
+
+    @contextmanager
+    def donor_apart(self):
+        """As on a host with a core for each vCPU. An agent that is started inherits ours."""
+        cores = sorted(os.sched_getaffinity(0))
+        qemus = {g["name"]: procfs.find_qemu(g["uuid"]) for g in self._sandbox.status()["guests"]}
+        donor = qemus.pop("large")
+        others = [*qemus.values(), self._sandbox.paths.libvirtd_pid.read_text().strip(), os.getpid()]
+
+        def pin(pids, allowed):
+            for pid in pids:
+                tools.run("taskset", "-apc", ",".join(map(str, allowed)), str(pid))
+
+        pin([donor], cores[:1])
+        pin(others, cores[1:])
+        try:
+            yield
+        finally:
+            pin([donor, *others], cores)
 
     def _record(self, work, arm, held_mb, **measures):
         self._results.record(work, str(arm), held_mb, budget_mb=BUDGET_MB, **measures)
@@ -141,6 +165,11 @@ class _Host:
         return found and {key: int(ms) for key, ms in map(str.split, found[1].split(", "))}
 
 
+def _p99s(runs):
+    keys = "giving", "alone", "by_hand"
+    return [percentile([us for run in runs for us in run.get(key, ())], 99) for key in keys]
+
+
 def _add_figures(results):
     inflate_ms = median(results.values("inflate", "one idle donor", "ms"))
     for split in Split:
@@ -149,16 +178,14 @@ def _add_figures(results):
         first_ms, relief_ms = (
             results.values("spike", split, f"{measure}_ms") for measure in ("first_grant", "relief")
         )
-        latencies = results.values("donor", split, "latencies_us")
-        giving, alone, by_hand = (
-            percentile([us for run in latencies for us in run.get(key, ())], 99)
-            for key in ("giving", "alone", "by_hand")
-        )
+        giving, alone, by_hand = _p99s(results.values("donor", split, "latencies_us"))
+        apart = _p99s(results.values("donor on its own core", split, "latencies_us"))
         for name, value, limit in (
             ("first_grant_ms_p50", median(first_ms), 250),
             ("relief_vs_inflate", median(relief_ms) / inflate_ms, 1.25),
             ("relief_vs_inflate_p99", percentile(relief_ms, 99) / inflate_ms, None),
             ("donor_p99", giving / alone, 1.2),
+            ("donor_p99_own_core", apart[0] / apart[1], None),
             ("donor_p99_by_hand", by_hand / alone, None),
         ):
             results.figure(prefix + name, value, arms, at_most=limit if is_default else None)

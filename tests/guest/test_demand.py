@@ -101,7 +101,11 @@ def test_both_sides_are_hurried_while_a_request_is_open_even_if_the_agent_dies(r
     qemus = {name: rig.qemu(name) for name in GUESTS}
     rig.until(lambda: not any(map(niceness, GUESTS)))
     asker = min(GUESTS, key=lambda name: rig.guest(name)["current_mb"])
-    with Load(rig, asker) as load:
+    with Load(rig, asker) as load, Load(rig, OTHER[asker]) as donor:
+        # An idle donor's workers are left as they are.
+        donor.do("resize 1")
+        donor.do("touch 3")
+        donor.begin("touch 3")
         load.begin("grab 330")
         rig.until(lambda: all(niceness(name) < 0 for name in GUESTS), pause_s=0.005)
         rig.kill(rig.paths.agent_pid)
