@@ -13,7 +13,7 @@ from pathlib import Path
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.up import ACCELERATORS, choose_accel
 
-BENCHMARKS = ("burst", "demand", "density", "filter", "fleet", "shift", "swap")
+BENCHMARKS = ("burst", "demand", "density", "filter", "fleet", "pipe", "shift", "swap")
 WITHOUT_GUESTS = ("filter", "fleet")
 
 

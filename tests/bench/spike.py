@@ -90,7 +90,11 @@ class _Host:
         cores = sorted(os.sched_getaffinity(0))
         qemus = {g["name"]: procfs.find_qemu(g["uuid"]) for g in self._sandbox.status()["guests"]}
         donor = qemus.pop("large")
-        others = [*qemus.values(), self._sandbox.paths.libvirtd_pid.read_text().strip(), os.getpid()]
+        others = [
+            *qemus.values(),
+            self._sandbox.paths.libvirtd_pid.read_text().strip(),
+            os.getpid(),
+        ]
 
         def pin(pids, allowed):
             for pid in pids:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from nova import exception, objects
 from nova.scheduler import weights
 
-from memlego_plugin.nova import instances
+from memlego_plugin.nova import groups, instances
 from memlego_plugin.nova.scheduler import MemLegoFilter, MemLegoWeigher
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Promise
@@ -113,3 +113,24 @@ def test_the_weigher_prefers_low_pressure_and_pool_headroom():
     handler = weights.HostWeightHandler()
     ranked = handler.get_weighed_objects([MemLegoWeigher()], hosts, request(MANAGED))
     assert [each.obj.host for each in ranked] == ["idle", "pressed", "pool", "both"]
+
+
+def test_a_group_outweighs_spreading_but_not_pressure_and_counts_its_own_request(monkeypatch):
+    def best(wanted):
+        weighers = [MemLegoWeigher()]
+        return weights.HostWeightHandler().get_weighed_objects(weighers, hosts, wanted)[0].obj.host
+
+    hosts = [
+        host("idle", [], 9000),
+        host("fellow", [], 9000, pressure=0.4, pool_free=0.1),
+        host("pressed", [], 9000, pressure=0.5),
+    ]
+    piped = flavor(400, min_mb=100, pipe=True)
+    monkeypatch.setattr(groups, "hosts_of_fellows", lambda _: {"fellow", "pressed"})
+    assert (best(request(piped)), best(request(MANAGED))) == ("fellow", "idle")
+
+    monkeypatch.setattr(groups, "hosts_of_fellows", lambda _: set())
+    several = request(piped)
+    assert best(several) == "idle"
+    hosts[1].num_instances += 1
+    assert best(several) == "fellow"

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The daemon's framing on standard I/O: each offer is echoed as a report, and terms as pressure. */
+/* The daemon's framing on standard I/O: each message is echoed as its brick's answer. */
 
 #include <stdio.h>
 #include <string.h>
+#include <memlego/layout.h>
 
 #include "frame.h"
 
@@ -32,6 +33,18 @@ static void show_constants(void)
 	SHOW(MEMLEGO_PRESSURE_HAS_PSI);
 	SHOW(MEMLEGO_PRESSURE_SCANNED);
 	SHOW(MEMLEGO_PRESSURE_CAN_BURST);
+	SHOW(MEMLEGO_PIPE_OFF);
+	SHOW(MEMLEGO_PIPE_READY);
+	SHOW(MEMLEGO_PIPE_STARTING);
+	SHOW(MEMLEGO_PIPE_NO_MODULE);
+	SHOW(MEMLEGO_PIPE_OLD_MODULE);
+	SHOW(MEMLEGO_MAX_LINKS);
+	SHOW(MEMLEGO_SLOTS);
+	SHOW(MEMLEGO_FIRST_PEER);
+	SHOW(MEMLEGO_VECTORS);
+	printf("DESK_BYTES %zu\n", sizeof(struct memlego_desk));
+	printf("LAST_PAGE %zu\n", offsetof(struct memlego_desk, magic));
+	printf("MOST_REGION_MB %d\n", MEMLEGO_REGION_CHUNKS >> (20 - MEMLEGO_REGION_SHIFT));
 }
 
 static size_t echo_offer(uint8_t *frame, const struct offer *offer)
@@ -72,6 +85,36 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 	return frame_put_pressure(frame, &pressure);
 }
 
+static size_t echo_group(uint8_t *frame, const struct group *group)
+{
+	const struct memlego_link *last = &group->roster.links[group->roster.count - 1];
+	struct pipe_report report = {
+		.fields = { .status = MEMLEGO_PIPE_NO_MODULE, .error = 65 },
+		.traffic = {
+			.token = group->roster.token,
+			.region_mb = group->window_mb,
+			.peers = group->roster.seat,
+			.ring_kb = group->roster.count,
+			.segment_kb = last->slot,
+			.stalls = last->seat,
+			.rx_packets = 1,
+			.rx_bytes = 2,
+		},
+	};
+
+	memcpy(&report.traffic.tx_packets, last->theirs, sizeof(last->theirs));
+	memcpy(&report.traffic.tx_bytes, last->ours, sizeof(last->ours));
+	return frame_put_pipes(frame, &report);
+}
+
+static size_t echo(uint8_t *frame, const struct message *message)
+{
+	if (message->type == MEMLEGO_GROUP)
+		return echo_group(frame, &message->group);
+	return message->type == MEMLEGO_TERMS ? echo_terms(frame, &message->terms) :
+						echo_offer(frame, &message->offer);
+}
+
 int main(int argc, char **argv)
 {
 	static struct frame_reader reader;
@@ -86,9 +129,7 @@ int main(int argc, char **argv)
 	while ((byte = getchar()) != EOF) {
 		reader.bytes[reader.length++] = byte;
 		while (frame_take(&reader, &message))
-			fwrite(frame, message.type == MEMLEGO_TERMS ?
-			       echo_terms(frame, &message.terms) : echo_offer(frame, &message.offer),
-			       1, stdout);
+			fwrite(frame, echo(frame, &message), 1, stdout);
 	}
 	return 0;
 }

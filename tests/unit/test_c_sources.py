@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Static analysis of the C. Any finding fails the build."""
 
+import re
+
 import pytest
 
 from memlego_plugin import tools
@@ -15,6 +17,15 @@ def test_the_module_is_clean_under_extra_warnings_and_sparse(series, tmp_path):
     kernel = kernels.fetch(series, print)
     kernel.headers.build_module(module, "W=1", "C=1", check, "CF=-Wsparse-error")
     assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
+
+
+def test_the_library_is_clean_under_the_analyzer_and_exports_only_its_header(tmp_path):
+    tools.run("make", "-C", SOURCES / "lib", f"O={tmp_path}", "CFLAGS=-O2 -fanalyzer")
+    symbols = tools.run("nm", "-D", "--defined-only", "-j", tmp_path / "libmemlego.so.0").split()
+    for text in ("memlego.h", "libmemlego.3"):
+        assert set(re.findall(r"(memlego_\w+)\(", (SOURCES / "lib" / text).read_text())) == {
+            *symbols
+        }
 
 
 def test_the_daemon_is_clean_under_the_analyzer_and_is_static_and_small(tmp_path):

@@ -9,17 +9,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memlego_plugin import chunks
+from memlego_plugin import chunks, group
 from memlego_plugin.bundle.sources import SOURCES
-from memlego_plugin.host import protocol
+from memlego_plugin.host import doorbell, protocol
 from memlego_plugin.host.channel import MESSAGE_BURST, Channel
 from memlego_plugin.host.protocol import (
     Decoder,
+    Link,
     Offer,
+    Pipes,
+    PipeStatus,
     Pressure,
     PressureFlag,
     ProtocolError,
     Report,
+    Roster,
     SwapStatus,
     Terms,
     TermsFlag,
@@ -27,7 +31,10 @@ from memlego_plugin.host.protocol import (
 from tests import wire
 
 OFFERS = st.builds(
+    Link,
     Offer,
+    Pipes,
+    PipeStatus,
     token=st.integers(1, 2**64 - 1),
     window_mb=st.integers(0, 2**32 - 1),
     swap_chunks=st.integers(0, 2**32 - 1),
@@ -67,7 +74,23 @@ def test_c_and_python_agree_on_the_constants(twin):
         **{f"SWAP_{status.name}": str(status.value) for status in SwapStatus},
         **{f"TERMS_{flag.name}": str(flag.value) for flag in TermsFlag},
         **{f"PRESSURE_{flag.name}": str(flag.value) for flag in PressureFlag},
+        **{f"PIPE_{status.name}": str(status.value) for status in PipeStatus},
+        "MAX_LINKS": str(protocol.MAX_LINKS),
+        "SLOTS": str(group.MOST_MEMBERS),
+        "FIRST_PEER": str(doorbell.FIRST_PEER),
+        "VECTORS": str(doorbell.VECTORS),
+        "DESK_BYTES": str(doorbell.DESK_BYTES),
+        "LAST_PAGE": str(doorbell.DESK_BYTES - 4096),
+        "MOST_REGION_MB": str(group.MOST_REGION_MB),
     }
+
+
+@pytest.mark.parametrize("count", [1, protocol.MAX_LINKS])
+def test_c_and_python_agree_on_rosters_and_pipes(twin, count):
+    roster = Roster(True, 64, 7, (Link(b"\1\0\0\0\0\2", b"\3\0\0\0\0\4", 31, 99),) * count)
+    addresses = 2 << 40 | 1, 4 << 40 | 3
+    expected = Pipes(PipeStatus.NO_MODULE, 65, roster.token, 64, 7, count, 31, 99, *addresses, 1, 2)
+    assert through(twin, roster.encode()) == [expected]
 
 
 @settings(max_examples=50)
@@ -126,6 +149,8 @@ def test_any_bytes_give_sound_reports_or_a_protocol_error(pieces):
         (protocol.frame(protocol.REPORT, bytes(5000)), "a report of 5000 bytes"),
         (protocol.frame(protocol.REPORT, b"short"), "a report of 5 bytes"),
         (protocol.frame(protocol.REPORT, bytes(40), version=2), "version 2"),
+        (protocol.frame(protocol.PIPES, b"short"), "pipe figures of 5 bytes"),
+        (protocol.frame(protocol.PIPES, b"\x09" + bytes(63)), "pipe figures with status 9"),
         (protocol.frame(protocol.PRESSURE, b"short"), "figures of 5 bytes"),
         (wire.report(status=77), "status 77"),
         (wire.report(error=2**31), "error 2147483648"),

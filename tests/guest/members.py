@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A trust group in a sandbox, with the handles that its tests need."""
+
+import os
+import subprocess
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+from memlego_plugin.bundle import sources
+from memlego_plugin.sandbox import layout
+from tests.guest.rig import run, running
+
+REGION_MB = 32
+_MEMBER = "ram_mb=192,min_mb=192,pipe=true,trust_group="
+GUESTS = {
+    "a": f"{_MEMBER}g",
+    "b": f"{_MEMBER}G,kernel=6.12,machine=q35,vcpus=2",
+    "c": f"{_MEMBER}h",
+}
+BUDGET_MB = 1100
+_HERE = Path(__file__).parent
+
+
+def address(name, version=4):
+    index = list(GUESTS).index(name)
+    return str(layout.guest_address(index)) if version == 4 else f"fd77::{index + 1}"
+
+
+@contextmanager
+def three_guests(scratch):
+    """a and b are in one group, and c in another."""
+    sources.install_library(scratch, "1")
+    environment = {**os.environ, "PKG_CONFIG_PATH": str(scratch / "usr/share/pkgconfig")}
+    query = f"--define-variable=prefix={scratch}/usr", "--cflags", "--libs", "memlego"
+    flags = run("pkg-config", *query, env=environment).stdout.split()
+    flags += ["-O2", "-Wall", "-Wextra", "-Werror", f"-I{sources.SOURCES}/include"]
+    programs = [_HERE / "scribbler.c", _HERE / "shm_tool.c"]
+    programs += scratch.glob("usr/share/memlego/examples/*.c")
+    for source in programs:
+        run("cc", source, *flags, "-o", scratch / source.stem)
+    guests = (f"{name}:{keys}" for name, keys in GUESTS.items())
+    with running("pipe", BUDGET_MB, 2 * REGION_MB, *guests) as rig:
+        for name in GUESTS:
+            for source in programs:
+                rig.push(name, scratch / source.stem, "/usr/bin")
+            furnish(rig, name)
+        yield rig
+
+
+def furnish(rig, name):
+    rig.run(name, f"ip address add {address(name, 6)}/64 dev eth0 nodad; memlego-net serve")
+
+
+def member(rig, name):
+    found = (m for group in rig.status()["groups"] for m in group["members"] if m["name"] == name)
+    return next(found, {})
+
+
+def until_piped(rig, *names):
+    for name in names:
+        others = sorted(set(names) - {name})
+        rig.until(lambda n=name, o=others: sorted(member(rig, n).get("peers") or ()) == o)
+        rig.until_bricks(name, "balloon", "demand", "pipe")
+
+
+def join(rig, name, group):
+    rig.cli("domain", "set", name, f"--trust-group={group}")
+
+
+def nic_bytes(rig, name, script):
+    """What a script sends to other guests by the NIC, give or take its own login."""
+    counter = "cat /sys/class/net/eth0/statistics/tx_bytes"
+    before, after = rig.run(name, f"{counter}; ({script}) >/dev/null; {counter}").split()
+    return int(after) - int(before)
+
+
+def regions_mapped(rig, name):
+    lines = Path(f"/proc/{rig.qemu(name)}/maps").read_text().splitlines()
+    return {line.split("memlego.")[1].split()[0] for line in lines if "memfd:memlego." in line}
+
+
+class Stream:
+    """One TCP connection whose every byte is checked."""
+
+    def __init__(self, rig, source, target):
+        self._rig = rig
+        self._lines = []
+        command = rig.command(source, ["memlego-net", "check", address(target), "262144", "1e9"])
+        pipes = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+        }
+        self._process = subprocess.Popen(command, text=True, **pipes)
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def _follow(self):
+        for line in self._process.stdout:
+            self._lines.append(line)
+
+    def __enter__(self):
+        self.flows()
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+
+    def flows(self):
+        def has_gone_on():
+            assert self._process.poll() is None, self._lines[-3:]
+            return len(self._lines) >= wanted
+
+        wanted = len(self._lines) + 2
+        self._rig.until(has_gone_on)
+
+
+class Shm:
+    """One process of shm_tool."""
+
+    def __init__(self, rig, name):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = subprocess.Popen(rig.command(name, ["shm_tool"]), text=True, **pipes)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.communicate()
+
+    def __call__(self, command, number=0, name="-"):
+        print(command, name, number, file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline().strip()
+        return int(answer) if answer.isdigit() else answer
