@@ -87,12 +87,11 @@ static bool pipes_are_dry(struct memlego_pipes *pipes)
 
 	for (slot = 0; slot < MEMLEGO_SLOTS; slot++) {
 		struct memlego_peer *peer = &pipes->peers[slot];
-		const struct memlego_receiver *rx = &peer->rx;
 
 		spin_lock_bh(&peer->lock);
 		dry &= !memlego_sender_is_heard(&peer->tx) || !memlego_sender_unread(&peer->tx);
 		spin_unlock_bh(&peer->lock);
-		dry &= !READ_ONCE(rx->session) || READ_ONCE(rx->ring.out->head) == READ_ONCE(rx->tail);
+		dry &= !memlego_receiver_has_news(&peer->rx);
 	}
 	return dry;
 }
@@ -174,13 +173,18 @@ struct memlego_pipes *memlego_pipes_create(struct memlego_region *region)
 	pipes->bell_timer.function = memlego_send_bells;
 	netif_napi_add(pipes->napi_dev, &pipes->napi, memlego_receive_poll);
 	napi_enable(&pipes->napi);
-	return pipes;
+	if (!memlego_linger_start(pipes))
+		return pipes;
+	memlego_pipes_destroy(pipes);
+	return NULL;
 }
 
 /* It has no routes and no interrupt any more. */
 void memlego_pipes_destroy(struct memlego_pipes *pipes)
 {
 	napi_disable(&pipes->napi);
+	if (pipes->linger.thread)
+		memlego_linger_stop(&pipes->linger);
 	netif_napi_del(&pipes->napi);
 	hrtimer_cancel(&pipes->bell_timer);
 	if (pipes->frag.page)

@@ -50,12 +50,19 @@ struct memlego_peer {
 	u64 rx_packets, rx_bytes;
 };
 
+struct memlego_linger {
+	struct task_struct *thread;
+	unsigned int skips;		/* chances to let pass before the next try */
+	unsigned int backoff;
+};
+
 struct memlego_pipes {
 	struct memlego_region *region;
 	struct memlego_routes __rcu *routes;	/* changed under the RTNL */
 	bool leaving;
 	u32 stalls;
 
+	struct memlego_linger linger;
 	struct hrtimer bell_timer;
 	unsigned long bells_owed;	/* a bit for each slot */
 
@@ -89,6 +96,12 @@ void memlego_send_forget(struct memlego_peer *peer, const struct memlego_routes 
 bool memlego_send_upkeep(struct memlego_peer *peer, bool wanted);
 void memlego_send_init(struct memlego_peer *peer);
 enum hrtimer_restart memlego_send_bells(struct hrtimer *timer);
+
+/* linger.c */
+int memlego_linger_start(struct memlego_pipes *pipes);
+void memlego_linger_stop(struct memlego_linger *linger);
+/* An answer may be about to come. */
+void memlego_linger(struct memlego_linger *linger);
 
 /* receive.c */
 int memlego_receive_poll(struct napi_struct *napi, int budget);

@@ -149,7 +149,7 @@ int memlego_receive_poll(struct napi_struct *napi, int budget)
 	routes = rcu_dereference(pipes->routes);
 	heard = slots_to_hear(pipes, routes);
 	slots = heard | pipes->attended;
-	pipes->attended = heard;
+	WRITE_ONCE(pipes->attended, heard);
 	/* The next poll begins after whoever used up this one. */
 	for_each_set_bit_wrap(slot, &slots, MEMLEGO_SLOTS, first) {
 		struct memlego_peer *peer = &pipes->peers[slot];

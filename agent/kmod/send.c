@@ -135,6 +135,8 @@ static bool put_frame(struct memlego_peer *peer, struct sk_buff *skb)
 	WRITE_ONCE(peer->unanswered, peer->unanswered + 1);
 	peer->most_unread = max(peer->most_unread, peer->tx.head - peer->tx.tail);
 	notify(peer, skb->len);
+	if (peer->unanswered <= STREAM_FRAMES)
+		memlego_linger(&peer->pipes->linger);
 	return true;
 }
 

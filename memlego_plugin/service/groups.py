@@ -57,10 +57,12 @@ class Groups:
             self._update()
             await wait_for(self._changed, _CHECK_S)
 
-    async def follow(self, guest: Guest) -> None:
+    async def follow(self, guest: Guest, news: bool) -> None:
         """Take one step towards what the guest's spec asks for. For its watcher."""
         run, domain = guest.run, guest.domain
-        if not run or not domain or guest.plugging.locked():
+        if news:
+            self._changed.set()
+        if not run or not domain or guest.stale or guest.plugging.locked():
             return
         async with guest.plugging:
             if domain.region:
@@ -126,7 +128,7 @@ class Groups:
         seat = self._seats.get(guest.uuid)
         if seat and seat.device == device and not membership.seat:
             membership.seat = seat
-        self._changed.set()
+            self._changed.set()
         if guest.awaits_admission:
             return
         # Nobody could join a region whose server has died, so its members move to a new one.
@@ -159,15 +161,13 @@ class Groups:
     async def _plug_if_ready(self, guest: Guest, run: Run) -> None:
         membership, group, now = run.membership, _wanted(guest), time.monotonic()
         said = membership.pipes(now)
-        if not membership.roster or membership.roster.is_member != bool(group):
-            self._changed.set()
         # A guest that cannot use the region might not know how to give it up either.
         is_ready = said and said.status is PipeStatus.READY and guest.state is State.RUNNING
         if not group or not is_ready or "pipe" in self._books.missing_bricks():
             self._awaited.pop(guest.uuid, None)
             membership.refusal = None
             return
-        if guest.busy or run.in_job or guest.stale or now < membership.not_before or not run.pid:
+        if guest.busy or run.in_job or now < membership.not_before or not run.pid:
             return
         if not self._books.complete.is_set():
             return
@@ -215,7 +215,7 @@ class Groups:
             if seat := _honoured_seat(guest):
                 members[seat.device].append(guest)
         # Until each member has been looked at, a roster would leave some out.
-        if any(g.domain and g.domain.region and g.settled < 0 and not g.busy for g in guests):
+        if any(g.region_mb and g.settled < 0 and not _honoured_seat(g) for g in guests):
             return
         for guest in guests if self._books.complete.is_set() else ():
             assert guest.run

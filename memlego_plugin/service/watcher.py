@@ -130,7 +130,7 @@ class Watcher:
         if news:
             await self._link(domain)
         if self._groups and (guest.in_ledger or domain.region):
-            await self._groups.follow(guest)
+            await self._groups.follow(guest, news)
         guest.settled = generation
         return True
 

@@ -25,11 +25,14 @@ SIZES = (64, 512, 4096, 16384, 65536)
 FILE_MB = 64
 
 PIPE, STATIC, LOOPBACK = "pipe", "pipe with full rings", "loopback"
+BUSY_POLLING = "virtio-net, busy polling"
 # Each is run without the module, and the best counts.
 NICS = {
     "virtio-net": "",
     "virtio-net, MTU 9000": "ip link set eth0 mtu 9000",
+    BUSY_POLLING: "sysctl -q net.core.busy_read=200",
 }
+_UNTUNED = "ip link set eth0 mtu 1500; sysctl -q net.core.busy_read=0"
 _LEAST_KB = "/sys/module/memlego/parameters/ring_least_kb"
 _SERVERS = f"""
 memlego-net serve
@@ -54,9 +57,9 @@ class _Pair:
         wants_module = arm not in NICS
         if wants_module != self._has_module:
             self._switch_module(wants_module)
-        tuning = NICS.get(arm) or "ip link set eth0 mtu 1500"
+        tuning = f"{_UNTUNED}\n{NICS.get(arm, '')}\n"
         if wants_module:
-            tuning += f"; echo {2048 * (arm == STATIC)} >{_LEAST_KB}"
+            tuning += f"echo {2048 * (arm == STATIC)} >{_LEAST_KB}"
         for name in GUESTS[:2]:
             self._sandbox.run(name, tuning)
         if wants_module:
@@ -132,6 +135,8 @@ def _measure(pair, arm):
         pair.traffic(arm, "stream", SIZES[-1], to="outsider")
     pair.traffic(arm, "echo", 64, 1)
     pair.traffic(arm, "udp", 64, 1)
+    if arm == BUSY_POLLING:
+        return
     pair.traffic(arm, "nodelay", 64, SWEEP_S)
     for size in SIZES[:-1]:
         pair.traffic(arm, "stream", size, SWEEP_S)
@@ -144,7 +149,7 @@ def _measure(pair, arm):
 
 def _add_figures(results):
     def rate(work, *arms):
-        return max(median(results.rates(work, arm)) for arm in arms)
+        return max(median(results.rates(work, arm)) for arm in arms if results.rates(work, arm))
 
     large, arms = f"stream {SIZES[-1]}", [PIPE, *NICS]
     results.compare("tcp_stream", large, PIPE, NICS, target=2.5)
@@ -158,6 +163,6 @@ def _add_figures(results):
         results.figure(figure, rate("channel 64", PIPE) / tcp, arms, target)
     results.compare("elastic_vs_static", large, PIPE, [STATIC], target=0.95)
     results.compare("outsider", f"{large} to the outsider", PIPE, ["virtio-net"], target=0.97)
-    results.compare("redis", "redis", PIPE, NICS)
-    results.compare("http", "http MiB", PIPE, NICS)
+    for figure, work in (("redis", "redis"), ("http", "http MiB")):
+        results.figure(figure, rate(work, PIPE) / rate(work, *NICS), arms)
     results.compare("stream_vs_loopback", large, PIPE, [LOOPBACK])

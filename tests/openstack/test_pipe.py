@@ -18,7 +18,8 @@ LISTENS = MEMBER.format(SECOND) + "say serving; wait_for_nudge"
 # One connection, whose every byte is checked, for as long as the instance lives.
 STREAMS = f"""{MEMBER.format(FIRST)}
 until ping -c 1 -W 1 {SECOND}; do :; done
-(memlego-net check {SECOND} 65536 1e9 2>&1; echo FAILED) | while read -r line; do say "$line"; done &
+(memlego-net check {SECOND} 65536 1e9 2>&1; echo FAILED) |
+    while read -r line; do say "$line"; done &
 wait_for_nudge
 """
 

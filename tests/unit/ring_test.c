@@ -83,7 +83,7 @@ static void resize(bool grow)
 static void scribble(void)
 {
 	__u32 *places[] = {
-		(__u32 *)ring.out + rand() % 16, (__u32 *)ring.in + rand() % 3, &ring.out->head,
+		(__u32 *)ring.out + rand() % 16, (__u32 *)ring.in + rand() % 4, &ring.out->head,
 		&ring.in->tail, (__u32 *)ring.arena + rand() % (CHUNKS << SHIFT >> 2),
 		ring_record(&ring, tx.table[ring_index(&ring, rx.tail)], rx.tail & ~7u),
 	};
@@ -161,7 +161,11 @@ static void run_threads(void)
 
 		if (memlego_receiver_owes_bell(&rx))
 			sem_post(&room_bell);
-		if (!got && memlego_receiver_sleep(&rx))
+		if (got || !memlego_receiver_sleep(&rx))
+			continue;
+		memlego_receiver_watch(&rx, received % 2);
+		memlego_receiver_watch(&rx, false);
+		if (!memlego_receiver_has_news(&rx))
 			sem_wait(&data_bell);
 	}
 	pthread_join(sender, NULL);

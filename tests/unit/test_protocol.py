@@ -31,10 +31,7 @@ from memlego_plugin.host.protocol import (
 from tests import wire
 
 OFFERS = st.builds(
-    Link,
     Offer,
-    Pipes,
-    PipeStatus,
     token=st.integers(1, 2**64 - 1),
     window_mb=st.integers(0, 2**32 - 1),
     swap_chunks=st.integers(0, 2**32 - 1),

@@ -54,7 +54,8 @@ struct memlego_ring_in {
 	__u32 session;
 	__u32 tail;
 	__u32 sleeps;		/* rises when the receiver wants a bell for a record */
-	__u32 reserved[13];
+	__u32 watching;		/* it needs none just now, and will look once more after that */
+	__u32 reserved[12];
 };
 
 struct memlego_ring {
@@ -222,6 +223,8 @@ static inline bool memlego_sender_owes_bell(struct memlego_sender *tx)
 	__u32 heard = tx->sleeps_heard;
 
 	ring_fence();
+	if (ring_load(&tx->ring.in->watching))
+		return false;
 	tx->sleeps_heard = ring_load(&tx->ring.in->sleeps);
 	return tx->sleeps_heard != heard;
 }
@@ -326,12 +329,24 @@ static inline bool memlego_receiver_owes_bell(struct memlego_receiver *rx)
 	return rx->stalls_heard != heard;
 }
 
+static inline bool memlego_receiver_has_news(const struct memlego_receiver *rx)
+{
+	return ring_load(&rx->session) && ring_load(&rx->ring.out->head) != ring_load(&rx->tail);
+}
+
+/* A receiver that is asleep can do without bells while it watches for news itself. */
+static inline void memlego_receiver_watch(const struct memlego_receiver *rx, bool on)
+{
+	ring_store(&rx->ring.in->watching, on);
+	ring_fence();
+}
+
 /* Ask for a bell at the next record. False if that is here already. */
 static inline bool memlego_receiver_sleep(struct memlego_receiver *rx)
 {
 	ring_store(&rx->ring.in->sleeps, ++rx->sleeps);
-	ring_fence();
-	return !rx->session || ring_load(&rx->ring.out->head) == rx->tail;
+	memlego_receiver_watch(rx, false);
+	return !memlego_receiver_has_news(rx);
 }
 
 #endif
