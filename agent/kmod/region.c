@@ -67,6 +67,9 @@ static int region_map(struct memlego_region *region, struct pci_dev *pdev)
 	resource_size_t chunks;
 	int err;
 
+	/* The bridge had no room for it. */
+	if (!pci_resource_len(pdev, IVSHMEM_MEMORY_BAR))
+		return -ENOSPC;
 	err = memlego_ivshmem_move_high(pdev);
 	if (err)
 		return err;

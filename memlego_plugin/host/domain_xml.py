@@ -54,6 +54,7 @@ class Domain:
     """QEMU's user and group, if the XML names them."""
     burst: burst_xml.Device | None = None
     region: region_xml.Device | None = None
+    region_bus: int | None = None
     networks: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Of a group's member, by MAC address."""
 
@@ -104,6 +105,7 @@ def parse(xml: str) -> Domain:
         owner=_owner(root.findtext("seclabel[@model='dac']/label")),
         burst=burst,
         region=region_xml.read(root),
+        region_bus=region_xml.bus(root),
         networks=_networks(root, spec),
     )
 
@@ -172,6 +174,7 @@ def with_spec(xml: str, spec: Spec | None) -> str:
             remove(shmem)
     remove(root.find(_SPEC))
     region_xml.strip(root)
+    region_xml.drop_reserve(root)
     if spec is None:
         remove(root.find(_CHANNEL))
         burst_xml.write(root, 0)
@@ -180,7 +183,7 @@ def with_spec(xml: str, spec: Spec | None) -> str:
     _check(root, spec)
     burst_xml.write(root, spec.burst_mb)
     if spec.pipe:
-        region_xml.provide_slot(root)
+        region_xml.provide_bus(root, spec.window_mb)
     tag = f"{{{NAMESPACE}}}spec"
     etree.SubElement(child(root, "metadata"), tag, _attributes(spec), nsmap={PREFIX: NAMESPACE})
     devices = child(root, "devices")

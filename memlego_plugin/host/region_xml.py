@@ -10,12 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lxml import etree
-from lxml.builder import E
+from lxml.builder import E, ElementMaker
 
 from memlego_plugin.host.doorbell import VECTORS
 from memlego_plugin.host.elements import child, remove
 
 _NAME = re.compile(r"memlego\.([0-9a-f]{16})\.([0-9]{1,4})m")
+_QEMU = "http://libvirt.org/schemas/domain/qemu/1.0"
+_BRIDGE_ALIAS = "ua-memlego-bridge"
+_BRIDGE = f"devices/controller/alias[@name='{_BRIDGE_ALIAS}']/.."
+_LAST_SLOT = 0x1F
+# The largest region, and as much again to align it.
+_RESERVE_MB = 2048
 _MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 
 
@@ -26,7 +32,7 @@ class Device:
     region: str
     size_mb: int
 
-    def xml(self, server: Path) -> str:
+    def xml(self, server: Path, bus: int | None) -> str:
         shmem = E.shmem(
             E.model(type="ivshmem-doorbell"),
             E.server(path=str(server)),
@@ -34,6 +40,8 @@ class Device:
             E.alias(name=self.alias),
             name=f"memlego.{self.region}.{self.size_mb}m",
         )
+        if bus is not None:
+            shmem.append(_address(bus, _LAST_SLOT))
         return etree.tostring(shmem, encoding="unicode")
 
     @property
@@ -54,11 +62,41 @@ def strip(root: etree._Element) -> None:
             remove(shmem)
 
 
-def provide_slot(root: etree._Element) -> None:
-    """ivshmem is plain PCI, of which a q35 machine can hot-plug none without a bridge."""
-    is_q35 = any("q35" in each.get("machine", "") for each in root.iterfind("os/type"))
-    if is_q35 and root.find("devices/controller[@model='pcie-to-pci-bridge']") is None:
-        child(root, "devices").append(E.controller(type="pci", model="pcie-to-pci-bridge"))
+def bus(root: etree._Element) -> int | None:
+    """Where the region must be plugged, if libvirt cannot be left to choose."""
+    bridge = root.find(f"{_BRIDGE}[@index]")
+    return None if bridge is None else int(bridge.get("index", ""))
+
+
+def provide_bus(root: etree._Element, window_mb: int) -> None:
+    """A q35 machine hot-plugs only behind bridges, for each of which firmware keeps just 2 MiB
+    of addresses. libvirt may put the window behind this one too."""
+    if not any("q35" in each.get("machine", "") for each in root.iterfind("os/type")):
+        return
+    if root.find(_BRIDGE) is None:
+        addresses = root.iterfind("devices/*/address[@type='pci']")
+        used = {int(a.get("slot", "0"), 0) for a in addresses if not int(a.get("bus", "0"), 0)}
+        slot = max(set(range(_LAST_SLOT)) - used, default=0)
+        parts = E.alias(name=_BRIDGE_ALIAS), _address(0, slot)
+        child(root, "devices").append(E.controller(*parts, type="pci", model="pci-bridge"))
+    qemu = ElementMaker(namespace=_QEMU, nsmap={"qemu": _QEMU})
+    size = str((_RESERVE_MB + window_mb) << 20)
+    reserve = qemu.property(name="pref64-reserve", type="unsigned", value=size)
+    if (overrides := root.find(f"{{{_QEMU}}}override")) is None:
+        root.append(overrides := qemu.override())
+    overrides.append(qemu.device(qemu.frontend(reserve), alias=_BRIDGE_ALIAS))
+
+
+def drop_reserve(root: etree._Element) -> None:
+    """The bridge stays, as other devices may be behind it."""
+    for overrides in root.findall(f"{{{_QEMU}}}override"):
+        remove(overrides.find(f"*[@alias='{_BRIDGE_ALIAS}']"))
+        if not len(overrides):
+            remove(overrides)
+
+
+def _address(bus: int, slot: int) -> etree._Element:
+    return E.address(type="pci", bus=hex(bus), slot=hex(slot))
 
 
 def networks(root: etree._Element, named: Mapping[str, str] | None) -> dict[str, str]:

@@ -203,7 +203,7 @@ class Groups:
             self._awaited.pop(guest.uuid, None)
             seat = await self._call(self._server.offer, guest.uuid, group, size_mb, qemu_pid, owner)
             self._seats[guest.uuid] = seat
-        await guest.ask(guest.handle.plug, seat.device.xml(seat.path))
+        await guest.ask(guest.handle.plug, seat.device.xml(seat.path, guest.domain.region_bus))
         return seat
 
     def _update(self) -> None:

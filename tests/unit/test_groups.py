@@ -60,10 +60,18 @@ def test_a_group_takes_the_flavors_consent_and_the_image_can_withhold_it():
         assert not replace(flavor.resolve(ceiling, properties), group=DB).member_of
 
 
+def test_a_q35_machine_gets_one_bridge_with_room_for_a_region_beside_its_window():
+    xml = domain_xml.with_spec(XML, Spec(64, pipe=True))
+    xml = domain_xml.with_spec(xml, Spec(64, swap_mb=1024, pipe=True))
+    assert (xml.count('model="pci-bridge"'), xml.count("pref64-reserve")) == (1, 1)
+    assert f'value="{3 << 30}"' in xml
+    assert "override" not in domain_xml.with_spec(xml, None)
+    assert "pci" not in domain_xml.with_spec(XML.replace("q35", "i440fx"), Spec(64, pipe=True))
+
+
 def test_networks_are_bridges_and_tags_unless_nova_names_them():
     plain = Spec(64, pipe=True, group=Group("db"))
     xml = domain_xml.with_spec(XML, plain)
-    assert domain_xml.with_spec(xml, plain).count("pcie-to-pci-bridge") == 1
     assert domain_xml.parse(xml).networks == {
         "52:54:00:00:00:01": "br0",
         "52:54:00:00:00:02": "br0 7",
