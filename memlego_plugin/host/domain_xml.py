@@ -52,6 +52,7 @@ class Domain:
     """Known only while it runs."""
     owner: tuple[int, int] | None
     """QEMU's user and group, if the XML names them."""
+    is_emulated: bool = False
     burst: burst_xml.Device | None = None
     region: region_xml.Device | None = None
     region_bus: int | None = None
@@ -103,6 +104,7 @@ def parse(xml: str) -> Domain:
         window_mb=window_mb if CHUNK_MB <= window_mb <= MAX_SWAP_MB else 0,
         channel=None if source is None else Path(source.get("path", "")),
         owner=_owner(root.findtext("seclabel[@model='dac']/label")),
+        is_emulated=root.get("type") == "qemu",
         burst=burst,
         region=region_xml.read(root),
         region_bus=region_xml.bus(root),

@@ -62,7 +62,8 @@ class Region:
     def hand_to(self, qemu: socket.socket, slot: int) -> None:
         qemu.sendall(_NUMBER.pack(_IVSHMEM_VERSION) + _NUMBER.pack(FIRST_PEER + slot))
         socket.send_fds(qemu, [_NUMBER.pack(_MEMORY)], [self.memory])
-        for index, bell in enumerate(self.bells):
+        # Its own come last, so that their numbers are the last to be reused: see stale_watches.py.
+        for index, bell in sorted(enumerate(self.bells), key=lambda at: at[0] // VECTORS == slot):
             socket.send_fds(qemu, [_NUMBER.pack(FIRST_PEER + index // VECTORS)], [bell])
 
     def wipe_desk(self, slot: int) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import libvirt
 
 from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError, suggest
-from memlego_plugin.host import domain_xml
+from memlego_plugin.host import domain_xml, stale_watches
 from memlego_plugin.spec import Spec
 
 _STATS_PERIOD_S = 1
@@ -170,6 +170,10 @@ class DomainHandle:
         """The device goes when the guest lets go of it."""
         with self._domain() as domain:
             domain.detachDeviceAlias(alias, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
+    def clear_stale_watches(self) -> None:
+        with self._domain() as domain:
+            stale_watches.clear(domain)
 
     def define(self, xml: str) -> None:
         with self._domain() as domain:

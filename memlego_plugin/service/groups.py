@@ -20,6 +20,7 @@ from memlego_plugin.host.region_xml import Device
 from memlego_plugin.host.seats import Seat, Seats
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, Run, Worker, wait_for
+from memlego_plugin.service.membership import Membership
 
 LOG = logging.getLogger(__name__)
 AUDIT = logging.getLogger("memlego.audit")
@@ -123,6 +124,7 @@ class Groups:
 
     async def _keep_or_unplug(self, guest: Guest, run: Run, device: Device) -> None:
         membership = run.membership
+        membership.has_stale_watches = True
         if guest.uuid not in self._seats:
             await self._check_server()
         seat = self._seats.get(guest.uuid)
@@ -157,6 +159,11 @@ class Groups:
         if guest.uuid in self._seats:
             async with self._offers:
                 await self._withdraw(guest.uuid)
+        if membership.has_stale_watches and not run.in_job:
+            # The next plugging tries again, and says why it cannot.
+            membership.has_stale_watches = None
+            with suppress(MemLegoError):
+                await _clear_stale_watches(guest, membership)
 
     async def _plug_if_ready(self, guest: Guest, run: Run) -> None:
         membership, group, now = run.membership, _wanted(guest), time.monotonic()
@@ -172,6 +179,7 @@ class Groups:
         if not self._books.complete.is_set():
             return
         try:
+            await _clear_stale_watches(guest, membership)
             seat = await self._plug(guest, group, run.pid)
         except (MemLegoError, OSError) as error:
             if str(error) != membership.refusal:
@@ -182,6 +190,7 @@ class Groups:
         else:
             _audit(guest, f"joins trust group {group} in region {seat.device.region}")
             membership.seat, membership.refusal = seat, None
+            membership.has_stale_watches = True
         finally:
             guest.look_again()
             self._changed.set()
@@ -231,6 +240,12 @@ class Groups:
         # Swap and burst make way for one at a time, and only if that can be enough.
         wanted = self._books.settings.group_mb // CHUNK_MB * bool(self._awaited)
         pool.awaited_chunks = wanted * (pool.region_chunks + wanted <= pool.size_chunks)
+
+
+async def _clear_stale_watches(guest: Guest, membership: Membership) -> None:
+    if membership.has_stale_watches is not False and guest.domain and guest.domain.is_emulated:
+        await guest.ask(guest.handle.clear_stale_watches)
+    membership.has_stale_watches = False
 
 
 def _wanted(guest: Guest) -> Group | None:

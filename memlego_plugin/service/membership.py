@@ -26,6 +26,8 @@ class Membership:
         """For the next try at plugging or unplugging."""
         self.owed_since: float | None = None
         """Since when it has been asked to give the region up."""
+        self.has_stale_watches: bool | None = None
+        """None until the agent knows."""
         self.wake_link: Callable[[], None] = lambda: None
         self._said: Pipes | None = None
         self._heard_at = self._sent_at = -math.inf

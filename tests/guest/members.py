@@ -4,6 +4,7 @@
 import os
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,10 +42,15 @@ def three_guests(scratch):
         run("cc", source, *flags, "-o", scratch / source.stem)
     guests = (f"{name}:{keys}" for name, keys in GUESTS.items())
     with running("pipe", BUDGET_MB, 2 * REGION_MB, *guests) as rig:
-        for name in GUESTS:
-            for source in programs:
-                rig.push(name, scratch / source.stem, "/usr/bin")
+        run("tar", "-C", scratch, "-cf", scratch / "programs", *(each.stem for each in programs))
+
+        def prepare(name):
+            rig.push(name, scratch / "programs", "/run")
+            rig.run(name, "tar -C /usr/bin -xf /run/programs; rm /run/programs; sync")
             furnish(rig, name)
+
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(prepare, GUESTS))
         yield rig
 
 

@@ -118,6 +118,23 @@ def test_an_outsider_maps_none_of_it_and_a_region_ends_with_its_last_member(rig)
     assert (refused.returncode, "add --pipe true" in refused.stderr) == (2, True)
 
 
+def test_qemu_idles_without_its_region_and_takes_another_in_any_slot(rig):
+    def cpu_ticks():
+        return sum(map(int, Path(f"/proc/{rig.qemu('c')}/stat").read_text().split()[13:15]))
+
+    def ticks_in_a_second():
+        before = cpu_ticks()
+        rig.run("a", "sleep 1")
+        return cpu_ticks() - before
+
+    join(rig, "c", "")
+    rig.until(lambda: not regions_mapped(rig, "c"))
+    rig.until(lambda: ticks_in_a_second() < 10)
+    join(rig, "c", "g")
+    until_piped(rig, "a", "b", "c")
+    assert is_piped(rig, "a", "c")
+
+
 def doorbell_server(rig):
     def is_it(pid):
         return b"memlego_plugin.host.doorbell" in Path(f"/proc/{pid}/cmdline").read_bytes()

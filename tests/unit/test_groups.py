@@ -83,7 +83,7 @@ def test_networks_are_bridges_and_tags_unless_nova_names_them():
 
 def test_the_region_is_known_by_its_name_and_never_stays_in_a_definition():
     device = Device("0123456789abcdef", 32)
-    live = XML.replace("</devices>", f"{device.xml(Path('/run/<x>'))}</devices>")
+    live = XML.replace("</devices>", f"{device.xml(Path('/run/<x>'), 6)}</devices>")
     assert domain_xml.parse(live).region == device
     for xml in (domain_xml.without_region(live), domain_xml.with_spec(live, Spec(64))):
         assert "shmem" not in xml
@@ -126,6 +126,7 @@ def test_a_region_is_one_projects_and_is_erased_after_its_last_member(seats):
     offered = [offer(seats, "a"), offer(seats, "b"), offer(seats, "c", Group("db", "other"))]
     a, b, c = map(Qemu, offered)
     assert b.numbers[:5] == [0, doorbell.FIRST_PEER + 1, -1, *[doorbell.FIRST_PEER] * 2]
+    assert b.numbers[-2:] == [doorbell.FIRST_PEER + 1] * 2
     a.memory[:] = b"x" * (8 << 20)
     assert (b.memory[-1:], c.memory[:].count(0)) == (b"x", 8 << 20)
 
