@@ -66,13 +66,9 @@ def hosts_of_fellows(request: Any) -> set[str] | None:
     name = _requested_name(admin, request)
     if not name:
         return None
-    project = {"project_id": request.project_id}
-    found = [
-        *_instances(admin, **project, metadata={flavors.GROUP_KEY: name}),
-        *_instances(admin, **project, system_metadata={IMAGE_PREFIX + flavors.GROUP_KEY: name}),
-    ]
     hosts = set()
-    for instance in found:
+    # The database could match only keys and names that were typed cleanly.
+    for instance in _instances(admin, project_id=request.project_id):
         with suppress(InvalidError):
             # One that is being built has not had its image checked yet.
             if instance.uuid != request.instance_uuid and name_of(instance, True) == name:

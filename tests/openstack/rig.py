@@ -79,10 +79,9 @@ class Rig(ExitStack):
         return flavor
 
     def network(self):
-        """Shared, so that another project's instances can be on it too."""
-        network = self.admin.network.create_network(name=_name("network"), is_shared=True)
-        self.callback(self.admin.network.delete_network, network)
-        self.admin.network.create_subnet(
+        network = self.tenant.network.create_network(name=_name("network"))
+        self.callback(self.tenant.network.delete_network, network)
+        self.tenant.network.create_subnet(
             network_id=network.id, ip_version=4, cidr=TENANT_NETWORK, is_dhcp_enabled=False
         )
         return network

@@ -26,7 +26,7 @@ wait_for_nudge
 
 @pytest.fixture
 def flavor(rig):
-    return rig.flavor(160, min_mb=160, pipe="true")
+    return rig.flavor(160, min_mb=128, pipe="true")
 
 
 def groups(rig, host):
@@ -127,7 +127,7 @@ def test_it_takes_both_consents_and_another_projects_group_is_another(rig, flavo
     ours = rig.boot(flavor, **here, **named)
     outsiders = [
         rig.boot(flavor, **here, image=public),
-        rig.boot(rig.flavor(160, min_mb=160), **here, **named),
+        rig.boot(rig.flavor(160, min_mb=128), **here, **named),
     ]
     theirs = rig.admin.compute.create_server(
         name="memlego-test-theirs",
