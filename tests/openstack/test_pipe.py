@@ -63,8 +63,9 @@ def pair(rig, flavor, host=None):
     return streamer, listener
 
 
-def test_a_group_is_drawn_together_and_its_stream_outlives_migrating_apart_and_back(rig, flavor):
-    streamer, listener = pair(rig, flavor)
+def test_a_group_is_drawn_together_and_its_stream_outlives_migrating_apart_and_back(rig):
+    # With a window too, for which post-copy is off: a host may lack the userfaultfd that it needs.
+    streamer, listener = pair(rig, rig.flavor(160, 16, min_mb=128, swap_mb=16, pipe="true"))
     home = listener.host
     (group,) = groups(rig, home)
     assert (group["name"], group["project"]) == ("db", rig.project.id)
