@@ -182,13 +182,17 @@ struct memlego_pipes *memlego_pipes_create(struct memlego_region *region)
 /* It has no routes and no interrupt any more. */
 void memlego_pipes_destroy(struct memlego_pipes *pipes)
 {
+	unsigned int i;
+
 	napi_disable(&pipes->napi);
 	if (pipes->linger.thread)
 		memlego_linger_stop(&pipes->linger);
 	netif_napi_del(&pipes->napi);
 	hrtimer_cancel(&pipes->bell_timer);
-	if (pipes->frag.page)
-		put_page(pipes->frag.page);
+	consume_skb(pipes->cork);
+	for (i = 0; i < MEMLEGO_FRAGS; i++)
+		if (pipes->frags[i].page)
+			put_page(pipes->frags[i].page);
 	memlego_free_dummy_netdev(pipes->napi_dev);
 	kvfree(pipes);
 }

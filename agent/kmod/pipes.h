@@ -14,8 +14,11 @@
 /* A ring's record is this, and then the frame. */
 struct memlego_frame_head {
 	struct virtio_net_hdr offloads;	/* little-endian */
-	__u8 reserved[4];		/* so that the IP header is aligned */
+	__u8 is_bare_ack;		/* so it is no part of a conversation */
+	__u8 reserved[3];		/* so that the IP header is aligned */
 };
+
+#define MEMLEGO_FRAGS	16
 
 /* A link of the roster whose NIC has been found. */
 struct memlego_route {
@@ -38,7 +41,7 @@ struct memlego_peer {
 	struct memlego_sender tx;
 	struct sk_buff_head backlog;
 	u32 seat;			/* that the backlog is meant for */
-	unsigned int unanswered;	/* frames sent since the last one came */
+	unsigned int unanswered;	/* frames sent since one came that was no bare ACK */
 	unsigned int batch_frames, batch_bytes;
 	ktime_t rung_at;
 	u32 most_unread;		/* since the last upkeep */
@@ -65,13 +68,15 @@ struct memlego_pipes {
 	struct memlego_linger linger;
 	struct hrtimer bell_timer;
 	unsigned long bells_owed;	/* a bit for each slot */
+	struct sk_buff *cork;		/* sent, and completed by that timer */
 
 	struct net_device *napi_dev;
 	struct napi_struct napi;
 	/* NAPI's own: */
 	unsigned long attended;
 	unsigned int first_slot;
-	struct page_frag frag;
+	unsigned int frag;		/* the one being filled */
+	struct page_frag frags[MEMLEGO_FRAGS];
 
 	struct memlego_peer peers[MEMLEGO_SLOTS];
 };

@@ -55,11 +55,22 @@ static struct net_device *find_nic(const struct memlego_routes *routes, unsigned
 	return NULL;
 }
 
+/* In turn, so that the stack is done with a page by its next use, and it need not be cleared. */
+static struct page_frag *find_room(struct memlego_pipes *pipes, u32 bytes)
+{
+	struct page_frag *frag = &pipes->frags[pipes->frag];
+
+	if (frag->offset + bytes > frag->size) {
+		pipes->frag = (pipes->frag + 1) % MEMLEGO_FRAGS;
+		frag = &pipes->frags[pipes->frag];
+	}
+	return skb_page_frag_refill(bytes, frag, GFP_ATOMIC) ? frag : NULL;
+}
+
 static struct sk_buff *copy_frame(struct memlego_pipes *pipes, const void *from, u32 length)
 {
 	u32 done = length <= LINEAR_BYTES ? length : HEADER_BYTES;
 	struct sk_buff *skb = napi_alloc_skb(&pipes->napi, done);
-	struct page_frag *frag = &pipes->frag;
 	int piece;
 
 	if (!skb)
@@ -67,9 +78,10 @@ static struct sk_buff *copy_frame(struct memlego_pipes *pipes, const void *from,
 	skb_put_data(skb, from, done);
 	for (piece = 0; done < length; piece++) {
 		u32 bytes = min_t(u32, length - done, PAGE_SIZE);
+		struct page_frag *frag = find_room(pipes, bytes);
 
 		/* Even in single pages, a segment of 64 KiB has few enough pieces. */
-		if (piece == MAX_SKB_FRAGS || !skb_page_frag_refill(bytes, frag, GFP_ATOMIC)) {
+		if (piece == MAX_SKB_FRAGS || !frag) {
 			kfree_skb(skb);
 			return NULL;
 		}
@@ -125,13 +137,13 @@ static int receive_from(struct memlego_peer *peer, const struct memlego_routes *
 		if (skb && dress(skb, &head, find_nic(routes, peer->slot, (void *)skb->data))) {
 			WRITE_ONCE(peer->rx_packets, peer->rx_packets + 1);
 			WRITE_ONCE(peer->rx_bytes, peer->rx_bytes + length - sizeof(head));
+			if (!head.is_bare_ack)
+				WRITE_ONCE(peer->unanswered, 0);
 			list_add_tail(&skb->list, frames);
 		} else {
 			kfree_skb(skb);
 		}
 	}
-	if (used)
-		WRITE_ONCE(peer->unanswered, 0);
 	return used;
 }
 

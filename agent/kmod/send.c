@@ -12,6 +12,7 @@
 #include <linux/if_vlan.h>
 #include <linux/module.h>
 #include <net/dst.h>
+#include <net/tcp.h>
 
 #include "claims.h"
 #include "compat.h"
@@ -25,6 +26,7 @@
 #define BATCH_FRAMES	50
 #define BATCH_BYTES	SZ_64K
 #define BATCH_NS	NSEC_PER_MSEC
+#define SMALL_BYTES	(BATCH_BYTES / 4)
 
 #define PLAIN_GSO (SKB_GSO_TCPV4 | SKB_GSO_TCPV6 | SKB_GSO_TCP_ECN | SKB_GSO_TCP_FIXEDID | \
 		   SKB_GSO_DODGY)
@@ -51,13 +53,27 @@ enum hrtimer_restart memlego_send_bells(struct hrtimer *timer)
 {
 	struct memlego_pipes *pipes = container_of(timer, struct memlego_pipes, bell_timer);
 	unsigned long owed = xchg(&pipes->bells_owed, 0);
+	struct sk_buff *cork = xchg(&pipes->cork, NULL);
 	unsigned int slot;
 
 	for_each_set_bit(slot, &owed, MEMLEGO_SLOTS) {
 		WRITE_ONCE(pipes->peers[slot].rung_at, ktime_get());
 		ring_bell(&pipes->peers[slot]);
 	}
+	if (cork)
+		dev_consume_skb_any(cork);
 	return HRTIMER_NORESTART;
+}
+
+static void start_timer(struct memlego_pipes *pipes)
+{
+	if (!hrtimer_is_queued(&pipes->bell_timer))
+		hrtimer_start(&pipes->bell_timer, BATCH_NS, HRTIMER_MODE_REL);
+}
+
+static bool is_streaming(const struct memlego_peer *peer)
+{
+	return READ_ONCE(peer->unanswered) > STREAM_FRAMES;
 }
 
 /* After a frame of @bytes. A receiver that is awake needs no bell at all. */
@@ -66,13 +82,12 @@ static void notify(struct memlego_peer *peer, unsigned int bytes)
 	struct memlego_pipes *pipes = peer->pipes;
 
 	if (memlego_sender_owes_bell(&peer->tx)) {
-		if (bytes < BATCH_BYTES / 4 && READ_ONCE(peer->unanswered) > STREAM_FRAMES &&
+		if (bytes < SMALL_BYTES && is_streaming(peer) &&
 		    ktime_get() - READ_ONCE(peer->rung_at) < BATCH_NS) {
 			peer->batch_frames = 1;
 			peer->batch_bytes = bytes;
-			if (!test_and_set_bit(peer->slot, &pipes->bells_owed) &&
-			    !hrtimer_is_queued(&pipes->bell_timer))
-				hrtimer_start(&pipes->bell_timer, BATCH_NS, HRTIMER_MODE_REL);
+			if (!test_and_set_bit(peer->slot, &pipes->bells_owed))
+				start_timer(pipes);
 			return;
 		}
 	} else if (test_bit(peer->slot, &pipes->bells_owed)) {
@@ -115,7 +130,7 @@ static void *reserve(struct memlego_peer *peer, u32 length)
 
 static bool put_frame(struct memlego_peer *peer, struct sk_buff *skb)
 {
-	struct memlego_frame_head head = { };
+	struct memlego_frame_head head = { .is_bare_ack = skb_is_tcp_pure_ack(skb) };
 	u32 length = sizeof(head) + skb->len;
 	void *room = reserve(peer, length);
 
@@ -135,7 +150,7 @@ static bool put_frame(struct memlego_peer *peer, struct sk_buff *skb)
 	WRITE_ONCE(peer->unanswered, peer->unanswered + 1);
 	peer->most_unread = max(peer->most_unread, peer->tx.head - peer->tx.tail);
 	notify(peer, skb->len);
-	if (peer->unanswered <= STREAM_FRAMES)
+	if (!is_streaming(peer))
 		memlego_linger(&peer->pipes->linger);
 	return true;
 }
@@ -146,16 +161,31 @@ static bool is_worth_waiting(struct memlego_peer *peer)
 	return memlego_sender_unread(&peer->tx) || memlego_sender_chunks(&peer->tx);
 }
 
+/*
+ * TCP joins small writes only while an earlier segment is still with the NIC. So
+ * one of a stream completes a little late. Returns what can be freed now, if any.
+ */
+static struct sk_buff *cork(struct memlego_peer *peer, struct sk_buff *skb)
+{
+	if (skb->len >= SMALL_BYTES || !is_streaming(peer) ||
+	    !skb->sk || !sk_fullsock(skb->sk) || !sk_is_tcp(skb->sk))
+		return skb;
+	skb = xchg(&peer->pipes->cork, skb);
+	if (!skb)
+		start_timer(peer->pipes);
+	return skb;
+}
+
 static unsigned int send_frame(struct memlego_peer *peer, u32 seat, struct sk_buff *skb)
 {
 	unsigned int verdict = NF_STOLEN;
-	bool sent = false;
+	struct sk_buff *sent = NULL;
 
 	spin_lock(&peer->lock);
 	if (!memlego_send_is_open(peer, seat)) {
 		verdict = NF_ACCEPT;
 	} else if (skb_queue_empty(&peer->backlog) && put_frame(peer, skb)) {
-		sent = true;
+		sent = cork(peer, skb);
 	} else if (!is_worth_waiting(peer)) {
 		verdict = NF_ACCEPT;
 	} else if (skb_queue_len(&peer->backlog) == MOST_BACKLOG) {
@@ -167,8 +197,7 @@ static unsigned int send_frame(struct memlego_peer *peer, u32 seat, struct sk_bu
 		__skb_queue_tail(&peer->backlog, skb);
 	}
 	spin_unlock(&peer->lock);
-	if (sent)
-		consume_skb(skb);
+	consume_skb(sent);
 	return verdict;
 }
 
