@@ -19,6 +19,7 @@ RAM_MB = 320
 GUESTS = ("client", "server", "outsider")
 BUDGET_MB = len(GUESTS) * (RAM_MB + DEFAULT_OVERHEAD_MB) + DEFAULT_GROUP_MB
 ROUNDS = 5
+OUTSIDER_ROUNDS = 20
 TURN_S = 2
 SWEEP_S = 0.7
 SIZES = (64, 512, 4096, 16384, 65536)
@@ -118,6 +119,11 @@ def run(scratch, accel, kernel, rounds=ROUNDS):
                 pair.become(arm)
                 _measure(pair, arm)
             _measure(pair, LOOPBACK)
+        # A few percent show only if the arms take turns faster than the machine drifts.
+        for index in range(OUTSIDER_ROUNDS):
+            for arm in (PIPE, "virtio-net")[:: (-1) ** index]:
+                pair.become(arm)
+                pair.traffic(arm, "stream", SIZES[-1], to="outsider")
     _add_figures(results)
     return results
 
@@ -131,8 +137,6 @@ def _measure(pair, arm):
     pair.traffic(arm, "stream", SIZES[-1])
     if arm == STATIC:
         return
-    if arm in (PIPE, "virtio-net"):
-        pair.traffic(arm, "stream", SIZES[-1], to="outsider")
     pair.traffic(arm, "echo", 64, 1)
     pair.traffic(arm, "udp", 64, 1)
     if arm == BUSY_POLLING:
