@@ -30,6 +30,7 @@ static vm_fault_t window_fault(struct vm_fault *vmf)
 	struct memlegofs_chunk *chunk;
 	int err;
 
+	WRITE_ONCE(window->node, numa_mem_id());
 	filemap_invalidate_lock_shared(inode->i_mapping);
 	chunk = xa_load(&window->chunks, vmf->pgoff >> CHUNK_ORDER);
 	if (vmf->pgoff >= i_size_read(inode) >> PAGE_SHIFT) {
@@ -50,10 +51,13 @@ static const struct vm_operations_struct window_vm_ops = {
 
 static int window_mmap(struct file *file, struct vm_area_struct *vma)
 {
+	struct memlegofs_window *window = file_inode(file)->i_private;
+
 	/* Private copies would be memory that nobody has granted. */
 	if (!(vma->vm_flags & VM_MAYSHARE))
 		return -EINVAL;
 	WRITE_ONCE(file->private_data, file);
+	WRITE_ONCE(window->node, numa_mem_id());
 	vm_flags_set(vma, VM_MIXEDMAP | VM_DONTEXPAND | VM_DONTDUMP);
 	vma->vm_ops = &window_vm_ops;
 	return 0;

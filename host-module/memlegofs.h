@@ -19,6 +19,7 @@
 struct memlegofs_window {
 	struct xarray chunks;		/* changed under both of the file's locks */
 	struct page *scratch;		/* stands in for every page that is not granted */
+	int node;			/* where it was last mapped or touched, if anywhere */
 	atomic_long_t stray_pages;	/* how often that has been mapped */
 	atomic_long_t pinned_pages;	/* revoked while another held them */
 };

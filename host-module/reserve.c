@@ -92,7 +92,7 @@ static struct memlegofs_chunk *get_free(struct memlegofs_reserve *reserve, int n
 	return chunk;
 }
 
-/* Of the nodes with a free chunk, the nearest to @near, or with NUMA_NO_NODE the fullest. */
+/* Of the nodes with a free chunk, the nearest to @near, or with NUMA_NO_NODE the largest. */
 static int choose_node(const struct memlegofs_reserve *reserve, int near)
 {
 	long cost, least = LONG_MAX;

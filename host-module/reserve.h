@@ -35,7 +35,7 @@ struct memlegofs_reserve *memlegofs_reserve_create(void);
 void memlegofs_reserve_destroy(struct memlegofs_reserve *reserve);
 /* All or nothing. Callers take turns. */
 int memlegofs_reserve_resize(struct memlegofs_reserve *reserve, unsigned long total);
-/* All or nothing, from as near to @node as there are any. */
+/* All or nothing, from as near to @node as there are any. It may be NUMA_NO_NODE. */
 int memlegofs_reserve_take(struct memlegofs_reserve *reserve, unsigned long count, int node,
 			   struct list_head *chunks);
 /* They are mapped nowhere. Returns how many of their pages were still pinned. */

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Granting and revoking a window's chunks. */
 
-#include <linux/falloc.h>
 #include <linux/pagemap.h>
+#include <linux/falloc.h>
 #include <linux/slab.h>
 #include <linux/xattr.h>
 
@@ -35,7 +35,7 @@ static long reserve_slots(struct xarray *chunks, unsigned long first, unsigned l
 	return count;
 }
 
-/* All or nothing. Like tmpfs, it takes memory on the caller's node. */
+/* All or nothing. The caller is the agent, and its node says nothing of the guest's. */
 static int grant(struct inode *inode, unsigned long first, unsigned long end)
 {
 	struct memlegofs_reserve *reserve = inode->i_sb->s_fs_info;
@@ -43,13 +43,13 @@ static int grant(struct inode *inode, unsigned long first, unsigned long end)
 	unsigned long index, most = READ_ONCE(reserve->total);
 	struct memlegofs_chunk *chunk;
 	LIST_HEAD(fresh);
+	int node = READ_ONCE(window->node), err;
 	long count;
-	int err;
 
 	if (end - first > most)
 		return -ENOSPC;
 	count = reserve_slots(&window->chunks, first, end, most);
-	err = count < 0 ? count : memlegofs_reserve_take(reserve, count, numa_mem_id(), &fresh);
+	err = count < 0 ? count : memlegofs_reserve_take(reserve, count, node, &fresh);
 
 	filemap_invalidate_lock(inode->i_mapping);
 	for (index = first; index < end; index++) {
@@ -192,6 +192,7 @@ struct memlegofs_window *memlegofs_window_create(void)
 	if (!window)
 		return NULL;
 	xa_init(&window->chunks);
+	window->node = NUMA_NO_NODE;
 	window->scratch = alloc_page(GFP_HIGHUSER | __GFP_ZERO);
 	if (window->scratch)
 		return window;

@@ -27,7 +27,7 @@ from pathlib import Path
 from memlego_plugin import tools
 from memlego_plugin.bundle import sources
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.sandbox import cache, image
+from memlego_plugin.sandbox import cache, image, kernels
 from memlego_plugin.sandbox.kernels import Kernel
 
 SCRATCH = Path("/scratch")
@@ -115,21 +115,20 @@ def is_inside() -> bool:
     return _MARK in Path("/proc/cmdline").read_text().split()
 
 
-def kernel(progress: cache.Progress = print) -> Kernel:
+def kernel(series: str, progress: cache.Progress = print) -> Kernel:
     """With its headers. The cloud kernel of the guests lacks 9p."""
 
     def unpack(root: Path) -> None:
-        packages = [p for p in sources.depends("linux-image-amd64") if p.startswith("linux-image-")]
-        if not packages:
-            raise MemLegoError("apt offers no linux-image-amd64: run 'apt-get update'")
-        release = packages[0].removeprefix("linux-image-")
+        release = kernels.latest_release(series, "amd64")
         progress(f"Fetching kernel {release}")
-        sources.unpack([packages[0], "busybox-static", *sources.header_packages(release)], root)
+        sources.unpack(
+            [f"linux-image-{release}", "busybox-static", *sources.header_packages(release)], root
+        )
         if not (root / "lib").exists():
             (root / "lib").symlink_to("usr/lib")
         tools.run("depmod", "--basedir", root, release)
 
-    root = cache.built("kernel-host", "1", unpack)
+    root = cache.built(f"kernel-host-{series}", "1", unpack)
     return Kernel(next(root.glob("boot/vmlinuz-*")).name.removeprefix("vmlinuz-"), root)
 
 
@@ -137,6 +136,8 @@ def kernel(progress: cache.Progress = print) -> Kernel:
 def boot(
     directory: Path,
     *,
+    own: Kernel | None = None,
+    nodes: int = 1,
     ram_mb: int = 3072,
     swap_mb: int = 2048,
     guest_kernels: Sequence[str] = (),
@@ -148,8 +149,9 @@ def boot(
 
     Sandboxes inside can use the series in `guest_kernels`, whose images are built out here.
     `files` are copied to SCRATCH. `command_line` is added to the kernel's.
+    Each of the NUMA `nodes` has a CPU. With two, QEMU 7.2 locks up within minutes of running KVM.
     """
-    own = kernel(progress)
+    own = own or kernel(kernels.default_series(), progress)
     images = [image.build(series, progress).directory for series in guest_kernels]
     directory.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -163,8 +165,8 @@ def boot(
             qemu = subprocess.Popen(
                 [
                     tools.find("qemu-system-x86_64"),
-                    # One CPU: with two, QEMU 7.2 locks up within minutes of running KVM guests.
                     *("-accel", "tcg", "-cpu", _CPU, "-m", str(ram_mb)),
+                    *_topology(nodes, ram_mb),
                     *("-kernel", own.vmlinuz, "-initrd", "initramfs"),
                     *("-append", f"{_COMMAND_LINE} {_MARK} {command_line}"),
                     *_devices(theirs.fileno()),
@@ -180,6 +182,14 @@ def boot(
         host = EmulatedHost(ours, home / "console.log")
         host._answer("booting", _BOOT_S, None)
         yield host
+
+
+def _topology(nodes: int, ram_mb: int) -> list[str]:
+    options = ["-smp", f"sockets={nodes}"]
+    for node in range(nodes if nodes > 1 else 0):
+        options += ["-object", f"memory-backend-ram,id=ram{node},size={ram_mb // nodes}M"]
+        options += ["-numa", f"node,cpus={node},memdev=ram{node}"]
+    return options
 
 
 def _devices(port_fd: int) -> list[str]:

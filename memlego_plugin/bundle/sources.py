@@ -88,22 +88,25 @@ class Headers:
         return found[0]
 
     def build_module(self, destination: Path, *make_arguments: str) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            copy_module(Path(scratch))
+            self.build_in_place(Path(scratch, "kmod"), *make_arguments)
+            tools.run("strip", "--strip-debug", "-o", destination, f"{scratch}/kmod/memlego.ko")
+
+    def build_in_place(self, directory: Path, *make_arguments: str) -> None:
         # Debian's tree refers to its common part by a path that holds only once installed.
         common = re.search(r"/(linux-headers-[^/\s]+-common[^/\s]*)/", self._makefile())
         tree = self.directory.with_name(common[1]) if common else self.directory
-        with tempfile.TemporaryDirectory() as scratch:
-            copy_module(Path(scratch))
-            tools.run(
-                "make",
-                f"--directory={tree}",
-                *[f"O={self.directory}"] * bool(common),
-                f"M={scratch}/kmod",
-                "CONFIG_DEBUG_INFO_BTF_MODULES=",
-                *make_arguments,
-                "--jobs=2",
-                "modules",
-            )
-            tools.run("strip", "--strip-debug", "-o", destination, f"{scratch}/kmod/memlego.ko")
+        tools.run(
+            "make",
+            f"--directory={tree}",
+            *[f"O={self.directory}"] * bool(common),
+            f"M={directory}",
+            "CONFIG_DEBUG_INFO_BTF_MODULES=",
+            *make_arguments,
+            "--jobs=2",
+            "modules",
+        )
 
     def _makefile(self) -> str:
         return (self.directory / "Makefile").read_text(errors="replace")[:1000]

@@ -69,6 +69,8 @@ def _show(status: Mapping[str, Any]) -> None:
         f"Budget: {host['used_mb']} of {host['budget_mb']} MiB used.  "
         f"Pool: {host['pool_granted_mb']} of {host['pool_mb']} MiB granted."
     )
+    if host["pool_mb"] and "pool_back_end" in host:
+        _show_back_end(status)
     if host["libvirt"] != "up":
         print("libvirt is out of reach: sizes are the last seen, and no balloon moves.")
     for brick, reason in host["missing_bricks"].items():
@@ -80,6 +82,22 @@ def _show(status: Mapping[str, Any]) -> None:
     for guest in status["guests"]:
         for brick, reason in guest["missing_bricks"].items():
             print(plain(f"{guest['name']} has no {brick}: {reason}"))
+
+
+def _show_back_end(status: Mapping[str, Any]) -> None:
+    host = status["host"]
+    if caveats := host["pool_caveats"]:
+        where = f"The pool is on {host['pool_back_end']}, as memlegofs is not loaded"
+        print(plain(f"{where}: {'; '.join(caveats)}."))
+    else:
+        print(
+            plain(
+                f"The pool is on {host['pool_back_end']}: {host['pool_reserved_mb']} MiB reserved."
+            )
+        )
+    for guest in status["guests"]:
+        if guest["window"] and guest["window"]["back_end"] != host["pool_back_end"]:
+            print(plain(f"{guest['name']} still has its window on {guest['window']['back_end']}."))
 
 
 def _table(status: Mapping[str, Any]) -> Table:

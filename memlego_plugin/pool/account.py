@@ -6,7 +6,8 @@ backed and in the ledger: a grant is backed, then written, and only then told.
 
 QEMU reads or writes the whole window when it saves or loads a guest, and dies if
 tmpfs refuses it a page. For that time an account is frozen: its grants stand
-still and its quota is the whole window. The mount's size is the durable record.
+still and its quota is the whole window. That quota is the durable record.
+On memlegofs a read costs nothing, but a write outside the grants is lost.
 """
 
 import threading
@@ -44,7 +45,7 @@ class Account:
 
     def charged_chunks(self) -> int:
         """Of its window. Never blocks. An entry never holds more than was promised to it before."""
-        if self.charged_whole:
+        if self.charged_whole and self.window.fills_when_touched:
             return self.entry.window_chunks
         count = max(self.promised, self.entry.held.bit_count())
         try:
@@ -128,6 +129,8 @@ class Account:
         with self._lock:
             self.freeze()
             self._write(replace(self.entry, held=chunks.first(self.entry.window_chunks)))
+            if not self.window.fills_when_touched:
+                self.back_grants()
 
     def begin_move(self, until: int, held: int | None = None) -> int:
         """Freeze for a migration, and return the grants. The destination is told them in `held`."""

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.pool import reserve
 from memlego_plugin.pool.account import Account
 from memlego_plugin.pool.ledger import Entry, Ledger
+from memlego_plugin.pool.reserve import Reserve, ReservedWindow
 from memlego_plugin.pool.window import Window
 
 LOG = logging.getLogger(__name__)
@@ -24,6 +26,10 @@ class Pool:
         """What trust groups hold."""
         self.awaited_chunks = 0
         """What more they are waiting for."""
+        self.reserve: Reserve | None = None
+        """Set by `load`, where the host module is loaded."""
+        self.promised_elsewhere = threading.Event()
+        """Set when burst or a region is promised memory that the reserve may still hold."""
         self._directory = directory
         self._ledger = ledger
         self._link_for = link_for
@@ -33,8 +39,11 @@ class Pool:
     def load(self) -> dict[str, Account]:
         """Take up what an earlier agent left, and return its accounts by UUID."""
         self._directory.mkdir(mode=0o711, parents=True, exist_ok=True)
-        entries = self._ledger.read()
-        for mount in self._directory.iterdir():
+        entries, homes = self._ledger.read(), list(self._directory.iterdir())
+        if reserve.is_loaded():
+            self.reserve = Reserve(self._directory / reserve.DIRECTORY)
+            homes += self.reserve.mount.iterdir()
+        for mount in homes:
             window = self._window(mount.name)
             if mount.name not in entries and window.exists():
                 LOG.warning("Rebuilding the ledger entry of %s from its window", mount.name)
@@ -64,6 +73,16 @@ class Pool:
         with self._lock:
             del self._accounts[uuid]
 
+    @property
+    def back_end(self) -> str:
+        """That of new windows."""
+        return (ReservedWindow if self.reserve else Window).back_end
+
+    def fit_reserve(self) -> None:
+        """Make it hold all of the pool but what burst, regions and windows on tmpfs do."""
+        while self.reserve and self.reserve.step_towards(self._chunks_to_reserve()):
+            pass
+
     def charged_chunks(self) -> int:
         with self._lock:
             return self.region_chunks + sum(
@@ -77,6 +96,7 @@ class Pool:
             if size_mb > account.burst_mb:
                 free_mb = max(0, self.size_chunks - self.charged_chunks()) * CHUNK_MB
                 size_mb = min(size_mb, account.burst_mb + free_mb)
+                self.promised_elsewhere.set()
             account.burst_promised_mb = size_mb
             return size_mb
 
@@ -84,7 +104,14 @@ class Pool:
         with self._lock:
             fits = self.charged_chunks() + size_mb // CHUNK_MB <= self.size_chunks
             self.region_chunks += fits * size_mb // CHUNK_MB
+            self.promised_elsewhere.set()
             return fits
+
+    def _chunks_to_reserve(self) -> int:
+        with self._lock:
+            reserved = (a for a in self._accounts.values() if not a.window.fills_when_touched)
+            in_windows = sum(account.charged_chunks() for account in reserved)
+            return in_windows + max(0, self.size_chunks - self.charged_chunks())
 
     def _reserve(self, account: Account, count: int) -> None:
         """Promise the account `count` chunks in all, or as many as there are."""
@@ -95,4 +122,9 @@ class Pool:
                 account.promised = max(0, min(count, self.size_chunks - others))
 
     def _window(self, uuid: str) -> Window:
-        return Window(self._directory / uuid, self._link_for(uuid))
+        """One that was made before the module was loaded stays where its QEMU has it."""
+        link = self._link_for(uuid)
+        on_tmpfs = Window(self._directory / uuid, link)
+        if not self.reserve or on_tmpfs.exists():
+            return on_tmpfs
+        return ReservedWindow(self.reserve, uuid, link)

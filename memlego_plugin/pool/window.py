@@ -10,7 +10,7 @@ from pathlib import Path
 from memlego_plugin import chunks, linux
 from memlego_plugin.chunks import CHUNK_BYTES
 
-_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
+MOUNT_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 _PAGE_BYTES = 4096
 
 
@@ -21,6 +21,9 @@ def _size_option(count: int) -> str:
 
 class Window:
     """Chunk sets are those of `memlego_plugin.chunks`. Failures are OSErrors."""
+
+    back_end = "tmpfs"
+    fills_when_touched = True
 
     def __init__(self, mount: Path, link: Path) -> None:
         self._mount = mount
@@ -35,10 +38,7 @@ class Window:
 
     def create(self, size_mb: int, owner: tuple[int, int]) -> None:
         """Make whatever is missing, and keep what the window holds."""
-        self._mount.mkdir(mode=0o711, exist_ok=True)
-        if not self._mount.is_mount():
-            options = f"{_size_option(0)},nr_inodes=2,mode=0711"
-            linux.mount("memlego", self._mount, "tmpfs", _FLAGS, options)
+        self._make_home()
         with self._open(os.O_CREAT) as fd:
             os.ftruncate(fd, size_mb << 20)
             os.fchown(fd, *owner)
@@ -48,12 +48,9 @@ class Window:
 
     def remove(self) -> None:
         self._link.unlink(missing_ok=True)
-        if self._mount.is_mount():
-            # A copy of the mount in another QEMU's namespace must not keep the memory.
-            self.path.unlink(missing_ok=True)
-            linux.unmount(self._mount)
-        if self._mount.exists():
-            self._mount.rmdir()
+        # A copy of the mount in another QEMU's namespace must not keep the memory.
+        self.path.unlink(missing_ok=True)
+        self._remove_home()
 
     def quota(self) -> int:
         stats = os.statvfs(self._mount)
@@ -61,7 +58,7 @@ class Window:
 
     def set_quota(self, count: int) -> None:
         """Fails if more than `count` chunks' worth is backed."""
-        linux.mount("", self._mount, "", _FLAGS | linux.MS_REMOUNT, _size_option(count))
+        linux.mount("", self._mount, "", MOUNT_FLAGS | linux.MS_REMOUNT, _size_option(count))
 
     def backed_count(self) -> int:
         return -(-self.path.stat().st_blocks * 512 // CHUNK_BYTES)
@@ -98,6 +95,22 @@ class Window:
             count = max(os.fstat(fd).st_size // CHUNK_BYTES, chunks.MAX_CHUNKS)
             for start, end in chunks.to_runs(chunks.first(count) & ~kept):
                 linux.punch_hole(fd, start * CHUNK_BYTES, (end - start) * CHUNK_BYTES)
+
+    def stray_pages(self) -> int | None:
+        """How many ungranted pages have been touched, where that is known."""
+        return None
+
+    def _make_home(self) -> None:
+        self._mount.mkdir(mode=0o711, exist_ok=True)
+        if not self._mount.is_mount():
+            options = f"{_size_option(0)},nr_inodes=2,mode=0711"
+            linux.mount("memlego", self._mount, "tmpfs", MOUNT_FLAGS, options)
+
+    def _remove_home(self) -> None:
+        if self._mount.is_mount():
+            linux.unmount(self._mount)
+        if self._mount.exists():
+            self._mount.rmdir()
 
     @contextmanager
     def _open(self, flags: int = 0) -> Iterator[int]:

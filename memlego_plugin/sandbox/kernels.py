@@ -39,7 +39,7 @@ def default_series() -> str:
 
 def fetch(series: str, progress: cache.Progress) -> Kernel:
     def unpack(root: Path) -> None:
-        release = _release(series)
+        release = latest_release(series)
         progress(f"Fetching kernel {release}")
         sources.unpack([f"linux-image-{release}", *sources.header_packages(release)], root)
 
@@ -47,13 +47,14 @@ def fetch(series: str, progress: cache.Progress) -> Kernel:
     return Kernel(next(root.glob("boot/vmlinuz-*")).name.removeprefix("vmlinuz-"), root)
 
 
-def _release(series: str) -> str:
-    for package in (f"linux-image-{series}-cloud-amd64", "linux-image-cloud-amd64"):
+def latest_release(series: str, flavour: str = "cloud-amd64") -> str:
+    for package in (f"linux-image-{series}-{flavour}", f"linux-image-{flavour}"):
         release = _release_behind(package)
         if release and release.startswith(f"{series}."):
             return release
     raise MemLegoError(
-        f"apt offers no cloud kernel {series}: run 'apt-get update' (Debian 12 has all of {SERIES})"
+        f"apt offers no kernel {series}-{flavour}: run 'apt-get update' "
+        f"(Debian 12 has all of {SERIES})"
     )
 
 

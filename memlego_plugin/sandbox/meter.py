@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """What a sandbox's QEMUs and pool really hold, by the kernel's count and not the agent's."""
 
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Self
 
 from memlego_plugin import conf
 from memlego_plugin.host import procfs
+from memlego_plugin.pool import reserve
 from memlego_plugin.sandbox import layout
 from memlego_plugin.sandbox.sandbox import Sandbox
 
@@ -27,12 +29,14 @@ class Meter:
         self._regions_from = [pid for pid, group in found if pid and group]
         pool_dir = conf.load([sandbox.paths.config]).pool_dir
         self._places = [sandbox.namespace.path(p) for p in (pool_dir, layout.RAM_DISKS_INSIDE)]
+        self._reserve = self._places[0] / reserve.DIRECTORY
         self._done = threading.Event()
 
     def held_mb(self) -> int:
         regions = dict(region for pid in self._regions_from for region in _regions(pid))
         files_mb = sum(map(_allocated_bytes, self._places), sum(regions.values())) >> 20
-        return files_mb + sum(procfs.resident_mb(pid, files_mb) for pid in self._qemus)
+        qemus_mb = sum(procfs.resident_mb(pid, files_mb) for pid in self._qemus)
+        return files_mb + (_free_bytes(self._reserve) >> 20) + qemus_mb
 
     def __enter__(self) -> Self:
         self._done.clear()
@@ -53,6 +57,10 @@ class Meter:
 
 def _allocated_bytes(directory: Path) -> int:
     return sum(file.stat().st_blocks * 512 for file in directory.rglob("*"))
+
+
+def _free_bytes(mount: Path) -> int:
+    return shutil.disk_usage(mount).free if mount.exists() else 0
 
 
 def _regions(pid: int) -> Iterator[tuple[int, int]]:

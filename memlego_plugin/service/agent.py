@@ -4,6 +4,7 @@
 import asyncio
 import logging
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,6 +35,7 @@ LOG = logging.getLogger(__name__)
 # How long a domain that libvirt has locked may hold up the first decisions.
 _INVENTORY_S = 5.0
 _GUARD_CHECK_S = 2.0
+_RESERVE_CHECK_S = 1.0
 
 
 class Agent:
@@ -64,6 +66,8 @@ class Agent:
         async with self._tasks as tasks:
             for uuid in self._pool.load():
                 self._guest(uuid)
+            if self._pool.reserve:
+                threading.Thread(target=self._keep_reserve, name="reserve", daemon=True).start()
             self._feed.start()
             if self._peers:
                 self._peers.start(handlers.remote())
@@ -115,6 +119,18 @@ class Agent:
                     )
                 complaint = str(error)
             await asyncio.sleep(_GUARD_CHECK_S)
+
+    def _keep_reserve(self) -> None:
+        complaint = None
+        while True:
+            self._pool.promised_elsewhere.clear()
+            try:
+                self._pool.fit_reserve()
+            except OSError as error:
+                if str(error) != complaint:
+                    LOG.error("Cannot reserve the pool (%s): lower [pool] size_mb", error)
+                complaint = str(error)
+            self._pool.promised_elsewhere.wait(_RESERVE_CHECK_S)
 
     def _on_event(self, uuid: str, event: Event) -> None:
         """Runs in libvirt's thread."""

@@ -68,7 +68,9 @@ class Places:
             self._check(guest, claim)
             if spec := claim.spec:
                 charge_mb = spec.min_mb + self._books.settings.overhead_mb
-                self._operations.check_possible(guest, "move here", charge_mb, spec.window_mb)
+                fills = guest.account.window.fills_when_touched
+                window_mb = spec.window_mb if fills else spec.swap_mb
+                self._operations.check_possible(guest, "move here", charge_mb, window_mb)
 
     async def reserve(self, guest: Guest, claim: Claim, for_s: int, arriving: bool) -> None:
         """Keep a place for a while. A guest that is `arriving` alive gets its RAM as well."""

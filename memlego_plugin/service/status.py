@@ -9,6 +9,7 @@ from memlego_plugin.host.protocol import PressureFlag
 from memlego_plugin.host.region_xml import Device
 from memlego_plugin.host.seats import Seat
 from memlego_plugin.policy.model import Grade
+from memlego_plugin.pool.account import Account
 from memlego_plugin.service import gaps
 from memlego_plugin.service.books import Books, capacity
 from memlego_plugin.service.guest import Guest, Run
@@ -18,10 +19,15 @@ from memlego_plugin.service.swap import SwapBroker, SwapLink
 _PAGES_PER_MB = 256
 _TRAFFIC = ("tx_packets", "tx_bytes", "rx_packets", "rx_bytes", "ring_kb", "segment_kb", "stalls")
 _PRESSURE = {Grade.WARN: 0.5, Grade.CRITICAL: 1.0}
+_TMPFS_CAVEATS = (
+    "a grant can fail when the host is short of memory",
+    "a guest that touches its window outside its grants is stopped",
+    "a save or a migration needs room for the whole window",
+)
 
 
 def describe(books: Books, broker: SwapBroker) -> dict[str, Any]:
-    settings = books.settings
+    settings, reserve = books.settings, books.pool.reserve
     guests = sorted((g for g in books.guests.values() if g.domain), key=lambda g: g.name)
     return {
         "host": {
@@ -30,6 +36,9 @@ def describe(books: Books, broker: SwapBroker) -> dict[str, Any]:
             "used_mb": books.used_mb(),
             "pool_mb": settings.pool_mb,
             "pool_granted_mb": books.pool_charge_mb(),
+            "pool_back_end": books.pool.back_end,
+            "pool_reserved_mb": reserve.counts()[0] * CHUNK_MB if reserve else 0,
+            "pool_caveats": [] if reserve else list(_TMPFS_CAVEATS),
             "libvirt": "up" if books.up_to_date else "down",
             "bricks": books.bricks(),
             "missing_bricks": books.missing_bricks(),
@@ -75,6 +84,7 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
         "swap_mb": guest.account.entry.held.bit_count() * CHUNK_MB,
         "burst_mb": guest.account.burst_mb,
         "cache_mb": 0,
+        "window": _describe_window(guest.account),
         "trust_group": spec.group.name if spec and spec.group else None,
         "working_set": _describe_working_set(guest, now) if spec else None,
         "demand": _describe_demand(run, now) if run and has_demand else None,
@@ -85,6 +95,12 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
             "written_through_mb": report.written_through_pages // _PAGES_PER_MB,
         },
     }
+
+
+def _describe_window(account: Account) -> dict[str, Any] | None:
+    if not account.entry.window_mb:
+        return None
+    return {"back_end": account.window.back_end, "stray_pages": account.window.stray_pages()}
 
 
 def _describe_working_set(guest: Guest, now: float) -> dict[str, Any] | None:

@@ -168,7 +168,9 @@ class Watcher:
             sampled = await self._drive_balloon(run, domain)
         run.pid = run.pid or await guest.change(procfs.find_qemu, guest.uuid)
         if run.pid:
-            pooled_mb = guest.account.charged_chunks() * CHUNK_MB + guest.region_mb
+            # The kernel does not count a window on memlegofs as shared memory.
+            on_tmpfs = guest.account.charged_chunks() * guest.account.window.fills_when_touched
+            pooled_mb = on_tmpfs * CHUNK_MB + guest.region_mb
             run.resident_mb = await guest.change(procfs.resident_mb, run.pid, pooled_mb)
         if sampled or before != (run.current_mb, run.reach_mb):
             self._books.note_change(urgent=run.hurried)

@@ -81,7 +81,8 @@ class Rig(Sandbox):
         return procfs.find_qemu(self.uuid(name))
 
     def window(self, uuid):
-        return self.namespace.path(conf.load([self.paths.config]).pool_dir / uuid / "window")
+        pool = self.namespace.path(conf.load([self.paths.config]).pool_dir)
+        return next(pool.glob(f"*/{uuid}"), pool / uuid) / "window"
 
     def backed_mb(self, name):
         return self.window(self.uuid(name)).stat().st_blocks * 512 / (1 << 20)

@@ -8,6 +8,7 @@ import pytest
 from memlego_plugin import tools
 from memlego_plugin.bundle.sources import SOURCES
 from memlego_plugin.sandbox import kernels
+from tests import host_module
 
 
 @pytest.mark.parametrize("series", kernels.SERIES)
@@ -16,6 +17,14 @@ def test_the_module_is_clean_under_extra_warnings_and_sparse(series, tmp_path):
     module = tmp_path / "memlego.ko"
     kernel = kernels.fetch(series, print)
     kernel.headers.build_module(module, "W=1", "C=1", check, "CF=-Wsparse-error")
+    assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
+
+
+@pytest.mark.parametrize("series", kernels.SERIES)
+def test_the_host_module_is_too(series, tmp_path):
+    check = f"CHECK={tools.find('sparse')}"
+    kernel = kernels.fetch(series, print)
+    module = host_module.build(kernel, tmp_path, "W=1", "C=1", check, "CF=-Wsparse-error")
     assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
 
 

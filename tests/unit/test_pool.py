@@ -45,6 +45,8 @@ class Machine:
 
 
 class FakeWindow:
+    fills_when_touched = True
+
     def __init__(self, machine, mount):
         self._machine, self.path = machine, mount
         self.frames, self.marked, self._quota, self._size_mb = {}, 0, 0, 0

@@ -1,0 +1,110 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The pool on memlegofs: one mount that holds its memory ahead of any grant, and windows on it."""
+
+import errno
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from memlego_plugin import linux
+from memlego_plugin.chunks import CHUNK_BYTES
+from memlego_plugin.pool.window import MOUNT_FLAGS, Window
+
+FILE_SYSTEM = "memlegofs"
+DIRECTORY = "reserve"
+"""Its mount point, among the pool's tmpfs mounts."""
+
+# The kernel clears what it adds, and grants wait meanwhile.
+_STEP_CHUNKS = 32
+
+
+def is_loaded() -> bool:
+    return FILE_SYSTEM in Path("/proc/filesystems").read_text().split()
+
+
+class Reserve:
+    """Methods may block, and are safe to call from any thread. Failures are OSErrors."""
+
+    def __init__(self, mount: Path) -> None:
+        """Mounts it, empty, unless an earlier agent has."""
+        self.mount = mount
+        self._lock = threading.Lock()
+        mount.mkdir(mode=0o711, exist_ok=True)
+        if not mount.is_mount():
+            linux.mount("memlego", mount, FILE_SYSTEM, MOUNT_FLAGS, "size=0")
+
+    def counts(self) -> tuple[int, int]:
+        """Its chunks, and how many of them are granted."""
+        stats = os.statvfs(self.mount)
+        per_chunk = CHUNK_BYTES // stats.f_frsize
+        return stats.f_blocks // per_chunk, (stats.f_blocks - stats.f_bfree) // per_chunk
+
+    def step_towards(self, count: int) -> bool:
+        """Returns whether it has moved. What is granted stays."""
+        with self._lock:
+            total, granted = self.counts()
+            wanted = min(max(count, granted), total + _STEP_CHUNKS)
+            if wanted != total:
+                self._resize(wanted)
+            return wanted != total
+
+    @contextmanager
+    def with_free(self, count: int) -> Iterator[None]:
+        """An image that is loaded may bring more than the pool has."""
+        with self._lock:
+            total, granted = self.counts()
+            if granted + count > total:
+                self._resize(granted + count)
+            yield
+
+    def _resize(self, count: int) -> None:
+        linux.mount(
+            "", self.mount, "", MOUNT_FLAGS | linux.MS_REMOUNT, f"size={count * CHUNK_BYTES}"
+        )
+
+
+class ReservedWindow(Window):
+    """Only `back` gives it memory. So its quota limits nothing, and is kept only as a record."""
+
+    back_end = FILE_SYSTEM
+    fills_when_touched = False
+
+    def __init__(self, reserve: Reserve, name: str, link: Path) -> None:
+        super().__init__(reserve.mount / name, link)
+        self._reserve = reserve
+        # The size of a file that holds nothing.
+        self._quota = self._mount / "quota"
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def quota(self) -> int:
+        return self._quota.stat().st_size // CHUNK_BYTES
+
+    def set_quota(self, count: int) -> None:
+        if count < self.backed_count():
+            raise OSError(errno.EINVAL, f"more than {count} chunks are backed", str(self.path))
+        os.truncate(self._quota, count * CHUNK_BYTES)
+
+    def back(self, wanted: int) -> None:
+        with self._reserve.with_free((wanted & ~self.backed()).bit_count()):
+            super().back(wanted)
+
+    def mark(self, unused: int) -> None:
+        """They show already."""
+
+    def stray_pages(self) -> int | None:
+        with suppress(OSError):
+            return int(os.getxattr(self.path, "user.memlego.stray_pages"))
+        return None
+
+    def _make_home(self) -> None:
+        self._mount.mkdir(mode=0o711, exist_ok=True)
+        self._quota.touch(mode=0o600)
+
+    def _remove_home(self) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self._mount)

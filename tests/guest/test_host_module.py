@@ -1,0 +1,24 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Runs tests/host in emulated hosts, as a machine that runs tests may load no module."""
+
+import pytest
+
+from memlego_plugin.sandbox import kernels
+from tests import emulated_host, host_module
+
+CONTRACT = "tests/host/test_contract.py", "tests/host/test_memlegofs.py"
+
+
+def run_inside(host, *words, timeout_s=500):
+    options = "-v", "--tb=short", "--durations=0", "-p", "no:cacheprovider"
+    # Importing the other plugins takes an emulated host many seconds.
+    options += "--disable-plugin-autoload", "-W", "ignore::pytest.PytestConfigWarning"
+    host.run_module("pytest", *options, *words, timeout_s=timeout_s, on_output=print)
+
+
+@pytest.mark.parametrize(
+    "series", [kernels.SERIES[0], pytest.param(kernels.SERIES[1], marks=pytest.mark.long)]
+)
+def test_both_back_ends_keep_the_contract_and_memlegofs_its_promises(series):
+    with host_module.booted(emulated_host.kernel(series), nodes=2, ram_mb=1024, swap_mb=1) as host:
+        run_inside(host, *CONTRACT)

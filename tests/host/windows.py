@@ -1,0 +1,49 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Using a window as a QEMU would."""
+
+import mmap
+import os
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+from memlego_plugin.chunks import CHUNK_BYTES, CHUNK_MB
+
+QEMU = (64055, 64055)
+WINDOW_CHUNKS = 16
+WINDOW_MB = WINDOW_CHUNKS * CHUNK_MB
+PAGE = mmap.PAGESIZE
+ZEROS = bytes(CHUNK_BYTES)
+
+
+def chunk(index):
+    return slice(index * CHUNK_BYTES, (index + 1) * CHUNK_BYTES)
+
+
+@contextmanager
+def mapped(window):
+    with window.path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        yield memory
+
+
+def start(action, user=None):
+    """In a process of its own. Returns what waits for its exit code."""
+    if not (pid := os.fork()):
+        try:
+            if user:
+                os.setgid(user[1])
+                os.setuid(user[0])
+            action()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    return lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def free_mb():
+    """With the pages that each CPU keeps at hand, and those that could be had at once."""
+    at_hand = [line.split() for line in Path("/proc/zoneinfo").read_text().splitlines()]
+    sizes = {line.split()[0]: line.split()[1] for line in Path("/proc/meminfo").open()}  # noqa: SIM115
+    kb = sum(int(sizes[key]) for key in ("MemFree:", "Active(file):", "Inactive(file):"))
+    return (kb >> 10) + (sum(int(line[1]) for line in at_hand if line[0] == "count:") >> 8)
