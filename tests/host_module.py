@@ -19,11 +19,12 @@ def build(kernel, directory, *make_arguments):
 
 
 @contextmanager
-def booted(kernel, **settings):
+def booted(kernel, files=(), **settings):
     """At the end the module must unload, and the kernel have no complaint."""
     with tempfile.TemporaryDirectory(prefix="memlego-host-", dir="/var/tmp") as directory:
         module = build(kernel, Path(directory, "module"))
-        with emulated_host.boot(Path(directory), own=kernel, files=[module], **settings) as host:
+        settings |= {"own": kernel, "files": [module, *files]}
+        with emulated_host.boot(Path(directory), **settings) as host:
             host.run(f"dmesg --clear; insmod {emulated_host.SCRATCH / module.name}")
             yield host
             # A mount that was detached lasts until its last process has gone.

@@ -82,6 +82,14 @@ def _show(status: Mapping[str, Any]) -> None:
     for guest in status["guests"]:
         for brick, reason in guest["missing_bricks"].items():
             print(plain(f"{guest['name']} has no {brick}: {reason}"))
+        if held := guest.get("confinement"):
+            why_not = held["no_limit_because"]
+            how = (
+                f"cannot be confined: {why_not}"
+                if why_not
+                else f"is held to {held['share_mb']} MiB"
+            )
+            print(plain(f"{guest['name']} does not give back, gets nothing more, and {how}"))
 
 
 def _show_back_end(status: Mapping[str, Any]) -> None:

@@ -110,6 +110,14 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             max=3600,
             help="How long after a guest was last short of memory its demand is not lowered.",
         ),
+        cfg.IntOpt(
+            "give_back_s",
+            default=int(Tuning.give_back_s),
+            min=5,
+            max=86400,
+            help="How long a guest may keep RAM that others need, or chunks beyond its limit, "
+            "before it is confined to its share.",
+        ),
         cfg.Opt(
             "split",
             type=types.String(choices=_SPLITS, ignore_case=True),

@@ -139,6 +139,7 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         tuning=Tuning(
             dead_band_mb=conf.policy.dead_band_mb,
             hold_off_s=conf.policy.hold_off_s,
+            give_back_s=conf.policy.give_back_s,
             split=Split(conf.policy.split.lower()),
         ),
         prefetch=conf.policy.prefetch,

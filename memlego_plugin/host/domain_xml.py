@@ -12,7 +12,7 @@ from lxml import etree
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.group import Group, parse_name
-from memlego_plugin.host import burst_xml, region_xml
+from memlego_plugin.host import burst_xml, region_xml, soft_limit
 from memlego_plugin.host.elements import child, remove, size_mb
 from memlego_plugin.host.protocol import PORT_NAME
 from memlego_plugin.spec import BURST_UNIT_MB, MAX_SWAP_MB, GuestAgent, Spec
@@ -58,6 +58,7 @@ class Domain:
     region_bus: int | None = None
     networks: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Of a group's member, by MAC address."""
+    confinement: soft_limit.Mark | None = None
 
     @property
     def burst_mb(self) -> int:
@@ -84,7 +85,7 @@ def parse(xml: str) -> Domain:
     try:
         uuid = str(UUID(root.findtext("uuid", "")))
         ram_mb = burst_xml.ram_kb(root) >> 10
-        burst = burst_xml.read(root)
+        burst, confinement = burst_xml.read(root), soft_limit.read(root)
     except (ValueError, KeyError) as error:
         raise InvalidError(f"not a domain as libvirt writes it: {error}") from None
     window_mb = size_mb(root.find(f"devices/shmem[@name='{window_link(uuid).name}']/size"))
@@ -109,6 +110,7 @@ def parse(xml: str) -> Domain:
         region=region_xml.read(root),
         region_bus=region_xml.bus(root),
         networks=_networks(root, spec),
+        confinement=confinement,
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import libvirt
 
 from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError, suggest
-from memlego_plugin.host import domain_xml, stale_watches
+from memlego_plugin.host import domain_xml, soft_limit, stale_watches
 from memlego_plugin.spec import Spec
 
 _STATS_PERIOD_S = 1
@@ -157,6 +157,14 @@ class DomainHandle:
     def set_size(self, size_mb: int) -> None:
         with self._domain() as domain:
             domain.setMemoryFlags(size_mb << 10, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
+    def confine(self, mark: soft_limit.Mark | None, share_mb: int, limit_mb: int) -> None:
+        with self._domain() as domain:
+            soft_limit.impose(domain, mark, share_mb, limit_mb)
+
+    def release(self, mark: soft_limit.Mark) -> None:
+        with self._domain() as domain:
+            soft_limit.lift(domain, mark)
 
     def update_device(self, xml: str) -> None:
         with self._domain() as domain:

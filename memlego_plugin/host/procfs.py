@@ -55,6 +55,13 @@ def resident_mb(pid: int, window_mb: int = 0) -> int:
     return (sizes.get("RssAnon", 0) + shared_kb) >> 10
 
 
+def swapped_mb(pid: int) -> int:
+    try:
+        return _sizes_kb(_PROC / str(pid) / "status").get("VmSwap", 0) >> 10
+    except OSError:
+        return 0
+
+
 def maps_file(pid: int, path: Path) -> bool:
     try:
         file = path.stat()

@@ -46,6 +46,7 @@ class Tuning:
     burst_free: float = 0.25
     burst_step_mb: int = 16
     unplug_s: float = 3.0
+    give_back_s: float = 60.0
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from memlego_plugin.service.notifier import Notifier
 from memlego_plugin.service.peers import Peers
 from memlego_plugin.service.sampler import Sampler
 from memlego_plugin.service.swap import SwapBroker
+from memlego_plugin.service.warden import Warden
 from memlego_plugin.service.watcher import Watcher
 from memlego_plugin.service.windows import Windows
 
@@ -74,6 +75,7 @@ class Agent:
             tasks.create_task(self._take_inventory())
             tasks.create_task(self._keep_save_guard())
             tasks.create_task(balancer.run())
+            tasks.create_task(Warden(books, self._broker, balancer).run())
             tasks.create_task(self._groups.run())
             tasks.create_task(Alerts(books, self._broker, balancer, self._notify).run())
             tasks.create_task(api.serve(listener, handlers.local()))

@@ -70,6 +70,8 @@ class Alerts:
             yield "silent", "its balloon driver sends no statistics"
         if guest.run and guest.run.history and now < guest.run.history.stuck_until:
             yield "keeps-memory", "it keeps memory that it was asked for, or has taken it back"
+        if guest.run and guest.run.flagged:
+            yield "confined", f"it is held to its share of {guest.run.standing.share_mb} MiB"
         owed_since = guest.run.membership.owed_since if guest.run else None
         if owed_since and now - owed_since > RELEASE_S:
             yield "keeps-region", "it keeps the region of a trust group that it has left"

@@ -110,7 +110,7 @@ def _view(guest: Guest, now: float, tuning: model.Tuning) -> model.Guest | None:
         return None
     if run.in_job or guest.busy or guest.starting_mb or guest.awaits_admission:
         return None
-    if now - run.seen_at > RESPONSIVE_S:
+    if run.flagged or now - run.seen_at > RESPONSIVE_S:
         return None
     sample = run.sampler.fresh(now)
     if not sample and run.sampler.silent_s(now) < FRESH_S:

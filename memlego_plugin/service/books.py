@@ -61,7 +61,10 @@ class Books:
             return guest.starting_mb and guest.starting_mb + self.settings.overhead_mb
         if guest.domain and not guest.in_ledger:
             return max(guest.domain.ram_mb + self.settings.overhead_mb, run.resident_mb)
-        return max(run.current_mb, run.reach_mb) + self.overhead_mb(guest)
+        charge_mb = max(run.current_mb, run.reach_mb) + self.overhead_mb(guest)
+        if limit_mb := guest.soft_limit_mb:
+            return min(charge_mb, max(limit_mb, run.resident_mb) - guest.account.burst_mb)
+        return charge_mb
 
     def overhead_mb(self, guest: Guest) -> int:
         """Whatever a QEMU holds beyond the balloon's figure and its burst, honestly or not."""

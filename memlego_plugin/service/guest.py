@@ -13,6 +13,7 @@ from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import DomainHandle, State
 from memlego_plugin.host.priority import Priority
 from memlego_plugin.policy.admission import Promise
+from memlego_plugin.policy.confinement import Standing
 from memlego_plugin.policy.history import History
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.pool.account import Account
@@ -87,6 +88,16 @@ class Run:
     priority: Priority | None = None
     has_priority: bool = False
     logged_at: float = 0.0
+    standing: Standing = field(default_factory=Standing)
+    swapped_mb: int = 0
+    """What the host has swapped out of QEMU. Known only while the guest is flagged."""
+    unconfined_for: str | None = None
+    """Why no soft limit could be set."""
+
+    @property
+    def flagged(self) -> bool:
+        """It has kept memory past the deadline, and gets nothing more."""
+        return self.standing.share_mb is not None
 
     def aim(self, target_mb: int) -> None:
         self.target_mb = target_mb
@@ -171,6 +182,12 @@ class Guest:
     @property
     def plugged_mb(self) -> int:
         return self.domain.burst.plugged_mb if self.domain and self.domain.burst else 0
+
+    @property
+    def soft_limit_mb(self) -> int:
+        """What its whole QEMU is confined to, if it is."""
+        mark = self.domain and self.domain.confinement
+        return mark.limit_mb if mark and self.run and self.run.flagged else 0
 
     @property
     def most_burst_mb(self) -> int:

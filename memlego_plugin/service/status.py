@@ -85,6 +85,7 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
         "burst_mb": guest.account.burst_mb,
         "cache_mb": 0,
         "window": _describe_window(guest.account),
+        "confinement": _describe_confinement(guest),
         "trust_group": spec.group.name if spec and spec.group else None,
         "working_set": _describe_working_set(guest, now) if spec else None,
         "demand": _describe_demand(run, now) if run and has_demand else None,
@@ -94,6 +95,16 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
             "demoted_mb": report.demoted_pages // _PAGES_PER_MB,
             "written_through_mb": report.written_through_pages // _PAGES_PER_MB,
         },
+    }
+
+
+def _describe_confinement(guest: Guest) -> dict[str, Any] | None:
+    if not guest.run or not guest.run.flagged:
+        return None
+    return {
+        "share_mb": guest.run.standing.share_mb,
+        "soft_limit_mb": guest.soft_limit_mb or None,
+        "no_limit_because": guest.run.unconfined_for,
     }
 
 

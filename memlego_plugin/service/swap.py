@@ -91,6 +91,11 @@ class SwapLink(Link):
         want = report.want if report.status is SwapStatus.ON else 0
         return policy.SwapWish(want, self._ceiling(), spec.shares if spec else 1)
 
+    def owed_chunks(self) -> int:
+        """What it holds beyond the last limit that it was offered."""
+        held = self.guest.account.entry.held.bit_count()
+        return max(0, held - self._offer.limit) if self._offer else 0
+
     def set_limit(self, limit: int) -> None:
         if limit != self._limit:
             self._limit = limit
@@ -137,6 +142,8 @@ class SwapLink(Link):
             await self.guest.change(account.keep, report.held)
 
         missing = min(report.want, self._limit) - account.entry.held.bit_count()
+        if self.guest.run and self.guest.run.flagged:
+            missing = 0
         grant = await self.guest.change(account.grant, missing) if missing > 0 else 0
         terms = self._terms()
         if grant or terms != replace(self._offer, token=0, grant=0):

@@ -14,7 +14,8 @@ from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import Presence, State
 from memlego_plugin.host.priority import Priority
 from memlego_plugin.host.protocol import PressureFlag
-from memlego_plugin.service import burst
+from memlego_plugin.policy.confinement import Standing
+from memlego_plugin.service import burst, warden
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest, Run, wait_for
@@ -153,6 +154,8 @@ class Watcher:
             self._books.pool.promise_burst(guest.account, 0)
         if presence.state.active and not guest.run:
             guest.run = Run(presence.run_id, Sampler(now), min(presence.current_mb, domain.ram_mb))
+            if domain.confinement:
+                guest.run.standing = Standing(share_mb=domain.confinement.share_mb)
         # libvirt shows a starting domain as paused, at the size that it will shrink to.
         if not guest.busy and presence.state is not State.PAUSED:
             if guest.run:
@@ -176,6 +179,8 @@ class Watcher:
             self._books.note_change(urgent=run.hurried)
         if run.pid and guest.in_ledger:
             await self._set_priority(run, run.pid)
+        if is_ours and not run.in_job:
+            await warden.enforce(guest, run, domain, self._books.settings.overhead_mb)
         if is_ours and domain.burst and not run.in_job:
             charged_mb = guest.account.burst_mb
             await burst.drive(guest, run.plug, domain.burst)
@@ -213,7 +218,7 @@ class Watcher:
         run.in_job, run.seen_at = figures.in_job, time.monotonic()
         if run.target_mb is None:
             # QEMU does not tell what an earlier agent asked for, so ask for what is.
-            run.aim(run.current_mb)
+            run.aim(min(run.current_mb, run.standing.share_mb or run.current_mb))
             guest.wake.set()
         elif run.applied_mb is not None:
             run.reach_mb = max(run.applied_mb, run.target_mb)

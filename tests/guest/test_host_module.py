@@ -1,8 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """Runs tests/host in emulated hosts, as a machine that runs tests may load no module."""
 
+from pathlib import Path
+
 import pytest
 
+from memlego_plugin import tools
+from memlego_plugin.bundle import sources
 from memlego_plugin.sandbox import kernels
 from tests import emulated_host, host_module
 
@@ -10,7 +14,7 @@ CONTRACT = "tests/host/test_contract.py", "tests/host/test_memlegofs.py"
 
 
 def run_inside(host, *words, timeout_s=500):
-    options = "-v", "--tb=short", "--durations=0", "-p", "no:cacheprovider"
+    options = "-v", "--tb=short", "--durations=5", "-p", "no:cacheprovider"
     # Importing the other plugins takes an emulated host many seconds.
     options += "--disable-plugin-autoload", "-W", "ignore::pytest.PytestConfigWarning"
     host.run_module("pytest", *options, *words, timeout_s=timeout_s, on_output=print)
@@ -22,3 +26,16 @@ def run_inside(host, *words, timeout_s=500):
 def test_both_back_ends_keep_the_contract_and_memlegofs_its_promises(series):
     with host_module.booted(emulated_host.kernel(series), nodes=2, ram_mb=1024, swap_mb=1) as host:
         run_inside(host, *CONTRACT)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_kvm_guests_under_apparmor_and_their_limits(tmp_path):
+    tool, packages = tmp_path / "window_tool", tmp_path / "apparmor"
+    tools.run("cc", "-O2", "-o", tool, Path(__file__).with_name("window_tool.c"))
+    packages.mkdir()
+    sources.unpack(["apparmor", "libvirt-daemon-system"], packages)
+    series = kernels.default_series()
+    settings = {"ram_mb": 2048, "swap_mb": 512, "guest_kernels": [series]}
+    with host_module.booted(emulated_host.kernel(series), [tool, packages], **settings) as host:
+        run_inside(host, "--exitfirst", "tests/host/test_guests.py", timeout_s=3400)

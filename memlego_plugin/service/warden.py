@@ -1,0 +1,115 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Flagging guests that will not give back, and confining them. None loses a byte by it."""
+
+import asyncio
+import logging
+import time
+
+from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.errors import MemLegoError, UnavailableError
+from memlego_plugin.host import procfs
+from memlego_plugin.host.domain_xml import Domain
+from memlego_plugin.host.hypervisor import State
+from memlego_plugin.policy import confinement
+from memlego_plugin.policy.confinement import Holder, Standing
+from memlego_plugin.service.balancer import Balancer
+from memlego_plugin.service.books import Books
+from memlego_plugin.service.guest import Guest, Run
+from memlego_plugin.service.swap import SwapBroker
+
+LOG = logging.getLogger(__name__)
+
+_POLL_S = 1.0
+
+
+class Warden:
+    def __init__(self, books: Books, broker: SwapBroker, balancer: Balancer) -> None:
+        self._books = books
+        self._broker = broker
+        self._balancer = balancer
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            self._look(time.monotonic())
+
+    def _look(self, now: float) -> None:
+        books, holders, runs = self._books, [], {}
+        for guest in books.guests.values():
+            if not guest.run:
+                continue
+            if holder := self._holder(guest, guest.run):
+                holders.append(holder)
+                runs[guest.uuid] = guest.run
+            else:
+                # Its time does not run while it cannot give, and its flag goes with its spec.
+                share_mb = guest.run.standing.share_mb if guest.terms else None
+                guest.run.standing = Standing(share_mb=share_mb)
+        free_mb, overhead_mb = books.free_mb(), books.settings.overhead_mb
+        standings = confinement.judge(
+            holders,
+            {key: run.standing for key, run in runs.items()},
+            room_mb=free_mb + sum(books.charge_mb(books.guests[key]) - overhead_mb for key in runs),
+            free_mb=free_mb,
+            now=now,
+            tuning=books.settings.tuning,
+        )
+        for key, run in runs.items():
+            before, run.standing = run.standing, standings[key]
+            if run.standing.share_mb != before.share_mb:
+                self._announce(books.guests[key], run)
+
+    def _holder(self, guest: Guest, run: Run) -> Holder | None:
+        spec, domain = guest.spec, guest.domain
+        if not spec or not domain or guest.state is not State.RUNNING or not run.seen_at:
+            return None
+        if guest.busy or guest.starting_mb or run.in_job or guest.account.frozen:
+            return None
+        # The guest writes its balloon's figure. An honest QEMU may well exceed its overhead.
+        allowed_mb = 2 * self._books.settings.overhead_mb + guest.account.burst_mb
+        link = self._broker.links.get(guest.uuid)
+        return Holder(
+            id=guest.uuid,
+            ram_mb=domain.ram_mb,
+            min_mb=spec.min_mb,
+            shares=spec.shares,
+            held_mb=max(run.current_mb, run.resident_mb + run.swapped_mb - allowed_mb),
+            owed_pool_mb=link.owed_chunks() * CHUNK_MB if link else 0,
+            starved=guest.uuid in self._balancer.starved,
+        )
+
+    def _announce(self, guest: Guest, run: Run) -> None:
+        if (share_mb := run.standing.share_mb) is None:
+            LOG.info("%r has given back what it kept", guest.name)
+            run.unconfined_for, run.swapped_mb = None, 0
+        else:
+            LOG.warning("%r keeps what is not its own, and is held to %d MiB", guest.name, share_mb)
+            run.aim(min(share_mb, run.target_mb or share_mb))
+        guest.wake.set()
+        self._books.note_change()
+
+
+async def enforce(guest: Guest, run: Run, domain: Domain, overhead_mb: int) -> None:
+    """Bring the domain's soft limit into line with its standing. For its watcher."""
+    share_mb, mark = run.standing.share_mb, domain.confinement
+    if share_mb is None:
+        if mark:
+            await guest.ask(guest.handle.release, mark)
+            guest.look_again()
+        return
+    run.swapped_mb = await guest.change(procfs.swapped_mb, run.pid) if run.pid else 0
+    if run.unconfined_for or (mark and mark.limit_mb and mark.share_mb == share_mb):
+        return
+    if not procfs.swap_mb():
+        # The limit would stall it for good.
+        run.unconfined_for = "the host has no swap"
+        return
+    try:
+        limit_mb = share_mb + overhead_mb + guest.account.burst_mb
+        await guest.ask(guest.handle.confine, mark, share_mb, limit_mb)
+    except UnavailableError:
+        raise
+    except MemLegoError as error:
+        LOG.warning("Cannot confine %r: %s", guest.name, error)
+        run.unconfined_for = str(error)
+    guest.look_again()
