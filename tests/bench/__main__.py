@@ -13,7 +13,7 @@ from pathlib import Path
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.up import ACCELERATORS, choose_accel
 
-BENCHMARKS = ("burst", "demand", "density", "filter", "fleet", "pipe", "shift", "swap")
+BENCHMARKS = ("burst", "demand", "density", "filter", "fleet", "hostfs", "pipe", "shift", "swap")
 WITHOUT_GUESTS = ("filter", "fleet")
 
 
@@ -23,7 +23,7 @@ def main():
     parser.add_argument("--accel", choices=ACCELERATORS, default="auto")
     parser.add_argument("--kernel", choices=kernels.SERIES, default=kernels.default_series())
     args = parser.parse_args()
-    accel = choose_accel(args.accel)
+    accel = "tcg" if args.name == "hostfs" else choose_accel(args.accel)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     # Not /tmp, which may be in RAM: the uncached disks must be on a disk.

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from memlego_plugin import tools
+from memlego_plugin.bundle import sources
 from memlego_plugin.bundle.sources import SOURCES
 from memlego_plugin.sandbox import kernels
 from tests import host_module
@@ -26,6 +27,25 @@ def test_the_host_module_is_too(series, tmp_path):
     kernel = kernels.fetch(series, print)
     module = host_module.build(kernel, tmp_path, "W=1", "C=1", check, "CF=-Wsparse-error")
     assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("series", kernels.SERIES)
+def test_dkms_builds_the_host_module(series, tmp_path):
+    kernel = kernels.fetch(series, print)
+    sources.unpack(["dkms"], tmp_path)
+    # In a namespace where the kernel's headers look installed, and all else is scratch.
+    script = """
+        mount -t overlay -o "lowerdir=$1/usr:$2/usr:/usr" none /usr
+        mount -t tmpfs none /var/lib
+        mkdir /var/lib/dkms /var/lib/src
+        options="--sourcetree /var/lib/src -k $3 --kernelsourcedir /usr/src/linux-headers-$3"
+        dkms add $options "$4" >&2
+        dkms build $options memlegofs/1 >&2 || cat /var/lib/dkms/*/1/build/make.log >&2
+        modinfo --field=vermagic /var/lib/dkms/memlegofs/1/"$3"/*/module/memlegofs.ko*
+    """
+    words = "-", tmp_path, kernel.root, kernel.release, host_module.SOURCES
+    assert tools.run("unshare", "--mount", "sh", "-ec", script, *words).startswith(kernel.release)
 
 
 def test_the_library_is_clean_under_the_analyzer_and_exports_only_its_header(tmp_path):
