@@ -70,9 +70,9 @@ def test_glance_offers_the_keys_to_horizon(rig):
         path = f"/metadefs/namespaces/{namespace}?resource_type={resource_type}"
         return set(rig.tenant.image.get(path).json()["properties"])
 
-    flavor_keys = {f"memlego:{key}" for key in Spec(128, burst_mb=128).to_keys()}
+    flavor_keys = {f"memlego:{key}" for key in Spec(128, burst_mb=128, pipe=True).to_keys()}
     assert offered("MemLego::Flavor", "OS::Nova::Flavor") == flavor_keys
-    assert offered("MemLego::Image", "OS::Glance::Image") == set(IMAGE_KEYS[:2])
+    assert offered("MemLego::Image", "OS::Glance::Image") == set(IMAGE_KEYS)
 
 
 def test_an_images_properties_only_take_away_and_a_bad_one_shows_in_the_fault(rig):

@@ -3,6 +3,8 @@
 
 import re
 
+import pytest
+
 from memlego_plugin.flavor import FLOOR_CLASS, trait
 from tests.openstack.rig import DAEMON
 from tests.openstack.waiting import until
@@ -59,7 +61,7 @@ def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cl
     assert f"{second.name}: it does not have MemLego" in cloud.controller.log("n-sch")
 
 
-def test_a_host_with_no_ivshmem_offers_all_but_swap(cloud, rig):
+def test_a_host_with_no_ivshmem_offers_all_but_swap_and_pipes(cloud, rig):
     host = cloud.computes[1].name
 
     def offers(*bricks):
@@ -74,13 +76,13 @@ def test_a_host_with_no_ivshmem_offers_all_but_swap(cloud, rig):
 
     with cloud.computes[1].without_ivshmem():
         until(lambda: offers("balloon", "demand", "burst"), "the trait to go")
-        assert rig.status(host)["host"]["missing_bricks"] == {
-            "swap": "the host's QEMU has no ivshmem"
-        }
+        assert rig.status(host)["host"]["missing_bricks"] == dict.fromkeys(
+            ("swap", "pipe"), "the host's QEMU has no ivshmem"
+        )
         ballooned = rig.boot(rig.flavor(192, min_mb=128), host=host)
         refused = rig.create(rig.flavor(192, 128, min_mb=128, swap_mb=64), host=host)
         refused.until("ERROR")
         assert refused.fault.startswith("No valid host")
         ballooned.until_bricks("balloon")
         rig.delete_servers()
-    until(lambda: offers("balloon", "demand", "burst", "swap"), "the trait to come back")
+    until(lambda: offers("balloon", "demand", "burst", "swap", "pipe"), "the trait to come back")

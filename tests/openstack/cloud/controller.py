@@ -71,6 +71,9 @@ class Controller(Machine):
         with ThreadPoolExecutor(3) as pool:
             for step in [pool.submit(step) for step in steps]:
                 step.result()
+        # Until neutron has made some other query, it fails each one for ports.
+        with openstack.connect(auth=settings.ADMIN, load_envvars=False) as admin:
+            list(admin.network.networks())
         self.wait_for_broker()
         # These two give up if Placement is not there.
         self.start("n-cond", "nova-conductor")
