@@ -5,6 +5,9 @@ from memlego_plugin.sandbox import kernels
 
 # These exercise the agent and the daemon, which are the same on every kernel.
 SAME_ON_EACH_KERNEL = (
+    "test_the_share_grows_and_shrinks_with_use",
+    "test_chunks_left_full_of_holes_are_compacted_and_given_back",
+    "test_a_window_that_is_taken_away_is_drained_first",
     "test_chunks_move_to_disk_when_the_host_asks",
     "test_without_the_agent_it_writes_through_and_a_new_one_takes_it_up",
     "test_a_lost_ledger_is_rebuilt",

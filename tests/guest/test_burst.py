@@ -95,6 +95,7 @@ def test_what_will_not_unplug_stays_charged_until_it_does(rig):
     set_keys(rig, "g", burst_mb=BURST_MB)
 
 
+@pytest.mark.long
 def test_it_goes_back_when_the_host_needs_the_guests_ram(rig):
     with Load(rig, "rival") as rival, Load(rig, "g") as load, Meter(rig) as meter:
         rival.do(f"resize {DATA_MB}")

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Two guests that both want all of the pool."""
 
+import pytest
+
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from tests.guest.rig import running
@@ -10,6 +12,7 @@ BUDGET_MB = 2 * (192 + 72) + POOL_MB
 KEYS = f"ram_mb=192,min_mb=192,swap_mb={POOL_MB},swap_disk_mb=384"
 
 
+@pytest.mark.long
 def test_a_full_pool_is_split_by_shares_and_loses_no_byte():
     guests = f"light:{KEYS},kernel=6.1", f"heavy:{KEYS},shares=3000,kernel=6.12"
     with (

@@ -10,6 +10,8 @@ from memlego_plugin.bundle import sources
 from memlego_plugin.sandbox import kernels
 from tests import emulated_host, host_module
 
+pytestmark = pytest.mark.long
+
 CONTRACT = "tests/host/test_contract.py", "tests/host/test_memlegofs.py"
 
 
@@ -20,15 +22,12 @@ def run_inside(host, *words, timeout_s=500):
     host.run_module("pytest", *options, *words, timeout_s=timeout_s, on_output=print)
 
 
-@pytest.mark.parametrize(
-    "series", [kernels.SERIES[0], pytest.param(kernels.SERIES[1], marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("series", kernels.SERIES)
 def test_both_back_ends_keep_the_contract_and_memlegofs_its_promises(series):
     with host_module.booted(emulated_host.kernel(series), nodes=2, ram_mb=1024, swap_mb=1) as host:
         run_inside(host, *CONTRACT)
 
 
-@pytest.mark.long
 @pytest.mark.timeout(3600)
 def test_kvm_guests_under_apparmor_and_their_limits(tmp_path):
     tool, packages = tmp_path / "window_tool", tmp_path / "apparmor"

@@ -128,6 +128,7 @@ def test_a_stopped_guest_keeps_its_floor_and_an_empty_window_and_starts_without_
     assert rig.guest("g")["bricks"] == ["balloon", "demand", "swap"]
 
 
+@pytest.mark.long
 def test_unset_drains_a_running_guest_and_its_window_goes_when_it_stops(rig, swapped):
     uuid = rig.uuid("g")
     rig.cli("domain", "unset", "g")

@@ -61,6 +61,7 @@ def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cl
     assert f"{second.name}: it does not have MemLego" in cloud.controller.log("n-sch")
 
 
+@pytest.mark.long
 def test_a_host_with_no_ivshmem_offers_all_but_swap_and_pipes(cloud, rig):
     host = cloud.computes[1].name
 

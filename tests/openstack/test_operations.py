@@ -293,6 +293,7 @@ def test_ballooned_paused_and_ordinary_instances_migrate_and_others_make_room(ri
     check_only_on(rig, ordinary, here)
 
 
+@pytest.mark.long
 def test_a_migration_that_is_aborted_midway_and_loses_both_agents_loses_no_data(cloud, rig, flavor):
     source, destination = cloud.computes
     server = keeper(rig, flavor, host=source.name)
@@ -369,6 +370,7 @@ def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cl
         server.until_bricks("balloon", "demand", "swap")
 
 
+@pytest.mark.long
 def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
     lost, other = cloud.computes[1], cloud.computes[0]
     server = rig.boot(flavor, DAEMON, host=lost.name)

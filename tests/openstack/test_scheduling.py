@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from uuid import uuid4
 
 import oslo_messaging
+import pytest
 
 from memlego_plugin.flavor import FLOOR_CLASS
 from memlego_plugin.service import alerts, rpc
@@ -147,6 +148,7 @@ def test_the_operator_hears_of_a_guest_that_stops_cooperating(rig):
 
 
 # Last, as nova loses what it sends until all its services have found the broker again.
+@pytest.mark.long
 def test_with_the_broker_down_a_host_keeps_balancing_and_reports_later(cloud, rig):
     compute = cloud.computes[0]
     (first, second), load_mb = traders(rig, compute.name)
