@@ -2,8 +2,9 @@
 """Which guests keep what is not theirs, and what they are to be held to.
 
 A guest's share is its floor, and its part by weight of the room above all floors.
-Holding more is no offence until that hurts: the host is over its budget, or another
-guest starves below its own share. Keeping chunks beyond a limit always is one.
+Holding more is an offence only if the guest is out of its balloon's reach, and that hurts: the
+host is over its budget, or another guest is critical below its own share. Keeping chunks beyond a
+limit always is one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,9 @@ class Holder:
     held_mb: int
     """Of RAM, with what the host has swapped out."""
     owed_pool_mb: int = 0
-    starved: bool = False
+    critical: bool = False
+    defiant: bool = False
+    """Its balloon is silent, stuck, or not what it says."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ def judge(
     claims = {each.id: Claim(0, each.ram_mb - each.min_mb, each.shares) for each in holders}
     above = split(room_mb - sum(each.min_mb for each in holders), claims)
     hurts = free_mb < -tuning.dead_band_mb or any(
-        each.starved and each.held_mb < each.min_mb + above[each.id] - tuning.dead_band_mb
+        each.critical and each.held_mb < each.min_mb + above[each.id] - tuning.dead_band_mb
         for each in holders
     )
     return {
@@ -66,7 +69,7 @@ def _judge(
         is_near = abs(share_mb - past.share_mb) < tuning.dead_band_mb
         return past if is_near and past.share_mb >= holder.min_mb else Standing(share_mb=share_mb)
 
-    excess_mb = holder.held_mb - share_mb if hurts else 0
+    excess_mb = holder.held_mb - share_mb if hurts and holder.defiant else 0
     owed_mb = holder.owed_pool_mb + (excess_mb if excess_mb > tuning.dead_band_mb else 0)
     if not owed_mb:
         return Standing()

@@ -75,7 +75,7 @@ class Agent:
             tasks.create_task(self._take_inventory())
             tasks.create_task(self._keep_save_guard())
             tasks.create_task(balancer.run())
-            tasks.create_task(Warden(books, self._broker, balancer).run())
+            tasks.create_task(Warden(books, self._broker).run())
             tasks.create_task(self._groups.run())
             tasks.create_task(Alerts(books, self._broker, balancer, self._notify).run())
             tasks.create_task(api.serve(listener, handlers.local()))

@@ -12,7 +12,7 @@ from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import State
 from memlego_plugin.policy import confinement
 from memlego_plugin.policy.confinement import Holder, Standing
-from memlego_plugin.service.balancer import Balancer
+from memlego_plugin.policy.model import Grade
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, Run
 from memlego_plugin.service.swap import SwapBroker
@@ -23,10 +23,9 @@ _POLL_S = 1.0
 
 
 class Warden:
-    def __init__(self, books: Books, broker: SwapBroker, balancer: Balancer) -> None:
+    def __init__(self, books: Books, broker: SwapBroker) -> None:
         self._books = books
         self._broker = broker
-        self._balancer = balancer
 
     async def run(self) -> None:
         while True:
@@ -38,7 +37,7 @@ class Warden:
         for guest in books.guests.values():
             if not guest.run:
                 continue
-            if holder := self._holder(guest, guest.run):
+            if holder := self._holder(guest, guest.run, now):
                 holders.append(holder)
                 runs[guest.uuid] = guest.run
             else:
@@ -59,7 +58,7 @@ class Warden:
             if run.standing.share_mb != before.share_mb:
                 self._announce(books.guests[key], run)
 
-    def _holder(self, guest: Guest, run: Run) -> Holder | None:
+    def _holder(self, guest: Guest, run: Run, now: float) -> Holder | None:
         spec, domain = guest.spec, guest.domain
         if not spec or not domain or guest.state is not State.RUNNING or not run.seen_at:
             return None
@@ -67,15 +66,21 @@ class Warden:
             return None
         # The guest writes its balloon's figure. An honest QEMU may well exceed its overhead.
         allowed_mb = 2 * self._books.settings.overhead_mb + guest.account.burst_mb
+        held_mb = max(run.current_mb, run.resident_mb + run.swapped_mb - allowed_mb)
+        # A stuck donor is let be for a while, and then asked again.
+        tuning = self._books.settings.tuning
+        stuck = bool(run.history and now < run.history.stuck_until + tuning.stuck_window_s)
+        owes = held_mb > run.reach_mb + tuning.dead_band_mb
         link = self._broker.links.get(guest.uuid)
         return Holder(
             id=guest.uuid,
             ram_mb=domain.ram_mb,
             min_mb=spec.min_mb,
             shares=spec.shares,
-            held_mb=max(run.current_mb, run.resident_mb + run.swapped_mb - allowed_mb),
+            held_mb=held_mb,
             owed_pool_mb=link.owed_chunks() * CHUNK_MB if link else 0,
-            starved=guest.uuid in self._balancer.starved,
+            critical=run.grade is Grade.CRITICAL,
+            defiant=stuck or owes or run.grade is Grade.SILENT,
         )
 
     def _announce(self, guest: Guest, run: Run) -> None:

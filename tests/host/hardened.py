@@ -59,7 +59,9 @@ def running(budget_mb, pool_mb, *guests):
             stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         stack.callback(rig.down)
         stack.callback(lambda: print((rig.paths.logs / "agent.log").read_text()[-6000:]))
-        stack.callback(lambda: print(tools.run("sh", "-c", "dmesg | grep DENIED || true")))
+        stack.callback(
+            lambda: print(tools.run("sh", "-c", "dmesg | grep -i DENIED.*memlego || true"))
+        )
         up(rig, Plan.checked(budget_mb, pool_mb, guests), "kvm")
         yield rig
 

@@ -14,9 +14,9 @@ from memlego_plugin.policy.confinement import Holder, Standing, judge
 from memlego_plugin.policy.model import Tuning
 
 ROOM_MB = 1200
-GREEDY = Holder("greedy", ram_mb=1000, min_mb=200, shares=1000, held_mb=1000)
+GREEDY = Holder("greedy", ram_mb=1000, min_mb=200, shares=1000, held_mb=1000, defiant=True)
 MEEK = Holder("meek", ram_mb=1000, min_mb=200, shares=1000, held_mb=200)
-STARVED = replace(MEEK, starved=True)
+STARVED = replace(MEEK, critical=True)
 
 
 def shares_after(*moments, free_mb=0):
@@ -32,6 +32,7 @@ def shares_after(*moments, free_mb=0):
 def test_holding_more_than_a_share_is_an_offence_only_once_it_has_hurt_for_long():
     assert shares_after(*[(GREEDY, MEEK)] * 3) == {}
     assert shares_after(*[(GREEDY, STARVED)] * 2) == {}
+    assert shares_after(*[(replace(GREEDY, defiant=False), STARVED)] * 3) == {}
     assert shares_after((GREEDY, STARVED), (GREEDY, MEEK), (GREEDY, STARVED)) == {}
     assert shares_after(*[(GREEDY, STARVED)] * 3) == {"greedy": 600}
     assert shares_after(*[(GREEDY, MEEK)] * 3, free_mb=-100) == {"greedy": 600}
@@ -62,7 +63,7 @@ def test_chunks_that_are_kept_come_out_of_the_share_but_never_out_of_the_floor()
 @given(st.lists(st.tuples(*[st.integers(1, 1000)] * 3, st.booleans()), min_size=1, max_size=6))
 def test_nobody_is_held_below_its_floor_or_flagged_while_at_it(guests):
     holders = [
-        Holder(str(key), 1000, min_mb, shares, held_mb, starved=starved)
+        Holder(str(key), 1000, min_mb, shares, held_mb, critical=starved, defiant=True)
         for key, (min_mb, shares, held_mb, starved) in enumerate(guests)
     ]
     for key, share_mb in shares_after(*[holders] * 3, free_mb=-500).items():
