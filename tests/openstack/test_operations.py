@@ -100,6 +100,7 @@ def test_pause_suspend_and_snapshot_keep_what_is_swapped_while_it_swaps_hard(rig
     check_only_on(rig, server, host)
 
 
+@pytest.mark.long
 def test_stop_start_reboots_rescue_rebuild_shelve_and_delete(rig, flavor):
     server = rig.boot(flavor, DAEMON, host=rig.hosts()[0])
     check_rebooted(rig, server)
@@ -129,6 +130,7 @@ def test_stop_start_reboots_rescue_rebuild_shelve_and_delete(rig, flavor):
     check_only_on(rig, server, None)
 
 
+@pytest.mark.long
 def test_resize_revert_and_cold_migration(rig, flavor):
     server = rig.boot(flavor, DAEMON)
     check_rebooted(rig, server)
