@@ -118,18 +118,18 @@ def is_inside() -> bool:
 def kernel(series: str, progress: cache.Progress = print) -> Kernel:
     """With its headers. The cloud kernel of the guests lacks 9p."""
 
+    if series == kernels.DEBUG:
+        return kernels.fetch(series, progress)
+
     def unpack(root: Path) -> None:
         release = kernels.latest_release(series, "amd64")
         progress(f"Fetching kernel {release}")
-        sources.unpack(
-            [f"linux-image-{release}", "busybox-static", *sources.header_packages(release)], root
-        )
+        sources.unpack([f"linux-image-{release}", *sources.header_packages(release)], root)
         if not (root / "lib").exists():
             (root / "lib").symlink_to("usr/lib")
         tools.run("depmod", "--basedir", root, release)
 
-    root = cache.built(f"kernel-host-{series}", "1", unpack)
-    return Kernel(next(root.glob("boot/vmlinuz-*")).name.removeprefix("vmlinuz-"), root)
+    return Kernel.under(cache.built(f"kernel-host-{series}", "1", unpack))
 
 
 @contextmanager
@@ -229,10 +229,12 @@ def _start_script(own: Kernel, images: Sequence[Path]) -> str:
 def _pack_initramfs(home: Path, own: Kernel, start_script: str) -> None:
     tree = home / "initramfs.d"
     tree.mkdir()
-    shutil.copy(next(own.root.glob("**/bin/busybox")), tree)
+    busybox = cache.built("busybox", "1", lambda root: sources.unpack(["busybox-static"], root))
+    shutil.copy(next(busybox.glob("**/bin/busybox")), tree)
     shutil.copy(_HERE / "emulated-host-init", tree / "init")
     (tree / "start").write_text(start_script)
-    image.copy_modules(own.root, own.release, _BOOT_MODULES, tree)
+    offered = {file.name.split(".")[0].replace("-", "_") for file in own.modules.rglob("*.ko*")}
+    image.copy_modules(own.root, own.release, [m for m in _BOOT_MODULES if m in offered], tree)
     names = "\n".join(file.name for file in tree.iterdir())
     tools.run("cpio", "--create", "--format=newc", "--file=../initramfs", cwd=tree, feed=names)
 

@@ -3,13 +3,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from memlego_plugin.bundle import sources
 from memlego_plugin.bundle.sources import Headers
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.sandbox import cache
+from memlego_plugin.sandbox import cache, debug_kernel
 
 SERIES = ("6.1", "6.12")
+DEBUG = "debug"
+"""In place of a series: the last, with KASAN and lockdep."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,10 @@ class Kernel:
     release: str
     root: Path
     """Has the packages' files."""
+
+    @classmethod
+    def under(cls, root: Path) -> Self:
+        return cls(next(root.glob("boot/vmlinuz-*")).name.removeprefix("vmlinuz-"), root)
 
     @property
     def vmlinuz(self) -> Path:
@@ -38,13 +45,19 @@ def default_series() -> str:
 
 
 def fetch(series: str, progress: cache.Progress) -> Kernel:
+    def compile_(root: Path) -> None:
+        progress("Compiling a kernel with KASAN and lockdep, which takes two cores 20 minutes")
+        debug_kernel.build(SERIES[-1], root)
+
     def unpack(root: Path) -> None:
         release = latest_release(series)
         progress(f"Fetching kernel {release}")
         sources.unpack([f"linux-image-{release}", *sources.header_packages(release)], root)
 
-    root = cache.built(f"kernel-{series}", "1", unpack)
-    return Kernel(next(root.glob("boot/vmlinuz-*")).name.removeprefix("vmlinuz-"), root)
+    if series == DEBUG:
+        version = cache.fingerprint([], [debug_kernel.CONFIG])
+        return Kernel.under(cache.built("kernel-debug", version, compile_))
+    return Kernel.under(cache.built(f"kernel-{series}", "1", unpack))
 
 
 def latest_release(series: str, flavour: str = "cloud-amd64") -> str:

@@ -35,7 +35,9 @@ class Meter:
     def held_mb(self) -> int:
         regions = dict(region for pid in self._regions_from for region in _regions(pid))
         files_mb = sum(map(_allocated_bytes, self._places), sum(regions.values())) >> 20
-        qemus_mb = sum(procfs.resident_mb(pid, files_mb) for pid in self._qemus)
+        # The kernel does not count a window on memlegofs as shared memory.
+        shared_mb = files_mb - (_allocated_bytes(self._reserve) >> 20)
+        qemus_mb = sum(procfs.resident_mb(pid, shared_mb) for pid in self._qemus)
         return files_mb + (_free_bytes(self._reserve) >> 20) + qemus_mb
 
     def __enter__(self) -> Self:

@@ -13,7 +13,7 @@ from memlego_plugin.errors import InvalidError, suggest
 from memlego_plugin.group import parse_name
 from memlego_plugin.host import procfs
 from memlego_plugin.policy import admission
-from memlego_plugin.sandbox.kernels import SERIES
+from memlego_plugin.sandbox.kernels import DEBUG, SERIES
 from memlego_plugin.spec import Spec
 from memlego_plugin.values import clean, parse_keys, parse_number, parse_switch
 
@@ -33,6 +33,7 @@ _OWN_KEYS = (
     "trust_group",
     "machine",
 )
+_KERNELS = (*SERIES, DEBUG)
 _MACHINES = ("pc", "q35")
 
 
@@ -79,9 +80,9 @@ class GuestPlan:
         machine = clean(keys.get("machine", "pc")).lower()
         if machine not in _MACHINES:
             raise InvalidError(f"machine={machine[:80]!r} is not offered: {suggest('', _MACHINES)}")
-        kernel = clean(keys["kernel"]) if "kernel" in keys else None
-        if kernel is not None and kernel not in SERIES:
-            raise InvalidError(f"kernel={kernel!r} is not offered: {suggest('', SERIES)}")
+        kernel = clean(keys["kernel"]).lower() if "kernel" in keys else None
+        if kernel is not None and kernel not in _KERNELS:
+            raise InvalidError(f"kernel={kernel[:80]!r} is not offered: {suggest('', _KERNELS)}")
         spec_keys = [(key, value) for key, value in keys.items() if key in spec.KEYS]
         guest = cls(
             name=name,

@@ -20,6 +20,7 @@ from memlego_plugin.service.alerts import Alerts, Notify
 from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.bundles import Bundles
+from memlego_plugin.service.complaints import Complaint
 from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest, wait_for
 from memlego_plugin.service.handlers import Handlers
@@ -107,31 +108,24 @@ class Agent:
         self._books.complete.set()
 
     async def _keep_save_guard(self) -> None:
-        guard = complaint = None
+        guard = None
+        complaint = Complaint(
+            LOG,
+            "No save guard (%s): check [libvirt] save_dir, and until then run "
+            "'virsh managedsave' through 'memlego domain freeze'",
+        )
         while True:
-            try:
+            with complaint.trying():
                 if not guard or guard.poll() is not None:
                     guard = save_guard.start(self._settings, self._config_files)
-            except OSError as error:
-                if str(error) != complaint:
-                    LOG.error(
-                        "No save guard (%s): check [libvirt] save_dir, and until then run "
-                        "'virsh managedsave' through 'memlego domain freeze'",
-                        error,
-                    )
-                complaint = str(error)
             await asyncio.sleep(_GUARD_CHECK_S)
 
     def _keep_reserve(self) -> None:
-        complaint = None
+        complaint = Complaint(LOG, "Cannot reserve the pool (%s): lower [pool] size_mb")
         while True:
             self._pool.promised_elsewhere.clear()
-            try:
+            with complaint.trying():
                 self._pool.fit_reserve()
-            except OSError as error:
-                if str(error) != complaint:
-                    LOG.error("Cannot reserve the pool (%s): lower [pool] size_mb", error)
-                complaint = str(error)
             self._pool.promised_elsewhere.wait(_RESERVE_CHECK_S)
 
     def _on_event(self, uuid: str, event: Event) -> None:

@@ -19,6 +19,7 @@ from memlego_plugin.host.protocol import MAX_LINKS, Link, PipeStatus, Roster
 from memlego_plugin.host.region_xml import Device
 from memlego_plugin.host.seats import Seat, Seats
 from memlego_plugin.service.books import Books
+from memlego_plugin.service.complaints import Complaint
 from memlego_plugin.service.guest import Guest, Run, Worker, wait_for
 from memlego_plugin.service.membership import Membership
 
@@ -46,15 +47,10 @@ class Groups:
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        complaint = None
+        complaint = Complaint(LOG, "Trust groups stay as they are: %s", logging.WARNING)
         while True:
-            try:
+            with complaint.trying():
                 await self._check_server()
-                complaint = None
-            except MemLegoError as error:
-                if str(error) != complaint:
-                    LOG.warning("Trust groups stay as they are: %s", error)
-                complaint = str(error)
             self._update()
             await wait_for(self._changed, _CHECK_S)
 

@@ -88,7 +88,7 @@ class SwapLink(Link):
         report, spec = self.report(), self.guest.spec
         if not report or not self.has_window or self.guest.account.frozen:
             return None
-        want = report.want if report.status is SwapStatus.ON else 0
+        want = self._want(report) if report.status is SwapStatus.ON else 0
         return policy.SwapWish(want, self._ceiling(), spec.shares if spec else 1)
 
     def owed_chunks(self) -> int:
@@ -100,6 +100,12 @@ class SwapLink(Link):
         if limit != self._limit:
             self._limit = limit
             self._news.set()
+
+    def _want(self, report: Report) -> int:
+        """A flagged guest gets nothing more."""
+        if self.guest.run and self.guest.run.flagged:
+            return min(report.want, self.guest.account.entry.held.bit_count())
+        return report.want
 
     def _ceiling(self) -> int:
         spec = self.guest.spec
@@ -141,9 +147,7 @@ class SwapLink(Link):
         if report.held != account.entry.held:
             await self.guest.change(account.keep, report.held)
 
-        missing = min(report.want, self._limit) - account.entry.held.bit_count()
-        if self.guest.run and self.guest.run.flagged:
-            missing = 0
+        missing = min(self._want(report), self._limit) - account.entry.held.bit_count()
         grant = await self.guest.change(account.grant, missing) if missing > 0 else 0
         terms = self._terms()
         if grant or terms != replace(self._offer, token=0, grant=0):

@@ -9,17 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from memlego_plugin.bundle import sources
-from memlego_plugin.sandbox import layout
+from memlego_plugin.sandbox import kernels, layout
 from tests.guest.rig import run, running
 
 REGION_MB = 32
-_MEMBER = "ram_mb=192,min_mb=192,pipe=true,trust_group="
-GUESTS = {
-    "a": f"{_MEMBER}g",
-    "b": f"{_MEMBER}G,kernel=6.12,machine=q35,vcpus=2",
-    "c": f"{_MEMBER}h",
-}
-BUDGET_MB = 1100
+GUESTS = {"a": "trust_group=g", "b": "trust_group=G,machine=q35,vcpus=2", "c": "trust_group=h"}
+BUDGET_MB = 1200
 _HERE = Path(__file__).parent
 
 
@@ -29,8 +24,8 @@ def address(name, version=4):
 
 
 @contextmanager
-def three_guests(scratch):
-    """a and b are in one group, and c in another."""
+def three_guests(scratch, kernel):
+    """a and b are in one group, and c in another. The `kernel` is b's."""
     sources.install_library(scratch, "1")
     environment = {**os.environ, "PKG_CONFIG_PATH": str(scratch / "usr/share/pkgconfig")}
     query = f"--define-variable=prefix={scratch}/usr", "--cflags", "--libs", "memlego"
@@ -40,8 +35,12 @@ def three_guests(scratch):
     programs += scratch.glob("usr/share/memlego/examples/*.c")
     for source in programs:
         run("cc", source, *flags, "-o", scratch / source.stem)
-    guests = (f"{name}:{keys}" for name, keys in GUESTS.items())
-    with running("pipe", BUDGET_MB, 2 * REGION_MB, *guests) as rig:
+    guests = []
+    for name, keys in GUESTS.items():
+        ram_mb = 288 if (name, kernel) == ("b", kernels.DEBUG) else 192
+        own = f",kernel={kernel}" * (name == "b")
+        guests.append(f"{name}:ram_mb={ram_mb},min_mb={ram_mb},pipe=true,{keys}{own}")
+    with running(f"pipe-{kernel}", BUDGET_MB, 2 * REGION_MB, *guests) as rig:
         run("tar", "-C", scratch, "-cf", scratch / "programs", *(each.stem for each in programs))
 
         def prepare(name):

@@ -11,8 +11,11 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from memlego_plugin import conf
 from memlego_plugin.host import procfs
+from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
@@ -20,6 +23,12 @@ from memlego_plugin.sandbox.up import up
 BIN = Path(sys.executable).parent
 KEPT_LOGS = Path(__file__).parents[2] / "build/test-logs"
 IDLE_CREDIT_MB = 8
+# lockdep turns itself off at its first finding, or when it runs out of room.
+SANITIZERS_ARE_ON = (
+    "grep -q ' kasan_report$' /proc/kallsyms && grep -q 'debug_locks: *1' /proc/lockdep_stats"
+)
+DEBUG_KERNEL = pytest.param(kernels.DEBUG, marks=[pytest.mark.long, pytest.mark.timeout(3600)])
+_COMPLAINTS = "BUG|WARNING|Oops|on swap-device|Killed process"
 
 
 def run(*command, check=True, **options):
@@ -32,6 +41,20 @@ def run(*command, check=True, **options):
 class Rig(Sandbox):
     def mend(self):
         up(self, self.stored()[0])
+
+    @contextmanager
+    def configured(self, text):
+        """With more in its file. The agent is neither told nor restarted."""
+        before = self.paths.config.read_text()
+        self.paths.config.write_text(f"{before}\n{text}\n")
+        try:
+            yield
+        finally:
+            self.paths.config.write_text(before)
+
+    def restart_agent(self):
+        self.kill(self.paths.agent_pid)
+        self.mend()
 
     def guest(self, name):
         return next(guest for guest in self.status()["guests"] if guest["name"] == name)
@@ -104,12 +127,7 @@ class Rig(Sandbox):
     def check_logs(self, *names):
         assert "Traceback" not in (self.paths.logs / "agent.log").read_text()
         for name in names:
-            assert (
-                self.run(
-                    name, "dmesg | grep -E 'BUG|WARNING|Oops|on swap-device|Killed process' || true"
-                )
-                == ""
-            )
+            assert self.run(name, f"dmesg | grep -E -A 40 '{_COMPLAINTS}' || true") == ""
 
 
 @contextmanager

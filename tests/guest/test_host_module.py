@@ -9,6 +9,7 @@ from memlego_plugin import tools
 from memlego_plugin.bundle import sources
 from memlego_plugin.sandbox import kernels
 from tests import emulated_host, host_module
+from tests.guest.rig import SANITIZERS_ARE_ON
 
 pytestmark = pytest.mark.long
 
@@ -26,6 +27,14 @@ def run_inside(host, *words, timeout_s=500):
 def test_both_back_ends_keep_the_contract_and_memlegofs_its_promises(series):
     with host_module.booted(emulated_host.kernel(series), nodes=2, ram_mb=1024, swap_mb=1) as host:
         run_inside(host, *CONTRACT)
+
+
+@pytest.mark.timeout(3600)
+def test_and_do_so_under_kasan_and_lockdep():
+    kernel = emulated_host.kernel(kernels.DEBUG)
+    with host_module.booted(kernel, nodes=2, ram_mb=1536, swap_mb=1) as host:
+        run_inside(host, *CONTRACT, timeout_s=1800)
+        host.run(SANITIZERS_ARE_ON)
 
 
 @pytest.mark.timeout(3600)

@@ -14,7 +14,7 @@ from memlego_plugin.host import protocol
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from tests import wire
-from tests.guest.rig import run, running
+from tests.guest.rig import IDLE_CREDIT_MB, run, running
 
 POOL_MB = 64
 BUDGET_MB = 2 * (192 + 72) + POOL_MB
@@ -46,8 +46,8 @@ def neighbour(host):
 def rig(host, neighbour):
     """Whatever the test does, the agent and the neighbour must come through it."""
     # A new agent has no guest in quarantine.
-    host.kill(host.paths.agent_pid)
-    host.mend()
+    with host.configured("[policy]\ngive_back_s = 10"):
+        host.restart_agent()
     agent = host.paths.agent_pid.read_text()
     yield host
     assert host.paths.agent_pid.read_text() == agent
@@ -132,6 +132,32 @@ def test_asking_for_everything_wins_only_a_fair_share(rig, neighbour):
         rig.until(lambda: rig.guest("good")["swap_mb"] <= POOL_MB / 2 <= rig.backed_mb("evil"))
         assert rig.backed_mb("evil") == POOL_MB / 2
         neighbour.finish()
+
+
+@pytest.mark.long
+def test_a_guest_that_keeps_its_chunks_is_flagged_and_gets_no_more_but_loses_none(rig, neighbour):
+    neighbour.do("resize 0")
+    with daemon(rig) as evil:
+        held = evil.obtain(24)
+        kept_bytes = window_tool(rig, "fill", held)
+        neighbour.do(f"resize {DATA_MB}")
+
+        def is_flagged():
+            evil.report()
+            neighbour.do("touch 1")
+            return rig.guest("evil")["confinement"]
+
+        rig.until(is_flagged)
+        assert "evil does not give back" in rig.cli("status").stdout
+        neighbour.do("resize 0")
+        rig.until_guest("good", lambda guest: guest["swap_mb"] <= IDLE_CREDIT_MB)
+        assert evil.held == held
+        assert window_tool(rig, "count", held) == kept_bytes
+
+        evil.report(want=0, held=0)
+        rig.until_guest("evil", lambda guest: not guest["confinement"])
+        evil.obtain(4)
+    neighbour.do(f"resize {DATA_MB}")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.meter import Meter
 from tests.guest import members
 from tests.guest.members import (
@@ -23,6 +24,7 @@ from tests.guest.members import (
     regions_mapped,
     until_piped,
 )
+from tests.guest.rig import DEBUG_KERNEL, SANITIZERS_ARE_ON
 
 MB = 1 << 20
 # A login's answers, and a little ARP.
@@ -31,10 +33,12 @@ B = address("b")
 DRIVER = "/sys/bus/pci/drivers/memlego-region"
 
 
-@pytest.fixture(scope="module")
-def host(tmp_path_factory):
-    with members.three_guests(tmp_path_factory.mktemp("pipe")) as rig:
+@pytest.fixture(scope="module", params=[kernels.SERIES[-1], DEBUG_KERNEL])
+def host(request, tmp_path_factory):
+    with members.three_guests(tmp_path_factory.mktemp("pipe"), request.param) as rig:
         yield rig
+        if request.param == kernels.DEBUG:
+            rig.run("b", SANITIZERS_ARE_ON)
 
 
 @pytest.fixture

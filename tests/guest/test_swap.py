@@ -7,7 +7,7 @@ import pytest
 
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.load import Load
-from tests.guest.rig import IDLE_CREDIT_MB, running
+from tests.guest.rig import DEBUG_KERNEL, IDLE_CREDIT_MB, SANITIZERS_ARE_ON, running
 
 CEILING_MB = 128
 FITS_MB = 230
@@ -15,14 +15,16 @@ FITS_MB = 230
 OVERFLOWS_MB = 340
 
 
-@pytest.fixture(scope="module", params=kernels.SERIES)
+@pytest.fixture(scope="module", params=[*kernels.SERIES, DEBUG_KERNEL])
 def host(request):
-    guest = f"g:ram_mb=256,min_mb=256,swap_mb={CEILING_MB},swap_disk_mb=512,vcpus=2"
-    with running(
-        f"swap-{request.param}", 512, CEILING_MB, f"{guest},kernel={request.param}"
-    ) as rig:
-        assert rig.run("g", "uname -r").startswith(f"{request.param}.")
+    is_debug = request.param == kernels.DEBUG
+    # KASAN and lockdep keep the difference to themselves.
+    ram_mb = 352 if is_debug else 256
+    guest = f"g:ram_mb={ram_mb},min_mb={ram_mb},swap_mb={CEILING_MB},swap_disk_mb=512,vcpus=2"
+    guest += f",kernel={request.param}"
+    with running(f"swap-{request.param}", ram_mb + 256, CEILING_MB, guest) as rig:
         yield rig
+        rig.run("g", SANITIZERS_ARE_ON if is_debug else f"uname -r | grep ^{request.param}[.]")
 
 
 @pytest.fixture

@@ -13,20 +13,12 @@ from tests import host_module
 
 
 @pytest.mark.parametrize("series", kernels.SERIES)
-def test_the_module_is_clean_under_extra_warnings_and_sparse(series, tmp_path):
-    check = f"CHECK={tools.find('sparse')}"
-    module = tmp_path / "memlego.ko"
+def test_both_modules_are_clean_under_extra_warnings_and_sparse(series, tmp_path):
+    strict = "W=1", "C=1", f"CHECK={tools.find('sparse')}", "CF=-Wsparse-error"
     kernel = kernels.fetch(series, print)
-    kernel.headers.build_module(module, "W=1", "C=1", check, "CF=-Wsparse-error")
-    assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
-
-
-@pytest.mark.parametrize("series", kernels.SERIES)
-def test_the_host_module_is_too(series, tmp_path):
-    check = f"CHECK={tools.find('sparse')}"
-    kernel = kernels.fetch(series, print)
-    module = host_module.build(kernel, tmp_path, "W=1", "C=1", check, "CF=-Wsparse-error")
-    assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
+    kernel.headers.build_module(tmp_path / "memlego.ko", *strict)
+    for module in (tmp_path / "memlego.ko", host_module.build(kernel, tmp_path / "host", *strict)):
+        assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
 
 
 @pytest.mark.long
