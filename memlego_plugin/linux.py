@@ -80,6 +80,21 @@ def enter_network_namespace(existing: Path | None = None) -> None:
         _call("unshare", _CLONE_NEWNET)
 
 
+def write_durably(path: Path, text: str) -> None:
+    """It is on disk when this returns; if this fails, the old file still is."""
+    draft = path.with_suffix(".new")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)
+
+
 def try_lock(path: Path) -> int | None:
     """A descriptor that holds the lock until it is closed, or None if another does."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)

@@ -2,6 +2,7 @@
 /* Messages to and from bytes. No I/O. */
 
 #include <string.h>
+#include <sys/param.h>
 
 #include "frame.h"
 
@@ -54,6 +55,16 @@ static bool parse_group(const uint8_t *payload, size_t length, struct group *gro
 	return true;
 }
 
+static bool parse_terms(const uint8_t *payload, size_t length, struct memlego_terms *terms)
+{
+	if (length < offsetof(struct memlego_terms, min_mb))
+		return false;
+
+	memset(terms, 0, sizeof(*terms));
+	memcpy(terms, payload, MIN(length, sizeof(*terms)));
+	return true;
+}
+
 static bool parse(const struct memlego_header *header, const uint8_t *payload,
 		  struct message *message)
 {
@@ -64,10 +75,7 @@ static bool parse(const struct memlego_header *header, const uint8_t *payload,
 		return parse_offer(payload, header->length, &message->offer);
 	if (header->type == MEMLEGO_GROUP)
 		return parse_group(payload, header->length, &message->group);
-	if (header->type != MEMLEGO_TERMS || header->length < sizeof(message->terms))
-		return false;
-	memcpy(&message->terms, payload, sizeof(message->terms));
-	return true;
+	return header->type == MEMLEGO_TERMS && parse_terms(payload, header->length, &message->terms);
 }
 
 bool frame_take(struct frame_reader *reader, struct message *message)

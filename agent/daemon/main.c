@@ -16,6 +16,7 @@
 #include "demand.h"
 #include "pipe.h"
 #include "recall.h"
+#include "status.h"
 #include "swap.h"
 #include "system.h"
 
@@ -41,6 +42,7 @@ static struct demand_brick demand;
 static struct pace report_pace = { .gap_ms = REPORT_GAP_MS };
 static struct pace pressure_pace = { .gap_ms = PRESSURE_GAP_MS };
 static struct pace pipes_pace = { .gap_ms = PIPES_GAP_MS };
+static struct status_server status;
 static uint8_t frame[FRAME_MAX];
 
 static int64_t due_ms(const struct pace *pace)
@@ -161,6 +163,7 @@ static void tell_everything(void)
 /* Returns whether the guest has stalled. */
 static bool wait_for_news(int edges, int swaps)
 {
+	bool resting = now_ms() < status.rest_until_ms;
 	struct pollfd fds[] = {
 		{ .fd = swaps, .events = POLLPRI },
 		{ .fd = edges, .events = POLLIN },
@@ -168,11 +171,14 @@ static bool wait_for_news(int edges, int swaps)
 		{ .fd = demand.stalls, .events = POLLPRI },
 		{ .fd = swap.takeover.fd, .events = POLLIN },
 		{ .fd = pipes.loading.fd, .events = POLLIN },
+		{ .fd = resting ? -1 : status.fd, .events = POLLIN },
 	};
 	int64_t tell_at_ms = MIN(due_ms(&report_pace), MIN(due_ms(&pressure_pace), due_ms(&pipes_pace)));
 	int64_t timeout_ms = MIN(tell_at_ms, MIN(demand.look_at_ms, pipes.look_at_ms)) - now_ms();
 	struct epoll_event edge;
 
+	if (resting)
+		timeout_ms = MIN(timeout_ms, status.rest_until_ms - now_ms());
 	if (poll(fds, sizeof(fds) / sizeof(*fds), MAX(timeout_ms, 0)) < 0 && errno != EINTR)
 		err(EXIT_FAILURE, "poll");
 	if (fds[0].revents)
@@ -185,7 +191,19 @@ static bool wait_for_news(int edges, int swaps)
 	}
 	if (fds[2].revents)
 		report_pace.news = true;
+	if (fds[6].revents)
+		status_answer(&status, &demand, &swap, &pipes);
 	return fds[3].revents;
+}
+
+static int run_command(int argc, char **argv)
+{
+	bool as_json = argc == 3 && !strcmp(argv[2], "--json");
+
+	if (strcmp(argv[1], "status") || argc > 2 + as_json)
+		errx(2, "unexpected argument '%s': the only command is 'status [--json]'",
+		     argv[strcmp(argv[1], "status") ? 1 : argc - 1]);
+	return status_show(as_json);
 }
 
 int main(int argc, char **argv)
@@ -194,7 +212,7 @@ int main(int argc, char **argv)
 	int edges, swaps;
 
 	if (argc > 1)
-		errx(2, "unexpected argument '%s': the host sends all settings", argv[1]);
+		return run_command(argc, argv);
 	stay_runnable();
 	edges = epoll_create1(EPOLL_CLOEXEC);
 	if (edges < 0)
@@ -204,6 +222,7 @@ int main(int argc, char **argv)
 		err(EXIT_FAILURE, SWAPS_PATH);
 	swap_refresh(&swap);
 	demand_start(&demand);
+	status_listen(&status);
 	tell_everything();
 
 	for (;;) {

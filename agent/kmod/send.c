@@ -259,13 +259,13 @@ void memlego_send_forget(struct memlego_peer *peer, const struct memlego_routes 
 		dev_queue_xmit(skb);
 }
 
-static bool is_for_a_pipe(const struct sk_buff *skb)
+static bool is_for_a_pipe(struct sk_buff *skb)
 {
 	__be16 protocol = ((const struct ethhdr *)skb->data)->h_proto;
 
 	/* tc's filters come after this hook, and may be the guest's firewall. */
 	return (protocol == htons(ETH_P_IP) || protocol == htons(ETH_P_IPV6)) &&
-	       !skb_vlan_tag_present(skb) && !skb->csum_not_inet &&
+	       !skb_vlan_tag_present(skb) && !skb_csum_is_sctp(skb) &&
 	       netif_running(skb->dev) && netif_carrier_ok(skb->dev) &&
 	       !memlego_has_tc_egress(skb->dev);
 }

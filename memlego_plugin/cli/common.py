@@ -2,9 +2,14 @@
 """What several commands need."""
 
 import argparse
+import json
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeAlias
 
 from oslo_config import cfg
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 from memlego_plugin import conf
 from memlego_plugin.errors import InvalidError
@@ -53,6 +58,33 @@ def command_of(args: argparse.Namespace) -> list[str]:
     return list(args.command)
 
 
-def plain(text: str) -> str:
+def plain(text: str, one_line: bool = False) -> str:
     """With control characters spelled out, so that no user's or guest's reaches the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    kept = "" if one_line else "\n"
+    return "".join(c if c.isprintable() or c == kept else ascii(c)[1:-1] for c in text)
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print it for programs")
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def new_table(*words: str, numbers: Iterable[str]) -> Table:
+    """With a column for each of those headings."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in words:
+        table.add_column(heading, overflow="fold")
+    for heading in numbers:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def show(table: Table) -> None:
+    console().print(table)

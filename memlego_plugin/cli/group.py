@@ -2,15 +2,21 @@
 """memlego group list"""
 
 import argparse
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from rich import box, filesize
-from rich.console import Console
+from rich import filesize
 from rich.table import Table
 
-from memlego_plugin.cli.common import Commands, agent, plain
+from memlego_plugin.cli.common import (
+    Commands,
+    add_json_option,
+    agent,
+    new_table,
+    plain,
+    print_json,
+    show,
+)
 
 _SIZES = {
     "sent": ("tx_bytes", 1),
@@ -24,7 +30,7 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
     parser = commands.add_parser("group", parents=[common], help="look at trust groups")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
     parser = actions.add_parser("list", parents=[common], help="this host's, and their traffic")
-    parser.add_argument("--json", action="store_true", help="print it for programs")
+    add_json_option(parser)
     parser.set_defaults(run=_list)
 
 
@@ -33,24 +39,21 @@ def _list(args: argparse.Namespace) -> None:
     # An earlier agent has none.
     groups = status.get("groups", [])
     if args.json:
-        print(json.dumps({"groups": groups}, indent=2))
+        print_json({"groups": groups})
         return
     if not groups:
         print("No trust group has a region on this host.")
     for group in groups:
         project = f" of project {group['project']}" if group["project"] else ""
         print(plain(f"Group {group['name']}{project}: {group['region_mb']} MiB of the pool."))
-        Console(markup=False, emoji=False, highlight=False).print(_table(group))
+        show(_table(group))
     for guest in status["guests"]:
         if reason := guest["missing_bricks"].get("pipe"):
             print(plain(f"{guest['name']} has no pipe: {reason}"))
 
 
 def _table(group: Mapping[str, Any]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("member", overflow="fold")
-    for heading in _SIZES:
-        table.add_column(heading, justify="right")
+    table = new_table("member", numbers=_SIZES)
     table.add_column("pipes to", overflow="fold")
     for member in group["members"]:
         sizes = (

@@ -9,7 +9,21 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from memlego_plugin.cli import bundle, demo, domain, flavor, group, sandbox, status
+from memlego_plugin.cli import (
+    bundle,
+    demo,
+    doctor,
+    domain,
+    explain,
+    files,
+    flavor,
+    group,
+    orders,
+    report,
+    sandbox,
+    status,
+    top,
+)
 from memlego_plugin.cli.common import plain
 from memlego_plugin.errors import InvalidError, MemLegoError, NoRoomError, UnavailableError
 
@@ -36,13 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('memlego')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     # The option may come before or after the command.
-    status.register(commands, config_option(argparse.SUPPRESS))
-    domain.register(commands, config_option(argparse.SUPPRESS))
-    group.register(commands, config_option(argparse.SUPPRESS))
-    flavor.register(commands)
-    bundle.register(commands, config_option(argparse.SUPPRESS))
-    sandbox.register(commands)
-    demo.register(commands)
+    for module in (doctor, status, top, explain, report, orders, domain, group, bundle):
+        module.register(commands, config_option(argparse.SUPPRESS))
+    for module in (flavor, files, sandbox, demo):
+        module.register(commands)
     return parser
 
 

@@ -2,18 +2,24 @@
 """memlego status"""
 
 import argparse
-import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from oslo_config import cfg
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from memlego_plugin import conf
-from memlego_plugin.cli.common import Commands, agent, configuration, plain
+from memlego_plugin.cli.common import (
+    Commands,
+    add_json_option,
+    agent,
+    configuration,
+    new_table,
+    plain,
+    print_json,
+    show,
+)
 from memlego_plugin.errors import InvalidError, UnavailableError
 
 _SIZES = {
@@ -27,7 +33,7 @@ _SIZES = {
 
 def register(commands: Commands, common: argparse.ArgumentParser) -> None:
     parser = commands.add_parser("status", parents=[common], help="show the host and its guests")
-    parser.add_argument("--json", action="store_true", help="print it for programs")
+    add_json_option(parser)
     parser.add_argument(
         "--all-hosts", action="store_true", help="ask every agent, through the message broker"
     )
@@ -38,7 +44,7 @@ def _run(args: argparse.Namespace) -> None:
     if args.all_hosts:
         _run_for_all(args)
     elif args.json:
-        print(json.dumps(agent(args).call("status"), indent=2))
+        print_json(agent(args).call("status"))
     else:
         _show(agent(args).call("status"))
 
@@ -53,7 +59,7 @@ def _run_for_all(args: argparse.Namespace) -> None:
     logging.disable()
     answers, silent = rpc.Caller(rpc.configuration(conf.files_read(read))).status_of_all()
     if args.json:
-        print(json.dumps({"hosts": answers, "silent_hosts": silent}, indent=2))
+        print_json({"hosts": answers, "silent_hosts": silent})
     else:
         for status in answers:
             print(plain(f"Host {status['host']['name']}"))
@@ -61,6 +67,20 @@ def _run_for_all(args: argparse.Namespace) -> None:
             print()
     if silent:
         raise UnavailableError("; ".join(silent.values()))
+
+
+def notices(host: Mapping[str, Any]) -> Iterator[str]:
+    """What is out of the ordinary. An earlier agent tells less."""
+    if host["libvirt"] != "up":
+        yield "libvirt is out of reach: sizes are the last seen, and no balloon moves."
+    if host.get("mode") == "observe":
+        yield "The agent only observes: see 'memlego report'."
+    if host.get("paused"):
+        yield "All sizes are held still, until 'memlego resume'."
+    if host.get("draining"):
+        yield "The host is being drained, and takes no new guests."
+    if error := host.get("reload_error"):
+        yield f"The last reload was refused: {error}"
 
 
 def _show(status: Mapping[str, Any]) -> None:
@@ -71,17 +91,19 @@ def _show(status: Mapping[str, Any]) -> None:
     )
     if host["pool_mb"] and "pool_back_end" in host:
         _show_back_end(status)
-    if host["libvirt"] != "up":
-        print("libvirt is out of reach: sizes are the last seen, and no balloon moves.")
-    for brick, reason in host["missing_bricks"].items():
+    for notice in notices(host):
+        print(plain(notice))
+    for brick, reason in host["missing_bricks"].items() if host.get("mode") != "observe" else ():
         print(plain(f"No {brick} brick here: {reason}"))
     if not status["guests"]:
         print("No domains.")
         return
-    Console(markup=False, emoji=False, highlight=False).print(_table(status))
+    show(_table(status))
     for guest in status["guests"]:
         for brick, reason in guest["missing_bricks"].items():
             print(plain(f"{guest['name']} has no {brick}: {reason}"))
+        if guest.get("paused") and not host["paused"]:
+            print(plain(f"{guest['name']} is held at its size, until 'memlego resume'."))
         if held := guest.get("confinement"):
             why_not = held["no_limit_because"]
             how = (
@@ -109,11 +131,7 @@ def _show_back_end(status: Mapping[str, Any]) -> None:
 
 
 def _table(status: Mapping[str, Any]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("guest", overflow="fold")
-    table.add_column("state")
-    for heading in _SIZES:
-        table.add_column(heading, justify="right")
+    table = new_table("guest", "state", numbers=_SIZES)
     table.add_column("pressure")
     table.add_column("bricks")
     for guest in status["guests"]:

@@ -12,7 +12,7 @@ from memlego_plugin.conf.options import GROUPS
 from memlego_plugin.errors import InvalidError, suggest
 from memlego_plugin.values import parse_number, parse_switch
 
-_SECTION_OF = {opt.name: group for group, opts in GROUPS.items() for opt in opts}
+_SECTION_OF = {opt.name: group for group, opts in reversed(GROUPS.items()) for opt in opts}
 _OTHER_NAMES = {
     "pool_mb": ("pool", "size_mb"),
     "host": ("host", "name"),
@@ -26,14 +26,14 @@ _MESSAGING_KEYS = ("control_exchange", "executor_thread_pool_size", "rpc_conn_po
 def lint(path: Path, default_keys: set[str]) -> None:
     """`default_keys` are the options that libraries take from [DEFAULT]."""
     try:
-        for section, keys in _read(path).items():
+        for section, keys in read_sections(path).items():
             for key, values in keys.items():
                 _lint_key(section, key, values, default_keys)
     except InvalidError as error:
         raise InvalidError(f"{path}: {error}") from None
 
 
-def _read(path: Path) -> dict[str, dict[str, list[str]]]:
+def read_sections(path: Path) -> dict[str, dict[str, list[str]]]:
     sections: dict[str, dict[str, list[str]]] = {}
     try:
         data = path.read_bytes()
@@ -92,5 +92,8 @@ def _lint_value(label: str, option: cfg.Opt, value: str) -> None:
         parse_number(label, value, int(option.type.min or 0), int(option.type.max or 0))
     elif isinstance(option.type, types.Boolean):
         parse_switch(label, value)
+    elif choices := getattr(option.type, "choices", None):
+        if value.lower().strip("'\"") not in choices:
+            raise InvalidError(f"{label}={value[:80]!r} is not known: {suggest(value, choices)}")
     elif str(option.default).startswith("/") and not value.startswith(("/", "$")):
         raise InvalidError(f"{label}={value!r} is not an absolute path: start it with /")

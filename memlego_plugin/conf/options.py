@@ -4,12 +4,32 @@
 from oslo_config import cfg, types
 
 from memlego_plugin.group import LEAST_REGION_MB, MOST_REGION_MB
+from memlego_plugin.policy import presets
 from memlego_plugin.policy.model import Split, Tuning
 from memlego_plugin.values import MAX_MB
 
 DEFAULT_OVERHEAD_MB = 64
 DEFAULT_GROUP_MB = 32
+DEFAULT_JOURNAL_DAYS = 14
+DEFAULT_JOURNAL_MB = 256
+DEFAULT_METRICS_PORT = 9753
+FREE_LEVELS = {
+    "critical": "With less of its size free, a guest is served before all others.",
+    "cushion": "The part of its size that a donor keeps free.",
+    "warn": "With less of its size free, a guest gets memory that others can spare.",
+    "comfort": "How much of its size a guest has free once it has been served.",
+}
+"""In rising order."""
 
+_MODES = [
+    ("manage", "Move memory between the guests that have a spec."),
+    ("observe", "Change nothing, and only keep the journal for 'memlego report'."),
+]
+_PRESETS = [
+    ("cautious", "Donors keep more, and give it later."),
+    ("balanced", "The defaults below."),
+    ("dense", "Donors keep less, and give it sooner."),
+]
 _SPLITS = [
     (Split.EVEN.value, "All give at once, each the same fraction of its slack."),
     (Split.SKEWED.value, "The one with the most slack gives first, so that few are disturbed."),
@@ -26,6 +46,12 @@ DEFAULTS: list[cfg.Opt] = [
 
 GROUPS: dict[str, list[cfg.Opt]] = {
     "host": [
+        cfg.Opt(
+            "mode",
+            type=types.String(choices=_MODES, ignore_case=True),
+            default="manage",
+            help="What the agent does.",
+        ),
         cfg.StrOpt(
             "name",
             help="What other agents call this host. Under nova, its [DEFAULT] host. "
@@ -66,7 +92,11 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             max=3600,
             help="How long a start or a save waits for donors before it is refused.",
         ),
-        cfg.StrOpt("state_dir", default="/var/lib/memlego", help="Where the ledger is kept."),
+        cfg.StrOpt(
+            "state_dir",
+            default="/var/lib/memlego",
+            help="Where the ledger and the journal are kept.",
+        ),
     ],
     "pool": [
         cfg.IntOpt(
@@ -96,6 +126,22 @@ GROUPS: dict[str, list[cfg.Opt]] = {
         ),
     ],
     "policy": [
+        cfg.Opt(
+            "preset",
+            type=types.String(choices=_PRESETS, ignore_case=True),
+            default=presets.DEFAULT,
+            help="Sets each option of this section that the file leaves out.",
+        ),
+        *(
+            cfg.IntOpt(
+                f"{level}_percent",
+                default=round(getattr(Tuning, f"{level}_free") * 100),
+                min=1,
+                max=80,
+                help=meaning,
+            )
+            for level, meaning in FREE_LEVELS.items()
+        ),
         cfg.IntOpt(
             "dead_band_mb",
             default=Tuning.dead_band_mb,
@@ -128,6 +174,33 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             "prefetch",
             default=True,
             help="Have a guest that regains RAM swap its pages in ahead of their faults.",
+        ),
+    ],
+    "journal": [
+        cfg.IntOpt(
+            "days",
+            default=DEFAULT_JOURNAL_DAYS,
+            min=0,
+            max=366,
+            help="How long 'memlego explain' and 'memlego report' can look back. 0 keeps nothing.",
+        ),
+        cfg.IntOpt(
+            "size_mb",
+            default=DEFAULT_JOURNAL_MB,
+            min=1,
+            max=1 << 16,
+            help="At this size the oldest part goes early. A guest takes about 1 MiB in 14 days.",
+        ),
+    ],
+    "metrics": [
+        cfg.StrOpt(
+            "address",
+            default="127.0.0.1",
+            help="The IP address to serve Prometheus on. Whoever can reach it sees every guest's "
+            "name, project and use of memory.",
+        ),
+        cfg.IntOpt(
+            "port", default=DEFAULT_METRICS_PORT, min=0, max=65535, help="0 serves no metrics."
         ),
     ],
     "guest": [

@@ -2,21 +2,25 @@
 """The configuration, checked and frozen, as the rest of the code takes it."""
 
 import grp
+import ipaddress
 import os
 import re
 import socket
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 from oslo_config import cfg
 from oslo_service import opts as service_opts
 
+from memlego_plugin.conf import options as known
 from memlego_plugin.conf.lint import lint
 from memlego_plugin.conf.options import DEFAULT_GROUP_MB, DEFAULTS, GROUPS
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import procfs
+from memlego_plugin.policy import presets
 from memlego_plugin.policy.model import Split, Tuning
 
 # Some releases import eventlet, which would warn of its own end in every command.
@@ -47,6 +51,16 @@ class Settings:
     prefetch: bool = True
     group_mb: int = DEFAULT_GROUP_MB
     doorbell_dir: Path = Path("/run/memlego/doorbell")
+    observes: bool = False
+    preset: str = presets.DEFAULT
+    journal_days: int = known.DEFAULT_JOURNAL_DAYS
+    journal_mb: int = known.DEFAULT_JOURNAL_MB
+    metrics_address: str = "127.0.0.1"
+    metrics_port: int = known.DEFAULT_METRICS_PORT
+
+    @property
+    def journal(self) -> Path:
+        return self.state_dir / "journal.sqlite"
 
     @property
     def ledger_dir(self) -> Path:
@@ -126,6 +140,13 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         raise InvalidError(
             f"[api] group={conf.api.group!r} is not a group here: create it with groupadd"
         ) from None
+    try:
+        ipaddress.ip_address(conf.metrics.address)
+    except ValueError:
+        raise InvalidError(
+            f"[metrics] address={conf.metrics.address[:80]!r} is not an IP address: "
+            "use one like 127.0.0.1 or ::, and give the port in [metrics] port"
+        ) from None
     return Settings(
         budget_mb=budget_mb,
         overhead_mb=conf.host.overhead_mb,
@@ -136,12 +157,13 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         pool_dir=Path(conf.pool.dir),
         group_mb=group_mb,
         doorbell_dir=Path(conf.pool.doorbell_dir),
-        tuning=Tuning(
-            dead_band_mb=conf.policy.dead_band_mb,
-            hold_off_s=conf.policy.hold_off_s,
-            give_back_s=conf.policy.give_back_s,
-            split=Split(conf.policy.split.lower()),
-        ),
+        observes=conf.host.mode.lower() == "observe",
+        preset=conf.policy.preset.lower(),
+        tuning=_tuning(conf),
+        journal_days=conf.journal.days,
+        journal_mb=conf.journal.size_mb,
+        metrics_address=conf.metrics.address,
+        metrics_port=conf.metrics.port,
         prefetch=conf.policy.prefetch,
         libvirt_uri=conf.libvirt.uri,
         save_dir=Path(conf.libvirt.save_dir),
@@ -151,3 +173,26 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         bundle_dir=Path(conf.guest.bundle_dir),
         transport_url=conf.transport_url or None,
     )
+
+
+def _tuning(conf: cfg.ConfigOpts) -> Tuning:
+    def is_given(name: str) -> bool:
+        where = conf.get_location(name, "policy")
+        return where is not None and where.location is not cfg.Locations.opt_default
+
+    name = conf.policy.preset.lower()
+    plain = filter(is_given, ("dead_band_mb", "hold_off_s", "give_back_s"))
+    changes = {key: conf.policy[key] for key in plain}
+    levels = [level for level in known.FREE_LEVELS if is_given(f"{level}_percent")]
+    changes |= {f"{level}_free": conf.policy[f"{level}_percent"] / 100 for level in levels}
+    tuning = replace(presets.PRESETS[name], split=Split(conf.policy.split.lower()), **changes)
+    percents = {level: round(getattr(tuning, f"{level}_free") * 100) for level in known.FREE_LEVELS}
+    for lower, higher in pairwise(percents):
+        if percents[lower] >= percents[higher]:
+            raise InvalidError(
+                f"with preset {name}, [policy] {lower}_percent={percents[lower]} is not below "
+                f"{higher}_percent={percents[higher]}: change one of them"
+            )
+    if levels:
+        return replace(tuning, burst_free=(tuning.cushion_free + tuning.warn_free) / 2)
+    return tuning

@@ -24,6 +24,8 @@ VERSION = "1"
 
 _SPEC = f"metadata/{{{NAMESPACE}}}spec"
 _CHANNEL = f"devices/channel/target[@name='{PORT_NAME}']/.."
+# Its namespace has changed with its version.
+_NOVA = "metadata/{*}instance"
 _WINDOW_PREFIX = "memlego-"
 _PINS_MEMORY = {
     "memoryBacking/hugepages": "huge pages",
@@ -59,6 +61,11 @@ class Domain:
     networks: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Of a group's member, by MAC address."""
     confinement: soft_limit.Mark | None = None
+    window_alias: str | None = None
+    """Known only while it runs."""
+    title: str | None = None
+    """What its owner calls it."""
+    project: str | None = None
 
     @property
     def burst_mb(self) -> int:
@@ -88,7 +95,8 @@ def parse(xml: str) -> Domain:
         burst, confinement = burst_xml.read(root), soft_limit.read(root)
     except (ValueError, KeyError) as error:
         raise InvalidError(f"not a domain as libvirt writes it: {error}") from None
-    window_mb = size_mb(root.find(f"devices/shmem[@name='{window_link(uuid).name}']/size"))
+    window = f"devices/shmem[@name='{window_link(uuid).name}']"
+    window_mb = size_mb(root.find(f"{window}/size"))
     try:
         spec, problem = _read_spec(root), None
     except InvalidError as error:
@@ -111,6 +119,9 @@ def parse(xml: str) -> Domain:
         region_bus=region_xml.bus(root),
         networks=_networks(root, spec),
         confinement=confinement,
+        window_alias=_attribute(root.find(f"{window}/alias"), "name"),
+        title=root.findtext(f"{_NOVA}/{{*}}name") or root.findtext("title"),
+        project=_attribute(root.find(f"{_NOVA}/{{*}}owner/{{*}}project"), "uuid"),
     )
 
 
@@ -164,7 +175,7 @@ def check(xml: str, spec: Spec) -> None:
 
 def spec_element(spec: Spec) -> str:
     """As virDomainSetMetadata takes it: libvirt adds the namespace."""
-    return etree.tostring(etree.Element("spec", _attributes(spec)), encoding="unicode")
+    return etree.tostring(etree.Element("spec", attributes(spec)), encoding="unicode")
 
 
 def with_spec(xml: str, spec: Spec | None) -> str:
@@ -189,7 +200,7 @@ def with_spec(xml: str, spec: Spec | None) -> str:
     if spec.pipe:
         region_xml.provide_bus(root, spec.window_mb)
     tag = f"{{{NAMESPACE}}}spec"
-    etree.SubElement(child(root, "metadata"), tag, _attributes(spec), nsmap={PREFIX: NAMESPACE})
+    etree.SubElement(child(root, "metadata"), tag, attributes(spec), nsmap={PREFIX: NAMESPACE})
     devices = child(root, "devices")
     if root.find(_CHANNEL) is None and spec.agent is not GuestAgent.NONE:
         channel = etree.SubElement(devices, "channel", type="unix")
@@ -215,7 +226,14 @@ def _read_spec(root: etree._Element) -> Spec | None:
     element = root.find(_SPEC)
     if element is None:
         return None
-    keys = dict(element.items())
+    spec = spec_from(dict(element.items()))
+    _check(root, spec)
+    return spec
+
+
+def spec_from(written: Mapping[str, str]) -> Spec:
+    """The reverse of `attributes`."""
+    keys = dict(written)
     version = keys.pop("version", None)
     if version != VERSION:
         raise InvalidError(
@@ -226,15 +244,13 @@ def _read_spec(root: etree._Element) -> Spec | None:
     demand = parse_switch("demand", keys.pop("demand", "on"))
     name, project = parse_name("trust_group", keys.pop("trust_group", "")), keys.pop("project", "")
     ports = (port.partition("=") for port in keys.pop("networks", "").split())
-    spec = replace(
+    return replace(
         Spec.parse(keys.items()),
         agent=agent,
         demand=demand,
         group=Group(name, project) if name else None,
         networks=tuple((mac, network) for mac, _, network in ports),
     )
-    _check(root, spec)
-    return spec
 
 
 def _networks(root: etree._Element, spec: Spec | None) -> dict[str, str]:
@@ -271,7 +287,7 @@ def _check(root: etree._Element, spec: Spec) -> None:
             )
 
 
-def _attributes(spec: Spec) -> dict[str, str]:
+def attributes(spec: Spec) -> dict[str, str]:
     agent = {} if spec.agent is GuestAgent.INSTALL else {"agent": spec.agent.value}
     demand = {} if spec.demand else {"demand": "off"}
     group = {
@@ -281,6 +297,10 @@ def _attributes(spec: Spec) -> dict[str, str]:
     }
     group = {key: value for key, value in group.items() if value}
     return {"version": VERSION, **spec.to_keys(), **agent, **demand, **group}
+
+
+def _attribute(element: etree._Element | None, name: str) -> str | None:
+    return None if element is None else element.get(name)
 
 
 def _owner(label: str | None) -> tuple[int, int] | None:

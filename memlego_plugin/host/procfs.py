@@ -22,6 +22,10 @@ def swap_mb() -> int:
     return _sizes_kb(_PROC / "meminfo")["SwapTotal"] >> 10
 
 
+def hugetlb_mb() -> int:
+    return _sizes_kb(_PROC / "meminfo").get("Hugetlb", 0) >> 10
+
+
 def pids() -> Iterator[int]:
     return (int(entry.name) for entry in _PROC.iterdir() if entry.name.isdigit())
 

@@ -28,7 +28,7 @@ _CHECKED = struct.Struct("<BBH")
 _HEADER_BYTES = _PREFIX.size + _CHECKED.size
 _OFFER = struct.Struct("<QIII4x")
 _REPORT = struct.Struct("<QIIIIQQ")
-_TERMS = struct.Struct("<IIIHH")
+_TERMS = struct.Struct("<IIIHHI")
 _PRESSURE = struct.Struct("<15I")
 _GROUP = struct.Struct("<III4x")
 _LINK = struct.Struct("<6s6sII")
@@ -94,6 +94,7 @@ class Terms:
     scan_ms: int
     low_percent: int
     spare_percent: int
+    min_mb: int = 0
 
     def encode(self) -> bytes:
         return frame(TERMS, _TERMS.pack(*vars(self).values()))

@@ -3,7 +3,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,11 @@ class Agent:
 
     def capacity(self) -> Mapping[str, Any]:
         return dict(self._quick.call("capacity"))
+
+    def note_placement(self, has_floors: bool) -> None:
+        """So that a drain knows when it is done. An earlier agent does not know the method."""
+        with suppress(MemLegoError):
+            self._quick.call("in_placement", floors=has_floors)
 
     @contextmanager
     def admitting(self, uuid: str, ram_mb: int, spec: Spec | None) -> Iterator[None]:
@@ -92,10 +97,12 @@ class Agent:
         with self.saving(xml):
             pass
 
-    def expect_unmanaged(self, uuid: str, ram_mb: int) -> None:
+    def expect_unmanaged(self, uuid: str, ram_mb: int, host: str | None = None) -> None:
         with _optional(uuid):
             claim = _claim(uuid, ram_mb, None)
-            self._patient.call("reserve", for_s=_LIVE_MIGRATION_S, arriving=True, **claim)
+            self._patient.call(
+                "reserve", host=host, for_s=_LIVE_MIGRATION_S, arriving=True, **claim
+            )
 
     def reserve(self, uuid: str, ram_mb: int, spec: Spec, host: str) -> bool:
         """Keep a place on `host` during a cold migration. Returns whether it could be asked."""

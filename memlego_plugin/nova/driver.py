@@ -6,7 +6,7 @@ Wherever nova can take a refusal and leave the instance as it was, that is where
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -237,6 +237,10 @@ class MemLegoDriver(driver.LibvirtDriver):
     ) -> None:
         domain = self._domain(instance)
         if not domain.spec:
+            if instances.spec_of(instance):
+                # It has been drained, which the destination cannot tell from its flavor.
+                with suppress(MemLegoError):
+                    self._agent.expect_unmanaged(instance.uuid, instance.flavor.memory_mb, dest)
             super().live_migration(
                 context, instance, dest, post_method, recover_method, block_migration, migrate_data
             )

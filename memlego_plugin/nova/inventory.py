@@ -2,7 +2,7 @@
 """What a compute node publishes: traits and floors in Placement, and the scheduler's report."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from nova import context, objects
 
 from memlego_plugin import flavor as flavors
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.nova import instances
+from memlego_plugin.nova import floors, instances
 from memlego_plugin.nova.agent import Agent
 from memlego_plugin.nova.report import Report
 from memlego_plugin.policy.admission import Capacity, Load, Promise
@@ -42,12 +42,22 @@ class Inventory:
 
     def publish(self, tree: Any, node: str, earlier: Mapping[str, Any]) -> None:
         """`earlier` is the node's inventory before nova's own driver replaced it."""
-        survey = self._survey()
-        capacity, floors = survey.report.capacity, earlier.get(flavors.FLOOR_CLASS)
+        provider, offer = tree.data(node).uuid, earlier.get(flavors.FLOOR_CLASS)
+        allocated = floors.allocated(provider)
+        survey = self._survey({key for key, size_mb in allocated.items() if not size_mb})
+        capacity, traits = survey.report.capacity, set(map(flavors.trait, BRICKS))
+        is_out = self._told and (survey.report.closed or self._told.get("observing"))
+        self._agent.note_placement(not is_out or bool(offer or traits & tree.data(node).traits))
         # With no word from the agent yet, Placement keeps what it has.
-        if capacity:
+        if is_out:
+            tree.remove_traits(node, *traits)
+            if survey.report.closed:
+                offer = None if floors.give_back(provider, allocated) else offer
+            elif not any(allocated.values()):
+                offer = None
+        elif capacity:
             total_mb = capacity.budget_mb - capacity.pool_mb
-            floors = {
+            offer = {
                 "total": total_mb,
                 "reserved": min(survey.unallocated_mb, total_mb),
                 "min_unit": 1,
@@ -57,10 +67,11 @@ class Inventory:
             }
             tree.remove_traits(node, *map(flavors.trait, set(BRICKS) - set(survey.report.bricks)))
             tree.add_traits(node, *map(flavors.trait, survey.report.bricks))
-        if floors:
-            tree.update_inventory(node, {**tree.data(node).inventory, flavors.FLOOR_CLASS: floors})
+        if offer:
+            tree.update_inventory(node, {**tree.data(node).inventory, flavors.FLOOR_CLASS: offer})
 
-    def _survey(self) -> _Survey:
+    def _survey(self, drained: Set[str] = frozenset()) -> _Survey:
+        """The `drained` have no floor allocated, whatever their flavors say."""
         agent_up = self._ask_agent()
         told = self._told
         # Stopped instances count as well, as nova starts them without asking the scheduler.
@@ -68,10 +79,16 @@ class Inventory:
             context.get_admin_context(), self._host, expected_attrs=["flavor"]
         )
         own = {each.uuid: instances.promise_of(each.flavor) for each in here}
-        allocated = {each.uuid: _allocated_mb(each.flavor) for each in here}
+        allocated = {
+            each.uuid: _allocated_mb(each.flavor) for each in here if each.uuid not in drained
+        }
         report = Report(agent_up, None, (), 0.0, 0.0, Load().plus(own.values()), {})
         if not told:
             return _Survey(report, own, 0)
+
+        if told.get("observing"):
+            # To the scheduler it is like any other host.
+            return _Survey(replace(report, load=Load()), own, 0)
 
         promised = {key: Promise(*pair) for key, pair in told["promises"].items()}
         visitors = {key: p for key, p in promised.items() if agent_up and key not in own}
@@ -89,6 +106,7 @@ class Inventory:
             pool_free=round(pool_free_mb / max(capacity.pool_mb, 1), 2),
             load=Load().plus([*own.values(), *visitors.values()]),
             visitors=visitors,
+            closed=told.get("draining", False),
         )
         # A managed visitor is a migration, which has its floor allocated.
         held = own | {key: p for key, p in visitors.items() if p.min_mb is None}

@@ -32,6 +32,8 @@ class Report:
     """Of all the guests."""
     visitors: Guests
     """Those that are not nova's instances on this host: arriving, leaving or foreign."""
+    closed: bool = False
+    """It is being drained."""
 
     def to_stats(self, instances: Guests) -> dict[str, str]:
         host = {
@@ -63,6 +65,7 @@ class Report:
                 pool_free=host["pool_free"],
                 load=Load(**host["load"]),
                 visitors={key: Promise(*pair) for key, pair in host["visitors"].items()},
+                closed=host.get("closed", False),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(repr(error)) from None

@@ -166,6 +166,8 @@ def _obstacle(host: Any, uuid: str, wanted: Promise, bricks: tuple[str, ...]) ->
         return f"its report cannot be read ({error}): upgrade MemLego on the scheduler"
     if not told:
         return "it does not have MemLego" if bricks else None
+    if told.closed:
+        return "it is being drained"
     if bricks and not told.agent_up:
         return "its agent does not answer"
     for brick in bricks:

@@ -197,13 +197,13 @@ def _move(needs: Sequence[_Needs], plan: Mapping[str, int], room_mb: int) -> tup
     moves = [(min(plan[need.guest.id], sizes[need.guest.id]), need) for need in needs]
     moves.sort(key=lambda move: move[0] - move[1].guest.target_mb)
     return tuple(
-        Resize(need.guest.id, target_mb, _explain(need, plan[need.guest.id], room_mb))
+        _resize(need, target_mb, plan[need.guest.id], room_mb)
         for target_mb, need in moves
         if target_mb != need.guest.target_mb
     )
 
 
-def _explain(need: _Needs, planned_mb: int, room_mb: int) -> str:
+def _resize(need: _Needs, target_mb: int, planned_mb: int, room_mb: int) -> Resize:
     guest = need.guest
     if planned_mb < guest.target_mb:
         why = "gives slack" if planned_mb >= need.cushion_mb else "gives cold memory"
@@ -215,7 +215,17 @@ def _explain(need: _Needs, planned_mb: int, room_mb: int) -> str:
         why = "keeps what it will not give"
     else:
         why = "gets spare memory" if need.grade is Grade.NORMAL else "needs memory"
-    return (
+    reason = (
         f"{why} ({need.grade}, uses {need.demand_mb}, holds {guest.current_mb}, "
         f"planned {planned_mb}, room {room_mb} MiB)"
     )
+    inputs = {
+        "pressure": need.grade,
+        "uses_mb": need.demand_mb,
+        "holds_mb": guest.current_mb,
+        "planned_mb": planned_mb,
+        "room_mb": room_mb,
+    }
+    if sample := guest.sample:
+        inputs |= {"available_mb": sample.available_mb, "fault_mb_s": round(sample.fault_mb_s, 1)}
+    return Resize(guest.id, target_mb, reason, why, inputs)

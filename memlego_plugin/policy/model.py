@@ -2,7 +2,8 @@
 """What the balloon policy sees, and what it answers."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 class Split(enum.StrEnum):
@@ -116,3 +117,6 @@ class Resize:
     id: str
     target_mb: int
     reason: str
+    why: str = field(default="", compare=False)
+    """The reason, without its figures."""
+    inputs: Mapping[str, object] = field(default_factory=dict, compare=False)

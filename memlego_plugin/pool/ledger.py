@@ -3,12 +3,11 @@
 
 import json
 import logging
-import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from memlego_plugin import chunks
+from memlego_plugin import chunks, linux
 from memlego_plugin.errors import MemLegoError
 
 LOG = logging.getLogger(__name__)
@@ -62,17 +61,7 @@ class Ledger:
         for optional in ("moving_until", "burst_mb"):
             if not document[optional]:
                 del document[optional]
-        draft = self._directory / f"{entry.uuid}.new"
-        with draft.open("w", encoding="ascii") as file:
-            json.dump(document, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(draft.with_suffix(".json"))
-        directory = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+        linux.write_durably(self._directory / f"{entry.uuid}.json", json.dumps(document))
 
     def remove(self, uuid: str) -> None:
         for suffix in ("json", "new"):

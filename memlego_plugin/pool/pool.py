@@ -36,11 +36,11 @@ class Pool:
         self._accounts: dict[str, Account] = {}
         self._lock = threading.RLock()
 
-    def load(self) -> dict[str, Account]:
+    def load(self, reserving: bool = True) -> dict[str, Account]:
         """Take up what an earlier agent left, and return its accounts by UUID."""
         self._directory.mkdir(mode=0o711, parents=True, exist_ok=True)
         entries, homes = self._ledger.read(), list(self._directory.iterdir())
-        if reserve.is_loaded():
+        if reserve.is_loaded() and (reserving or (self._directory / reserve.DIRECTORY).is_mount()):
             self.reserve = Reserve(self._directory / reserve.DIRECTORY)
             homes += self.reserve.mount.iterdir()
         for mount in homes:

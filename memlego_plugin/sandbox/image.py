@@ -125,6 +125,7 @@ def _add_kernel(root: Path, kernel: Kernel) -> None:
 
 def _add_programs(root: Path) -> None:
     build_daemon(root / "usr/sbin")
+    tools.run("install", SOURCES / "install/memlego-guest", root / "usr/sbin")
     install_library(root, VERSION)
     build_load(root / "usr/bin")
     tools.run("cp", "--recursive", "--remove-destination", f"{_GUEST}/rootfs/.", root)

@@ -46,7 +46,7 @@ def default_series() -> str:
 
 def fetch(series: str, progress: cache.Progress) -> Kernel:
     def compile_(root: Path) -> None:
-        progress("Compiling a kernel with KASAN and lockdep, which takes two cores 20 minutes")
+        progress("Compiling a kernel with KASAN and lockdep, which takes two cores ten minutes")
         debug_kernel.build(SERIES[-1], root)
 
     def unpack(root: Path) -> None:

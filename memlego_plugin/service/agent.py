@@ -3,19 +3,22 @@
 
 import asyncio
 import logging
+import queue
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from memlego_plugin.conf import Settings
+from memlego_plugin.errors import MemLegoError
 from memlego_plugin.host import hypervisor
 from memlego_plugin.host.events import Event, EventFeed
 from memlego_plugin.pool.ledger import Entry
 from memlego_plugin.pool.pool import Pool
-from memlego_plugin.service import api, rpc, save_guard
+from memlego_plugin.service import api, metrics, reloader, rpc, save_guard, status
 from memlego_plugin.service.alerts import Alerts, Notify
 from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books
@@ -26,6 +29,7 @@ from memlego_plugin.service.guest import Guest, wait_for
 from memlego_plugin.service.handlers import Handlers
 from memlego_plugin.service.notifier import Notifier
 from memlego_plugin.service.peers import Peers
+from memlego_plugin.service.recorder import Recorder
 from memlego_plugin.service.sampler import Sampler
 from memlego_plugin.service.swap import SwapBroker
 from memlego_plugin.service.warden import Warden
@@ -38,6 +42,8 @@ LOG = logging.getLogger(__name__)
 _INVENTORY_S = 5.0
 _GUARD_CHECK_S = 2.0
 _RESERVE_CHECK_S = 1.0
+_METRICS_RETRY_S = 5.0
+_SCRAPE_S = 10.0
 
 
 class Agent:
@@ -51,6 +57,7 @@ class Agent:
         self._windows = Windows(self._books)
         self._groups = Groups(self._books)
         self._listed = asyncio.Event()
+        self._reloads: queue.SimpleQueue[Callable[[], Settings]] = queue.SimpleQueue()
         self._tasks = asyncio.TaskGroup()
         self._peers: Peers | None = None
         self._notify: Notify | None = None
@@ -66,7 +73,10 @@ class Agent:
             books, self._broker, self._windows, self._peers, self._guest, self._groups
         )
         async with self._tasks as tasks:
-            for uuid in self._pool.load():
+            books.events.add(
+                None, "settings", f"the agent starts: {reloader.summary(books.settings)}"
+            )
+            for uuid in self._pool.load(reserving=not self._settings.observes):
                 self._guest(uuid)
             if self._pool.reserve:
                 threading.Thread(target=self._keep_reserve, name="reserve", daemon=True).start()
@@ -77,9 +87,20 @@ class Agent:
             tasks.create_task(self._keep_save_guard())
             tasks.create_task(balancer.run())
             tasks.create_task(Warden(books, self._broker).run())
-            tasks.create_task(self._groups.run())
-            tasks.create_task(Alerts(books, self._broker, balancer, self._notify).run())
+            if not self._settings.observes:
+                tasks.create_task(self._groups.run())
+            tasks.create_task(Alerts(books, self._broker, self._notify).run())
+            tasks.create_task(handlers.drain.run())
+            recorder = Recorder(books)
+            tasks.create_task(recorder.keep_looking())
+            tasks.create_task(recorder.keep_writing())
+            tasks.create_task(self._serve_metrics())
+            threading.Thread(target=self._keep_reloading, name="reload", daemon=True).start()
             tasks.create_task(api.serve(listener, handlers.local()))
+
+    def reload(self, read: Callable[[], Settings]) -> None:
+        """Returns at once, and is safe in a signal's handler."""
+        self._reloads.put(read)
 
     def _guest(self, uuid: str) -> Guest:
         """The guest, watched from now on if it is new."""
@@ -95,9 +116,40 @@ class Agent:
         del self._books.guests[guest.uuid]
         self._pool.forget(guest.uuid)
         self._books.changed.set()
+        await self._drop_orders(guest.uuid)
         await guest.ask(guest.handle.close)
         guest.ask.close()
         guest.change.close()
+
+    async def _drop_orders(self, uuid: str) -> None:
+        orders = self._books.orders
+        if orders.released.pop(uuid, None) or uuid in orders.paused_guests:
+            orders.paused_guests = [key for key in orders.paused_guests if key != uuid]
+            with suppress(MemLegoError):
+                await self._books.save_orders()
+
+    async def _serve_metrics(self) -> None:
+        async def describe() -> dict[str, Any]:
+            return status.describe(self._books, self._broker)
+
+        def fetch() -> dict[str, Any]:
+            return asyncio.run_coroutine_threadsafe(describe(), self._loop).result(_SCRAPE_S)
+
+        address, port = self._settings.metrics_address, self._settings.metrics_port
+        complaint = Complaint(LOG, f"No metrics on port {port} (%s): change [metrics] port")
+        while port:
+            with complaint.trying():
+                metrics.serve(address, port, fetch)
+            self._books.health.metrics_error = complaint.error
+            if not complaint.error:
+                return
+            await asyncio.sleep(_METRICS_RETRY_S)
+
+    def _keep_reloading(self) -> None:
+        while True:
+            work = reloader.reload(self._books, self._reloads.get())
+            if error := asyncio.run_coroutine_threadsafe(work, self._loop).exception():
+                LOG.error("Reading the configuration failed", exc_info=error)
 
     async def _take_inventory(self) -> None:
         await self._listed.wait()
@@ -116,7 +168,9 @@ class Agent:
         )
         while True:
             with complaint.trying():
-                if not guard or guard.poll() is not None:
+                guests = self._books.guests.values()
+                needed = not self._settings.observes or any(g.in_ledger for g in guests)
+                if needed and (not guard or guard.poll() is not None):
                     guard = save_guard.start(self._settings, self._config_files)
             await asyncio.sleep(_GUARD_CHECK_S)
 
@@ -139,6 +193,7 @@ class Agent:
     def _take_event(self, uuid: str, event: Event) -> None:
         guest = self._guest(uuid)
         if event is Event.REBOOTED and guest.run:
+            self._books.events.add(guest, "state", "reboots")
             guest.run.sampler, guest.run.history = Sampler(time.monotonic()), None
             guest.run.daemon.forget()
             guest.run.membership.forget()

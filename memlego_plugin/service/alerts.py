@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books, is_mute
 from memlego_plugin.service.groups import RELEASE_S
 from memlego_plugin.service.guest import Guest
@@ -23,12 +22,9 @@ Notify = Callable[[str, Mapping[str, object]], None]
 
 
 class Alerts:
-    def __init__(
-        self, books: Books, broker: SwapBroker, balancer: Balancer, notify: Notify | None
-    ) -> None:
+    def __init__(self, books: Books, broker: SwapBroker, notify: Notify | None) -> None:
         self._books = books
         self._broker = broker
-        self._balancer = balancer
         self._notify = notify
         self._sent_at: dict[tuple[str, str], float] = {}
 
@@ -40,7 +36,7 @@ class Alerts:
     def _look(self, now: float) -> None:
         books = self._books
         self._sent_at = {key: at for key, at in self._sent_at.items() if now - at < REPEAT_S}
-        starved = [books.guests[key] for key in self._balancer.starved if key in books.guests]
+        starved = [books.guests[key] for key in books.starved if key in books.guests]
         newly_starved = [guest for guest in starved if self._is_news(guest, OUT_OF_DONORS, now)]
         if newly_starved:
             LOG.warning("Out of donors for %r", [guest.name for guest in starved])
@@ -50,10 +46,11 @@ class Alerts:
                 used_mb=books.used_mb(),
                 guests=[{"uuid": guest.uuid, "name": guest.name} for guest in starved],
             )
-        for guest in books.guests.values():
+        for guest in () if books.settings.observes else books.guests.values():
             for reason, detail in self._grievances(guest, now):
                 if self._is_news(guest, reason, now):
                     LOG.warning("%r does not cooperate: %s", guest.name, detail)
+                    books.events.add(guest, "alert", f"does not cooperate: {detail}")
                     self._send(
                         UNCOOPERATIVE,
                         uuid=guest.uuid,

@@ -4,16 +4,16 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.host.hypervisor import State
 from memlego_plugin.host.protocol import PressureFlag
-from memlego_plugin.policy import balloon, burst, model
+from memlego_plugin.policy import balloon, burst, history, model
 from memlego_plugin.policy.pool import BurstWish
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.dispatcher import Dispatcher
-from memlego_plugin.service.guest import Guest, wait_for
+from memlego_plugin.service.guest import Guest, Run, wait_for
 from memlego_plugin.service.sampler import FRESH_S
 from memlego_plugin.service.swap import SwapBroker
 from memlego_plugin.spec import DEFAULT_SHARES
@@ -27,6 +27,8 @@ _MOST_GAP_S = 1.0
 _REST_FACTOR = 3
 # Memory is handed over in many small steps, of which the log shows one in this long.
 _LOG_GAP_S = 1.0
+# Their statistics come at whatever period the domain has, which under nova is 10 s.
+_UNMANAGED_FRESH_S = 90.0
 
 
 class Balancer:
@@ -35,23 +37,24 @@ class Balancer:
         self._books = books
         self._broker = broker
         self._dispatcher = Dispatcher(books)
-        self.starved: tuple[str, ...] = ()
-        """The guests whose demand the donors could not cover, at the last decision."""
 
     async def run(self) -> None:
         await self._books.complete.wait()
         while True:
             self._books.changed.clear()
             self._books.urgent.clear()
-            began = time.monotonic()
+            began, cpu_s = time.monotonic(), time.thread_time()
             self._balance(began)
+            self._books.health.decisions += 1
+            self._books.health.decision_cpu_s += time.thread_time() - cpu_s
             await asyncio.sleep(min((time.monotonic() - began) * _REST_FACTOR, _MOST_GAP_S))
             await wait_for(self._books.urgent, _LEAST_GAP_S)
             await wait_for(self._books.changed, _MOST_GAP_S)
 
     def _balance(self, now: float) -> None:
         guests, tuning = self._books.guests, self._books.settings.tuning
-        views = tuple(view for guest in guests.values() if (view := _view(guest, now, tuning)))
+        self._books.fit_pool()
+        views = tuple(self._movable(now))
         runs = {view.id: run for view in views if (run := guests[view.id].run)}
         # Guests that cannot be moved just now stay charged, and so out of the room.
         room_mb = self._books.free_mb() + sum(view.charged_mb for view in views)
@@ -69,12 +72,25 @@ class Balancer:
             level = logging.INFO if worth_telling else logging.DEBUG
             move = f"{run.target_mb} -> {resize.target_mb}"
             LOG.log(level, "%r: %s MiB, %s", guest.name, move, resize.reason)
+            sizes = run.target_mb or run.current_mb, resize.target_mb
+            self._books.events.move(guest, "balloon", resize.why, sizes, resize.inputs)
             run.aim(resize.target_mb)
             guest.wake.set()
-        self.starved = decision.starved
+        self._books.starved = decision.starved
         bursts = self._aim_bursts(views, decision, now)
         planned = {key: mb + bursts.get(key, 0) for key, mb in decision.plan.items()}
         self._dispatcher.follow(planned, time.monotonic())
+
+    def _movable(self, now: float) -> Iterator[model.Guest]:
+        """The demand of the others is followed too, for the journal."""
+        tuning = self._books.settings.tuning
+        for guest in self._books.guests.values():
+            if not (run := guest.run) or not guest.domain or guest.state is not State.RUNNING:
+                continue
+            if run.target_mb is None or self._books.holds_still(guest):
+                _stand_still(guest, run, guest.domain.ram_mb, now, tuning)
+            elif view := _view(guest, now, tuning):
+                yield view
 
     def _aim_bursts(
         self, views: tuple[model.Guest, ...], decision: balloon.Decision, now: float
@@ -98,9 +114,33 @@ class Balancer:
             target_mb = self._books.pool.promise_burst(guest.account, limit_mb)
             if guest.run and target_mb != (plug := guest.run.plug).target_mb:
                 LOG.info("%r: burst %s -> %d MiB", guest.name, plug.target_mb, target_mb)
+                self._note_burst(guest, plug.target_mb or 0, target_mb, wishes[guest], limit_mb)
                 plug.target_mb = target_mb
                 guest.wake.set()
         return limits
+
+    def _note_burst(
+        self, guest: Guest, from_mb: int, to_mb: int, wish: BurstWish, limit_mb: int
+    ) -> None:
+        wanted_mb = wish.whole_chunks * CHUNK_MB
+        why = "needs more than its RAM" if to_mb > from_mb else "no longer needs its burst"
+        if to_mb < min(from_mb, wanted_mb):
+            why = "is held to its share of the pool"
+        inputs = {"wants_mb": wanted_mb, "share_mb": limit_mb, "pool_mb": self._books.pool_mb}
+        self._books.events.move(guest, "burst", why, (from_mb, to_mb), inputs)
+
+
+def _stand_still(guest: Guest, run: Run, ram_mb: int, now: float, tuning: model.Tuning) -> None:
+    if run.target_mb is not None and run.target_mb < run.current_mb and not run.flagged:
+        run.aim(run.current_mb)
+        guest.wake.set()
+    sample = run.sampler.fresh(now, _UNMANAGED_FRESH_S if run.target_mb is None else FRESH_S)
+    if sample and guest.has_demand:
+        sample = run.daemon.sample(now, ram_mb, guest.account.burst_mb, sample, tuning)
+    sizes = (run.current_mb,) * 3
+    view = model.Guest(guest.uuid, ram_mb, ram_mb, DEFAULT_SHARES, *sizes, sample, guest.plugged_mb)
+    run.history = history.update(run.history, view, now, tuning)
+    run.grade = history.grade(run.history, view, now, tuning)
 
 
 def _view(guest: Guest, now: float, tuning: model.Tuning) -> model.Guest | None:

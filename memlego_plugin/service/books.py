@@ -4,24 +4,39 @@
 import asyncio
 import logging
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.conf import Settings
-from memlego_plugin.errors import NoRoomError
+from memlego_plugin.errors import InvalidError, NoRoomError
 from memlego_plugin.host import procfs
 from memlego_plugin.host.events import EventFeed
 from memlego_plugin.host.hypervisor import Qemu, State
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Promise
 from memlego_plugin.pool.pool import Pool
-from memlego_plugin.service.guest import Guest
+from memlego_plugin.service import orders
+from memlego_plugin.service.events import Events
+from memlego_plugin.service.guest import Guest, Worker
 from memlego_plugin.spec import BRICKS
 
 LOG = logging.getLogger(__name__)
 
 # Longer than a boot takes to load the balloon driver.
 _NO_BALLOON_S = 120.0
+OBSERVING = "the agent only observes: set [host] mode = manage, and restart it"
+
+
+@dataclass
+class Health:
+    """How the agent itself is doing."""
+
+    decisions: int = 0
+    decision_cpu_s: float = 0.0
+    journal_error: str | None = None
+    metrics_error: str | None = None
+    reload_error: str | None = None
+    awaiting_restart: list[str] = field(default_factory=list)
 
 
 def capacity(settings: Settings) -> Capacity:
@@ -49,10 +64,50 @@ class Books:
         self.urgent = asyncio.Event()
         """Set as well as `changed`, when a guest is waiting for the answer."""
         self.admissions = asyncio.Lock()
+        self.starved: tuple[str, ...] = ()
+        """The guests whose demand the donors could not cover, at the last decision."""
+        self.events = Events()
+        self.health = Health()
+        self._orders_file = settings.state_dir / "orders.json"
+        self.orders = orders.Orders.read(self._orders_file)
+        self._saving = Worker("orders")
+        self.pool_mb = settings.pool_mb
+        """What is set aside, which is nothing where no guest may use it."""
+        if settings.observes:
+            self.pool_mb = pool.size_chunks = 0
 
     @property
     def up_to_date(self) -> bool:
         return self._feed.connected and self.complete.is_set()
+
+    async def save_orders(self) -> None:
+        await self._saving(orders.write, self._orders_file, self.orders.text())
+
+    def holds_still(self, guest: Guest) -> bool:
+        paused = self.orders.paused or guest.uuid in self.orders.paused_guests
+        return paused or self.settings.observes
+
+    def check_manages(self, purpose: str) -> None:
+        if self.settings.observes:
+            raise InvalidError(f"cannot {purpose}, as {OBSERVING}")
+
+    def check_open(self) -> None:
+        if self.orders.draining:
+            raise NoRoomError("this host is being drained: end that with 'memlego drain --cancel'")
+
+    def capacity(self) -> Capacity:
+        return replace(capacity(self.settings), pool_mb=self.pool_mb)
+
+    def fit_pool(self) -> None:
+        """A pool that is to be larger grows only into what the balloons have freed."""
+        unused = self.orders.draining and not any(g.uses_pool for g in self.guests.values())
+        self.pool_mb = 0 if unused or self.settings.observes else self.settings.pool_mb
+        before, size = self.pool.size_chunks, self.pool_mb // CHUNK_MB
+        if size > before:
+            size = max(before, size + min(0, self.free_mb()) // CHUNK_MB)
+        if size != before:
+            self.pool.size_chunks = size
+            self.pool.promised_elsewhere.set()
 
     def charge_mb(self, guest: Guest) -> int:
         """The greater of what the guest may have and what its QEMU really holds."""
@@ -80,11 +135,13 @@ class Books:
 
     def free_mb(self) -> int:
         """The whole pool is set aside, so that a grant never waits for a balloon."""
-        unused_pool_mb = max(0, self.settings.pool_mb - self.pool_charge_mb())
+        unused_pool_mb = max(0, self.pool_mb - self.pool_charge_mb())
         return self.settings.budget_mb - self.used_mb() - unused_pool_mb
 
     def missing_bricks(self) -> dict[str, str]:
         """Those that this host cannot offer, and why."""
+        if self.settings.observes:
+            return dict.fromkeys(BRICKS, OBSERVING)
         missing = {}
         if self.settings.pool_mb < CHUNK_MB:
             no_pool = "the host has no pool: set [pool] size_mb"
@@ -111,7 +168,7 @@ class Books:
 
     def check(self, guest: Guest, promise: Promise) -> None:
         """Raise NoRoomError unless the host can keep `promise` beside all the others."""
-        host = capacity(self.settings)
+        host = self.capacity()
         others = [other for key, other in self.promises().items() if key != guest.uuid]
         admission.check_backstop(host, [*others, promise])
         if admitted := guest.account.entry.admitted:
@@ -132,14 +189,18 @@ class Books:
             terms, refusal = guest.terms, None
             if terms and not guest.spec:
                 try:
+                    if self.settings.observes:
+                        raise NoRoomError(OBSERVING)
                     if Promise(*terms) != guest.expected:
                         self.check(guest, Promise(*terms))
                 except NoRoomError as error:
                     terms, refusal = None, str(error)
                     if refusal != guest.refusal:
                         LOG.warning("%r is not admitted: %s", guest.name, refusal)
+                        self.events.add(guest, "spec", f"is not admitted: {refusal}")
                 else:
                     LOG.info("%r is admitted: RAM %d, floor %d MiB", guest.name, *terms)
+                    self.events.add(guest, "spec", "is admitted", ram_mb=terms[0], min_mb=terms[1])
             guest.refusal = refusal
             if terms or guest.in_ledger:
                 await guest.change(guest.account.describe, guest.name, terms)

@@ -66,6 +66,7 @@ class Dispatcher:
             scan_ms=PRESSED_SCAN_MS if now < self._pressed_until else CALM_SCAN_MS,
             low_percent=round(settings.tuning.critical_free * 100),
             spare_percent=round(settings.tuning.cushion_free * 100),
+            min_mb=guest.spec.min_mb if guest.spec else ram_mb,
         )
 
 

@@ -8,7 +8,7 @@ import time
 from memlego_plugin.host.hypervisor import State
 from memlego_plugin.host.protocol import Pipes, PipeStatus, PressureFlag, SwapStatus
 from memlego_plugin.service.balancer import RESPONSIVE_S
-from memlego_plugin.service.books import Books
+from memlego_plugin.service.books import OBSERVING, Books
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.membership import Membership
 from memlego_plugin.service.swap import SwapLink
@@ -45,6 +45,8 @@ def reasons(guest: Guest, link: SwapLink | None, books: Books) -> dict[str, str 
     wanted = guest.domain.spec if guest.domain else None
     if not wanted:
         return {"balloon": _balloon_gap(guest)} if guest.domain and guest.domain.problem else {}
+    if books.settings.observes:
+        return {"balloon": OBSERVING}
     found = {"balloon": _balloon_gap(guest)}
     if wanted.has_demand:
         found["demand"] = _common_gap(guest) or _pressure_gap(guest, link)

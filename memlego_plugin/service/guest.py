@@ -93,6 +93,8 @@ class Run:
     """What the host has swapped out of QEMU. Known only while the guest is flagged."""
     unconfined_for: str | None = None
     """Why no soft limit could be set."""
+    short_for: str | None = None
+    """Why its working set does not fit, as the journal was last told."""
 
     @property
     def flagged(self) -> bool:
@@ -102,6 +104,15 @@ class Run:
     def aim(self, target_mb: int) -> None:
         self.target_mb = target_mb
         self.reach_mb = max(self.reach_mb, target_mb)
+
+
+@dataclass
+class Totals:
+    """Since the agent first saw the guest."""
+
+    stalled_s: float = 0.0
+    unmet_s: float = 0.0
+    resizes: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,6 +148,7 @@ class Guest:
     """The last generation that the watcher has acted on."""
     stale: bool = True
     """Its XML must be read again."""
+    totals: Totals = field(default_factory=Totals)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     plugging: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held while its region is put in or taken out."""
@@ -174,6 +186,12 @@ class Guest:
     def has_demand(self) -> bool:
         spec = self.spec
         return spec is not None and spec.has_demand
+
+    @property
+    def uses_pool(self) -> bool:
+        """By its spec, whether or not it holds any of it now."""
+        spec = self.domain and self.domain.spec
+        return bool(spec and (spec.swap_mb or spec.burst_mb or spec.member_of))
 
     @property
     def region_mb(self) -> int:

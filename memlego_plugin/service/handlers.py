@@ -8,9 +8,10 @@ from typing import Any
 
 from memlego_plugin.errors import InvalidError, MemLegoError, NotFoundError, UnavailableError
 from memlego_plugin.host import domain_xml, hypervisor
-from memlego_plugin.service import rpc, status
+from memlego_plugin.service import pause, rpc, status
 from memlego_plugin.service.api import Handler, Request
 from memlego_plugin.service.books import Books
+from memlego_plugin.service.drain import Drain
 from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.operations import Operations
@@ -45,6 +46,7 @@ class Handlers:
         self._operations = Operations(books, broker, windows, groups)
         self._places = Places(books, self._operations, windows)
         self._specs = Specs(books, windows)
+        self.drain = Drain(books, broker, windows)
 
     def local(self) -> dict[str, Handler]:
         return {
@@ -52,6 +54,12 @@ class Handlers:
             "capacity": self._capacity,
             "set_spec": self._set_spec,
             "unset_spec": self._unset_spec,
+            "pause": self._pause,
+            "resume": self._resume,
+            "drain": self._drain,
+            "drain_progress": self._drain_progress,
+            "cancel_drain": self._cancel_drain,
+            "in_placement": self._in_placement,
             "freeze": self._freeze,
             "admit": self._admit,
             "check_arrival": self._check_arrival,
@@ -76,9 +84,32 @@ class Handlers:
         return status.describe(self._books, self._broker)
 
     async def _capacity(self, _: Request) -> object:
-        if not self._books.complete.is_set():
-            raise UnavailableError("the agent has not reached libvirt yet: see its log")
+        self._check_complete()
         return status.describe_capacity(self._books)
+
+    async def _pause(self, request: Request) -> None:
+        await pause.pause(self._books, await self._named_if_any(request))
+
+    async def _resume(self, request: Request) -> None:
+        await pause.resume(self._books, await self._named_if_any(request))
+
+    async def _drain(self, request: Request) -> object:
+        self._check_complete()
+        await self.drain.begin()
+        return self.drain.progress()
+
+    async def _drain_progress(self, _: Request) -> object:
+        self._check_complete()
+        return self.drain.progress()
+
+    async def _cancel_drain(self, _: Request) -> object:
+        self._check_complete()
+        return await self.drain.cancel()
+
+    async def _in_placement(self, request: Request) -> None:
+        if (floors := request.flag("floors")) != self._books.orders.in_placement:
+            self._books.orders.in_placement = floors
+            await self._books.save_orders()
 
     async def _set_spec(self, request: Request) -> object:
         pairs, disk = request.pairs("keys"), request.optional_text("swap_disk")
@@ -162,6 +193,22 @@ class Handlers:
                 f"the agent has no way to reach {host!r}: set [DEFAULT] transport_url"
             )
         return await self._peers.call(host, method, timeout_s, **params)
+
+    def _check_complete(self) -> None:
+        if not self._books.complete.is_set():
+            raise UnavailableError("the agent has not reached libvirt yet: see its log")
+
+    async def _named_if_any(self, request: Request) -> Guest | None:
+        """These need no word from libvirt for a guest that is known."""
+        if (name := request.optional_text("name")) is None:
+            return None
+        guests, name = self._books.guests.values(), name.strip()
+        found = [guest for guest in guests if name in (guest.name, guest.uuid)]
+        found = found or [guest for guest in guests if guest.domain and guest.domain.title == name]
+        if len(found) > 1:
+            uuids = ", ".join(guest.uuid for guest in found[:10])
+            raise InvalidError(f"{len(found)} guests are called {name[:80]!r}: use one of {uuids}")
+        return found[0] if found else await self._named(request)
 
     async def _named(self, request: Request) -> Guest:
         uri, name = self._books.settings.libvirt_uri, request.text("name")

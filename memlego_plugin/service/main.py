@@ -4,6 +4,8 @@
 import argparse
 import asyncio
 import os
+import resource
+import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
@@ -19,7 +21,7 @@ from memlego_plugin.errors import MemLegoError
 from memlego_plugin.host import procfs
 from memlego_plugin.policy import admission
 from memlego_plugin.pool.ledger import Ledger
-from memlego_plugin.service import api, books, state
+from memlego_plugin.service import api, books, reloader, state
 from memlego_plugin.service.agent import Agent
 
 LOG = log.getLogger(__name__)
@@ -28,21 +30,28 @@ LOG = log.getLogger(__name__)
 class AgentService(ServiceBase):  # type: ignore[misc]
     """Has nothing to save or undo when it stops: it must survive kill -9 as well."""
 
-    def __init__(self, run: Callable[[], Coroutine[None, None, None]]) -> None:
+    def __init__(
+        self,
+        run: Callable[[], Coroutine[None, None, None]],
+        reload: Callable[[], None] | None = None,
+    ) -> None:
         self._run = run
+        self._reload = reload
 
     def start(self) -> None:
+        # oslo.service's own handler exits on a file that it cannot parse.
+        signal.signal(signal.SIGHUP, lambda *_: self.reset())
         threading.Thread(target=self._loop, name="agent", daemon=True).start()
 
     def wait(self) -> None:
-        # Not a join, which would return for good once SIGHUP had interrupted it.
         threading.Event().wait()
 
     def stop(self) -> None:
         LOG.info("Stopping. Guests keep their sizes and their chunks.")
 
     def reset(self) -> None:
-        LOG.info("Only logging options are read again; restart the agent for the others.")
+        if self._reload:
+            self._reload()
 
     def _loop(self) -> None:
         try:
@@ -58,23 +67,34 @@ def main() -> int:
     files.add_argument("--config-file", type=Path, action="append", default=[])
     args, rest = files.parse_known_args()
     os.umask(state.UMASK)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # Each guest takes four descriptors.
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    options = cfg.ConfigOpts()
+
+    def read_again() -> conf.Settings:
+        settings = conf.load(args.config_file, rest)
+        options.mutate_config_files()
+        return settings
+
     try:
-        options = cfg.ConfigOpts()
-        _serve(conf.load(args.config_file, rest, options), options)
+        _serve(conf.load(args.config_file, rest, options), options, read_again)
     except (MemLegoError, OSError) as error:
         print(f"memlego-agent: {error}", file=sys.stderr)
         return 1
     return 0
 
 
-def _serve(settings: conf.Settings, options: cfg.ConfigOpts) -> None:
+def _serve(
+    settings: conf.Settings, options: cfg.ConfigOpts, read_again: Callable[[], conf.Settings]
+) -> None:
     promised = [e.admitted for e in Ledger(settings.ledger_dir).read().values() if e.admitted]
     admission.check_budget(books.capacity(settings), [admission.Promise(*t) for t in promised])
 
     with state.agent_lock(settings):
         listener = api.listen(settings.socket, settings.socket_gid)
         log.setup(options, "memlego")
-        LOG.info("Budget %d MiB, of which the pool has %d", settings.budget_mb, settings.pool_mb)
+        LOG.info("Starting with %s", reloader.summary(settings))
         if procfs.huge_pages_refill_balloons():
             LOG.warning(
                 "khugepaged will refill what balloons free, and guests are charged for that: "
@@ -88,7 +108,7 @@ def _serve(settings: conf.Settings, options: cfg.ConfigOpts) -> None:
         # One process, so that its pid is the agent's and nothing is forked under libvirt.
         service.launch(
             options,
-            AgentService(lambda: agent.run(listener)),
+            AgentService(lambda: agent.run(listener), lambda: agent.reload(read_again)),
             restart_method="mutate",
             no_fork=True,
         )

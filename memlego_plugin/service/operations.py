@@ -21,6 +21,7 @@ from memlego_plugin.service.windows import Windows
 LOG = logging.getLogger(__name__)
 
 _POLL_S = 0.05
+_RESTARTS = ("start", "reboot")
 
 
 @contextmanager
@@ -117,6 +118,8 @@ class Operations:
         """Wait until the budget has `start_mb` for the guest, and all of a frozen window."""
         books, timeout_s = self._books, self._books.settings.make_room_timeout_s
         began = time.monotonic()
+        if books.settings.observes:
+            return
         try:
             async with asyncio.timeout(timeout_s), self._turn:
                 await books.complete.wait()
@@ -124,6 +127,10 @@ class Operations:
                 guest.account.charged_whole = guest.account.frozen
                 books.changed.set()
                 while books.free_mb() < 0:
+                    if guest.holds and purpose in _RESTARTS and self._is_held_up(guest):
+                        # nova has stopped it already, and a refusal would leave it in ERROR.
+                        LOG.warning("%r starts with no room made, for the pause", guest.name)
+                        break
                     pooled_mb = guest.account.charged_chunks() * CHUNK_MB + guest.account.burst_mb
                     self.check_possible(guest, purpose, books.charge_mb(guest), pooled_mb)
                     await asyncio.sleep(_POLL_S)
@@ -140,14 +147,37 @@ class Operations:
 
     def check_possible(self, guest: Guest, purpose: str, charge_mb: int, window_mb: int) -> None:
         """Refuse at once what no amount of waiting for donors would make room for."""
-        settings = self._books.settings
-        least_mb = charge_mb + max(settings.pool_mb, window_mb)
-        for other in self._books.guests.values():
-            if other is not guest:
-                floor_mb = other.spec.min_mb + settings.overhead_mb if other.spec else math.inf
-                least_mb += int(min(self._books.charge_mb(other), floor_mb))
-        if least_mb > settings.budget_mb:
+        if (missing_mb := self._missing_mb(guest, charge_mb, window_mb, paused_too=True)) > 0:
             raise NoRoomError(
-                f"{guest.name!r} cannot {purpose}: {least_mb - settings.budget_mb} MiB are missing "
+                f"{guest.name!r} cannot {purpose}: {missing_mb} MiB are missing "
                 "even with every other guest at its floor; stop one, or raise budget_mb"
             )
+        self.check_pause(guest, purpose, charge_mb, window_mb)
+
+    def check_pause(self, guest: Guest, purpose: str, charge_mb: int, window_mb: int = 0) -> None:
+        """Refuse what only the operator's pause stands in the way of."""
+        if missing_mb := self._paused_mb(guest, charge_mb, window_mb):
+            raise NoRoomError(
+                f"{guest.name!r} cannot {purpose}: {missing_mb} MiB are missing while resizing is "
+                "paused; run 'memlego resume'"
+            )
+
+    def _is_held_up(self, guest: Guest) -> bool:
+        return self._paused_mb(guest, self._books.charge_mb(guest), 0) > 0
+
+    def _paused_mb(self, guest: Guest, charge_mb: int, window_mb: int) -> int:
+        now_mb, resumed_mb = (
+            self._missing_mb(guest, charge_mb, window_mb, b) for b in (False, True)
+        )
+        return max(0, now_mb) if resumed_mb <= 0 else 0
+
+    def _missing_mb(self, guest: Guest, charge_mb: int, window_mb: int, paused_too: bool) -> int:
+        """Once every other guest is at its floor."""
+        books = self._books
+        least_mb = charge_mb + max(books.pool_mb, window_mb)
+        for other in books.guests.values():
+            if other is not guest:
+                spec = other.spec if paused_too or not books.holds_still(other) else None
+                floor_mb = spec.min_mb + books.settings.overhead_mb if spec else math.inf
+                least_mb += int(min(books.charge_mb(other), floor_mb))
+        return least_mb - books.settings.budget_mb

@@ -127,11 +127,16 @@ class Places:
             await asyncio.sleep(_POLL_S)
 
     def _check(self, guest: Guest, claim: Claim) -> None:
+        if self._books.settings.observes and not claim.spec:
+            return
         try:
+            self._books.check_open()
             for brick, reason in self._books.missing_bricks().items():
                 if claim.spec and brick in claim.spec.bricks:
                     raise NoRoomError(f"there is no {brick} brick here, as {reason}")
             self._books.check(guest, claim.promise)
+            charge_mb = claim.ram_mb + self._books.settings.overhead_mb
+            self._operations.check_pause(guest, "come here", charge_mb)
         except NoRoomError as error:
             LOG.warning("%r is not admitted: %s", guest.name, error)
             raise

@@ -19,8 +19,8 @@ class Sampler:
         self._stats: Mapping[str, int] | None = None
         self._stats_at = now
 
-    def fresh(self, now: float) -> Sample | None:
-        return self._latest if self._latest and now - self._latest.taken_at < FRESH_S else None
+    def fresh(self, now: float, within_s: float = FRESH_S) -> Sample | None:
+        return self._latest if self._latest and now - self._latest.taken_at < within_s else None
 
     def silent_s(self, now: float) -> float:
         return now - (self._latest.taken_at if self._latest else self.started_at)

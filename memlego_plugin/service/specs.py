@@ -32,6 +32,8 @@ class Specs:
 
     async def set(self, guest: Guest, pairs: Sequence[tuple[str, str]], disk: str | None) -> bool:
         """Keys left out keep their values. Returns whether a part waits for the next start."""
+        self._books.check_manages("set a spec")
+        self._books.check_open()
         keys = parse_keys(pairs, (*KEYS, "trust_group"))
         group = keys.pop("trust_group", None)
         with at_work_on(guest):
@@ -67,8 +69,13 @@ class Specs:
             return await self._write(guest, spec, definition, live)
 
     async def unset(self, guest: Guest) -> bool:
+        self._books.check_manages("give a guest its RAM back")
+        return await self.replace(guest, None)
+
+    async def replace(self, guest: Guest, spec: Spec | None, checked: bool = True) -> bool:
+        """If it is not `checked`, the caller knows that the budget has room."""
         with at_work_on(guest):
-            return await self._write(guest, None, *await self._read(guest))
+            return await self._write(guest, spec, *await self._read(guest), checked)
 
     async def _read(self, guest: Guest) -> tuple[str, str | None]:
         """The definition, and the live XML if the domain runs."""
@@ -97,7 +104,9 @@ class Specs:
         targets = [named] if named else [target for target, swap in disks.items() if swap]
         return max([await guest.ask(guest.handle.disk_mb, t) for t in targets], default=0)
 
-    async def _write(self, guest: Guest, spec: Spec | None, before: str, live: str | None) -> bool:
+    async def _write(
+        self, guest: Guest, spec: Spec | None, before: str, live: str | None, checked: bool = True
+    ) -> bool:
         after = domain_xml.with_spec(before, spec)
         defined = domain_xml.parse(after)
         if live and spec:
@@ -108,7 +117,7 @@ class Specs:
         async with self._books.admissions:
             if spec:
                 self._books.check(guest, Promise(max(now.ram_mb, defined.ram_mb), spec.min_mb))
-            elif live and guest.spec:
+            elif live and guest.spec and checked:
                 self._books.check(guest, Promise(now.ram_mb, None))
             await guest.ask(guest.handle.define, after)
             try:
@@ -124,6 +133,8 @@ class Specs:
             if spec or guest.in_ledger:
                 await guest.change(guest.account.describe, guest.name, guest.terms)
         LOG.info("%r now has %s", guest.name, spec or "no spec")
+        keys = spec.to_keys() if spec else {}
+        self._books.events.add(guest, "spec", "has a new spec" if spec else "has no spec", **keys)
         return _device_sizes(defined) != _device_sizes(now)
 
 

@@ -2,20 +2,24 @@
 """The answer to 'memlego status'."""
 
 import time
+from importlib.metadata import version
 from typing import Any
 
 from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.host.hypervisor import State
 from memlego_plugin.host.protocol import PressureFlag
 from memlego_plugin.host.region_xml import Device
 from memlego_plugin.host.seats import Seat
+from memlego_plugin.policy import admission
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.pool.account import Account
-from memlego_plugin.service import gaps
-from memlego_plugin.service.books import Books, capacity
+from memlego_plugin.service import gaps, recorder
+from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, Run
 from memlego_plugin.service.requests import PHASES
 from memlego_plugin.service.swap import SwapBroker, SwapLink
 
+_VERSION = version("memlego")
 _PAGES_PER_MB = 256
 _TRAFFIC = ("tx_packets", "tx_bytes", "rx_packets", "rx_bytes", "ring_kb", "segment_kb", "stalls")
 _PRESSURE = {Grade.WARN: 0.5, Grade.CRITICAL: 1.0}
@@ -27,14 +31,15 @@ _TMPFS_CAVEATS = (
 
 
 def describe(books: Books, broker: SwapBroker) -> dict[str, Any]:
-    settings, reserve = books.settings, books.pool.reserve
+    settings, reserve, health = books.settings, books.pool.reserve, books.health
     guests = sorted((g for g in books.guests.values() if g.domain), key=lambda g: g.name)
     return {
         "host": {
             "name": settings.host_name,
             "budget_mb": settings.budget_mb,
             "used_mb": books.used_mb(),
-            "pool_mb": settings.pool_mb,
+            "promised_mb": admission.needed_mb(books.capacity(), list(books.promises().values())),
+            "pool_mb": books.pool_mb,
             "pool_granted_mb": books.pool_charge_mb(),
             "pool_back_end": books.pool.back_end,
             "pool_reserved_mb": reserve.counts()[0] * CHUNK_MB if reserve else 0,
@@ -42,6 +47,16 @@ def describe(books: Books, broker: SwapBroker) -> dict[str, Any]:
             "libvirt": "up" if books.up_to_date else "down",
             "bricks": books.bricks(),
             "missing_bricks": books.missing_bricks(),
+            "version": _VERSION,
+            "mode": "observe" if settings.observes else "manage",
+            "preset": settings.preset,
+            "paused": books.orders.paused,
+            "draining": books.orders.draining,
+            "decisions": {"count": health.decisions, "cpu_s": round(health.decision_cpu_s, 6)},
+            "journal_error": health.journal_error,
+            "metrics_error": health.metrics_error,
+            "reload_error": health.reload_error,
+            "awaiting_restart": health.awaiting_restart,
         },
         "guests": [_describe_guest(g, books, broker.links.get(g.uuid)) for g in guests],
         "groups": _describe_groups(guests),
@@ -53,7 +68,9 @@ def describe_capacity(books: Books) -> dict[str, Any]:
     grades = [g.run.grade for g in books.guests.values() if g.run and g.run.grade and g.spec]
     return {
         "name": books.settings.host_name,
-        **vars(capacity(books.settings)),
+        **vars(books.capacity()),
+        "draining": books.orders.draining,
+        "observing": books.settings.observes,
         "bricks": books.bricks(),
         "messaging": bool(books.settings.transport_url),
         "pool_granted_mb": books.pool_charge_mb(),
@@ -68,9 +85,12 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
     why_not, now = gaps.reasons(guest, link, books), time.monotonic()
     has_demand = "demand" in why_not and not why_not["demand"]
     report = link.report() if link and link.has_window else None
+    plight = recorder.plight(guest, run, now) if run and guest.state is State.RUNNING else None
     return {
         "name": guest.name,
         "uuid": guest.uuid,
+        "title": domain.title,
+        "project": domain.project,
         "state": guest.state if guest.state and (run or not guest.starting_mb) else "starting",
         "ram_mb": domain.ram_mb,
         "min_mb": spec.min_mb if spec else None,
@@ -78,6 +98,12 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
         "current_mb": run.current_mb if run else 0,
         "target_mb": run.target_mb if run else None,
         "charged_mb": books.charge_mb(guest),
+        "used_mb": plight and plight.used_mb,
+        "unmet_mb": plight and plight.unmet_mb,
+        "stalled_percent": plight and round(plight.stalled * 100),
+        "starved": guest.uuid in books.starved,
+        "paused": books.orders.paused or guest.uuid in books.orders.paused_guests,
+        "totals": {key: round(value, 3) for key, value in vars(guest.totals).items()},
         "pressure": run.grade if run and spec and not why_not["balloon"] else None,
         "bricks": [brick for brick, reason in why_not.items() if not reason],
         "missing_bricks": {brick: reason for brick, reason in why_not.items() if reason},

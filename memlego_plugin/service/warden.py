@@ -64,6 +64,8 @@ class Warden:
             return None
         if guest.busy or guest.starting_mb or run.in_job or guest.account.frozen:
             return None
+        if self._books.holds_still(guest):
+            return None
         # The guest writes its balloon's figure. An honest QEMU may well exceed its overhead.
         allowed_mb = 2 * self._books.settings.overhead_mb + guest.account.burst_mb
         held_mb = max(run.current_mb, run.resident_mb + run.swapped_mb - allowed_mb)
@@ -85,10 +87,12 @@ class Warden:
 
     def _announce(self, guest: Guest, run: Run) -> None:
         if (share_mb := run.standing.share_mb) is None:
-            LOG.info("%r has given back what it kept", guest.name)
+            self._books.events.tell(guest, "confinement", "it has given back what it kept")
             run.unconfined_for, run.swapped_mb = None, 0
         else:
             LOG.warning("%r keeps what is not its own, and is held to %d MiB", guest.name, share_mb)
+            why = "keeps what is not its own, and is held to its share"
+            self._books.events.add(guest, "confinement", why, share_mb=share_mb)
             run.aim(min(share_mb, run.target_mb or share_mb))
         guest.wake.set()
         self._books.note_change()

@@ -88,7 +88,7 @@ class Watcher:
             return _MANAGED_POLL_S
         if not run:
             return _UNMANAGED_POLL_S if guest.refusal else _STOPPED_POLL_S
-        if not guest.in_ledger:
+        if not guest.in_ledger or self._books.settings.observes:
             return _UNMANAGED_POLL_S
         moving = guest.state is State.RUNNING and run.current_mb != run.target_mb
         if moving:
@@ -128,9 +128,10 @@ class Watcher:
         news, self._owes_a_look = news or self._owes_a_look, False
         if news or guest.account.frozen:
             await self._windows.follow(guest, epoch)
-        if news:
+        manages = not self._books.settings.observes
+        if news and manages:
             await self._link(domain)
-        if self._groups and (guest.in_ledger or domain.region):
+        if self._groups and manages and (guest.in_ledger or domain.region):
             await self._groups.follow(guest, news)
         guest.settled = generation
         return True
@@ -141,6 +142,8 @@ class Watcher:
             LOG.warning("%r is not managed: %s", domain.name, domain.problem)
         if presence.state is not guest.state:
             LOG.info("%r is %s", domain.name, presence.state)
+            if guest.state or presence.state is not State.STOPPED:
+                self._books.events.add(guest, "state", f"is {presence.state}")
             self._books.changed.set()
             if guest.run:
                 guest.run.sampler = Sampler(now)
@@ -166,9 +169,12 @@ class Watcher:
         guest = self._guest
         before = run.current_mb, run.reach_mb
         sampled = False
-        is_ours = guest.state is State.RUNNING and guest.in_ledger
+        in_ledger = guest.in_ledger and not self._books.settings.observes
+        is_ours = guest.state is State.RUNNING and in_ledger
         if is_ours:
             sampled = await self._drive_balloon(run, domain)
+        elif guest.state is State.RUNNING:
+            await self._read_balloon(run, domain)
         run.pid = run.pid or await guest.change(procfs.find_qemu, guest.uuid)
         if run.pid:
             # The kernel does not count a window on memlegofs as shared memory.
@@ -177,7 +183,7 @@ class Watcher:
             run.resident_mb = await guest.change(procfs.resident_mb, run.pid, pooled_mb)
         if sampled or before != (run.current_mb, run.reach_mb):
             self._books.note_change(urgent=run.hurried)
-        if run.pid and guest.in_ledger:
+        if run.pid and in_ledger:
             await self._set_priority(run, run.pid)
         if is_ours and not run.in_job:
             await warden.enforce(guest, run, domain, self._books.settings.overhead_mb)
@@ -210,18 +216,23 @@ class Watcher:
             await guest.ask(guest.handle.set_size, target_mb)
             run.applied_mb, run.applied_at = target_mb, time.monotonic()
 
-        figures = await guest.ask(guest.handle.figures)
-        # The guest writes this figure too.
-        run.current_mb = (
-            figures.current_mb if 0 < figures.current_mb <= domain.ram_mb else domain.ram_mb
-        )
-        run.in_job, run.seen_at = figures.in_job, time.monotonic()
+        sampled = await self._read_balloon(run, domain)
         if run.target_mb is None:
             # QEMU does not tell what an earlier agent asked for, so ask for what is.
             run.aim(min(run.current_mb, run.standing.share_mb or run.current_mb))
             guest.wake.set()
         elif run.applied_mb is not None:
             run.reach_mb = max(run.applied_mb, run.target_mb)
+        return sampled
+
+    async def _read_balloon(self, run: Run, domain: Domain) -> bool:
+        guest = self._guest
+        figures = await guest.ask(guest.handle.figures)
+        # The guest writes this figure too.
+        run.current_mb = (
+            figures.current_mb if 0 < figures.current_mb <= domain.ram_mb else domain.ram_mb
+        )
+        run.in_job, run.seen_at = figures.in_job, time.monotonic()
         burst_mb = guest.account.burst_mb
         size_mb, most_mb = run.current_mb + guest.plugged_mb, domain.ram_mb + burst_mb
         return run.sampler.take(run.seen_at, size_mb, most_mb, figures.stats)

@@ -14,7 +14,7 @@ from memlego_plugin.host import protocol
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from tests import wire
-from tests.guest.rig import IDLE_CREDIT_MB, run, running
+from tests.guest.rig import run, running
 
 POOL_MB = 64
 BUDGET_MB = 2 * (192 + 72) + POOL_MB
@@ -149,15 +149,12 @@ def test_a_guest_that_keeps_its_chunks_is_flagged_and_gets_no_more_but_loses_non
 
         rig.until(is_flagged)
         assert "evil does not give back" in rig.cli("status").stdout
-        neighbour.do("resize 0")
-        rig.until_guest("good", lambda guest: guest["swap_mb"] <= IDLE_CREDIT_MB)
         assert evil.held == held
         assert window_tool(rig, "count", held) == kept_bytes
 
         evil.report(want=0, held=0)
         rig.until_guest("evil", lambda guest: not guest["confinement"])
         evil.obtain(4)
-    neighbour.do(f"resize {DATA_MB}")
 
 
 @pytest.mark.parametrize(

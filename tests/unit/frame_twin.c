@@ -70,7 +70,7 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 		.movable_mb = terms->scan_ms,
 		.free_mb = terms->low_percent,
 		.available_mb = terms->spare_percent,
-		.swap_free_mb = 1,
+		.swap_free_mb = terms->min_mb,
 		.hot_anon_mb = 2,
 		.hot_file_mb = 3,
 		.cold_anon_mb = 4,

@@ -3,6 +3,7 @@ import asyncio
 import subprocess
 import zlib
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -106,10 +107,15 @@ def test_the_daemon_finds_its_place_after_a_torn_frame(twin, offer, cut, noise):
 
 
 def test_c_and_python_agree_on_terms_and_pressure_and_allow_for_more_fields(twin):
-    terms = Terms(TermsFlag(9), 70_000, 3000, 15, 20).encode()
+    terms = Terms(TermsFlag(9), 70_000, 3000, 15, 20, 1).encode()
+    earlier = protocol.frame(protocol.TERMS, terms[wire.HEADER_BYTES : -4])
     later = protocol.frame(protocol.TERMS, terms[wire.HEADER_BYTES :] + b"more")
     expected = Pressure(PressureFlag(9), 70_000, 3000, 15, 20, *range(1, 11))
-    assert through(twin, terms + later) == [expected, expected]
+    assert through(twin, terms + later + earlier) == [
+        expected,
+        expected,
+        replace(expected, swap_free_mb=0),
+    ]
     longer = protocol.frame(protocol.PRESSURE, b"\x01\x00\x00\x80" + bytes(60))
     assert list(Decoder().feed(longer)) == [Pressure(PressureFlag.HAS_TERMS)]
 

@@ -78,6 +78,7 @@ struct memlego_terms {
 	uint32_t scan_ms;	/* between two looks at the working set */
 	uint16_t low_percent;	/* of its size: with less to spare, a growing guest asks */
 	uint16_t spare_percent;	/* of its size: what swap-in must leave free */
+	uint32_t min_mb;	/* its floor, for its users to see; earlier hosts end before this */
 };
 
 enum memlego_pressure_flag {

@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: Apache-2.0
+/* memlego-guestd status: asks the daemon that is running, and prints its answer. */
+
+#include <err.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "status.h"
+
+#define EXIT_UNAVAILABLE	4
+#define TIMEOUT_S		10
+#define BRICKS			5
+
+struct brick {
+	const char *name;
+	bool is_offered;
+	const char *obstacle;	/* NULL if it works */
+};
+
+static struct status ask(void)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX, .sun_path = STATUS_PATH };
+	int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+	struct timeval timeout = { .tv_sec = TIMEOUT_S };
+	struct status status;
+	ssize_t length;
+
+	if (fd < 0)
+		err(1, "socket");
+	setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout));
+	setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
+	if (connect(fd, (struct sockaddr *)&address, sizeof(address)))
+		errx(EXIT_UNAVAILABLE, "the daemon is not running: run 'memlego-guest start'");
+	length = recv(fd, &status, sizeof(status), 0);
+	close(fd);
+	if (length != sizeof(status) || status.version != STATUS_VERSION)
+		errx(EXIT_UNAVAILABLE, "the daemon does not answer: run 'memlego-guest start'");
+	if (!(status.pressure.flags & MEMLEGO_PRESSURE_HAS_TERMS))
+		errx(EXIT_UNAVAILABLE, "no word from the host: if that lasts, ask its operator");
+	return status;
+}
+
+static const char *swap_obstacle(const struct status *status)
+{
+	switch (status->swap.status) {
+	case MEMLEGO_SWAP_ON:
+		return NULL;
+	case MEMLEGO_SWAP_STARTING:
+		return "it is starting";
+	case MEMLEGO_SWAP_NO_MODULE:
+		return "memlego.ko is not loaded: see 'journalctl -u memlego-module'";
+	case MEMLEGO_SWAP_NO_DISK:
+		return "no swap disk or partition is on: see 'swapon --show'";
+	case MEMLEGO_SWAP_DISK_IN_USE:
+		return "swap is too full to take over: free some memory";
+	default:
+		return "it could not start: see 'journalctl -u memlego-guestd'";
+	}
+}
+
+static const char *pipe_obstacle(const struct status *status)
+{
+	if (status->pipes.fields.status != MEMLEGO_PIPE_READY)
+		return "memlego.ko is not loaded, or too old: see 'journalctl -u memlego-module'";
+	return status->pipes.traffic.region_mb ? NULL : "the host has not given it a region yet";
+}
+
+static void print_working(const struct brick bricks[BRICKS], const char *quote)
+{
+	const char *comma = "";
+
+	for (int i = 0; i < BRICKS; i++) {
+		if (bricks[i].is_offered && !bricks[i].obstacle) {
+			printf("%s%s%s%s", comma, quote, bricks[i].name, quote);
+			comma = ", ";
+		}
+	}
+}
+
+static uint32_t current_mb(const struct status *status)
+{
+	return status->terms.ram_mb - status->pressure.ballooned_mb;
+}
+
+static uint32_t swap_mb(const struct status *status)
+{
+	return status->held_chunks << (MEMLEGO_CHUNK_SHIFT - 20);
+}
+
+static void print_json(const struct status *status, const struct brick bricks[BRICKS])
+{
+	const char *comma = "";
+
+	printf("{\"version\": %d, \"ram_mb\": %u, ", STATUS_VERSION, status->terms.ram_mb);
+	if (status->terms.min_mb)
+		printf("\"min_mb\": %u, ", status->terms.min_mb);
+	else
+		printf("\"min_mb\": null, ");
+	printf("\"current_mb\": %u, \"burst_mb\": %u, \"swap_mb\": %u, \"bricks\": [",
+	       current_mb(status), status->pressure.movable_mb, swap_mb(status));
+	print_working(bricks, "\"");
+	printf("], \"missing_bricks\": {");
+	for (int i = 0; i < BRICKS; i++) {
+		if (bricks[i].is_offered && bricks[i].obstacle) {
+			printf("%s\"%s\": \"%s\"", comma, bricks[i].name, bricks[i].obstacle);
+			comma = ", ";
+		}
+	}
+	printf("}}\n");
+}
+
+static void print_text(const struct status *status, const struct brick bricks[BRICKS])
+{
+	printf("RAM     %u MiB now, of %u\n", current_mb(status), status->terms.ram_mb);
+	if (status->terms.min_mb)
+		printf("floor   %u MiB, which is never taken away\n", status->terms.min_mb);
+	else
+		printf("floor   not told by this host\n");
+	printf("burst   %u MiB beyond that\n", status->pressure.movable_mb);
+	printf("swap    %u MiB of the host's pool\n", swap_mb(status));
+	printf("bricks  ");
+	print_working(bricks, "");
+	printf("\n");
+	for (int i = 0; i < BRICKS; i++)
+		if (bricks[i].is_offered && bricks[i].obstacle)
+			printf("no %s, as %s\n", bricks[i].name, bricks[i].obstacle);
+}
+
+int status_show(bool as_json)
+{
+	const struct status status = ask();
+	const bool has_balloon = !access("/sys/bus/virtio/drivers/virtio_balloon", F_OK);
+	const bool can_burst = status.pressure.flags & MEMLEGO_PRESSURE_CAN_BURST;
+	const struct brick bricks[BRICKS] = {
+		{ "balloon", true, has_balloon ? NULL : "virtio_balloon is not loaded" },
+		{ "demand", status.terms.flags & MEMLEGO_TERMS_DEMAND, NULL },
+		{ "burst", status.terms.flags & MEMLEGO_TERMS_BURST,
+		  can_burst ? NULL : "virtio_mem is not loaded, or memory cannot be hot-plugged" },
+		{ "swap", status.is_offered_swap, swap_obstacle(&status) },
+		{ "pipe", status.is_member, pipe_obstacle(&status) },
+	};
+
+	(as_json ? print_json : print_text)(&status, bricks);
+	return 0;
+}

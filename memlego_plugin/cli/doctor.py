@@ -1,0 +1,42 @@
+# SPDX-License-Identifier: Apache-2.0
+"""memlego doctor"""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+from memlego_plugin.cli.common import Commands, add_json_option, plain, print_json
+from memlego_plugin.doctor import checks
+from memlego_plugin.doctor.findings import Level
+
+EXIT_FAULTS = 5
+
+
+def register(commands: Commands, common: argparse.ArgumentParser) -> None:
+    summary = "check this host and its nova configuration, and say how to mend each fault"
+    parser = commands.add_parser("doctor", parents=[common], help=summary, description=summary)
+    parser.add_argument(
+        "--nova-conf",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="may be repeated, and later files win (default: those in /etc/nova)",
+    )
+    parser.add_argument("--strict", action="store_true", help="count warnings as faults")
+    add_json_option(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    findings = list(checks.examine([args.config_file] if args.config_file else [], args.nova_conf))
+    counts = Counter(finding.level for finding in findings)
+    if args.json:
+        print_json({"findings": [vars(finding) for finding in findings]})
+    else:
+        for finding in findings:
+            print(plain(f"{finding.level:8}{finding.check:13}{finding.text}", one_line=True))
+            if finding.fix:
+                print(plain(f"{'fix:':>20} {finding.fix}", one_line=True))
+        print(f"Faults: {counts[Level.FAULT]}. Warnings: {counts[Level.WARNING]}.")
+    return EXIT_FAULTS if counts[Level.FAULT] or (args.strict and counts[Level.WARNING]) else 0

@@ -1,0 +1,123 @@
+# SPDX-License-Identifier: Apache-2.0
+"""memlego top"""
+
+import argparse
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from memlego_plugin.cli.common import (
+    Commands,
+    add_json_option,
+    configuration,
+    console,
+    new_table,
+    plain,
+    print_json,
+)
+from memlego_plugin.cli.status import notices
+from memlego_plugin.errors import UnavailableError
+from memlego_plugin.service.client import Client
+from memlego_plugin.values import parse_number
+
+_ANSWER_S = 5.0
+_SIZES = {
+    "RAM": "ram_mb",
+    "floor": "min_mb",
+    "now": "current_mb",
+    "used": "used_mb",
+    "lacks": "unmet_mb",
+    "burst": "burst_mb",
+    "swap": "swap_mb",
+}
+_STYLES = {"critical": "bold red", "warn": "yellow"}
+# The two bars, the table's frame and heading, and the last line.
+_OTHER_LINES = 7
+
+
+def register(commands: Commands, common: argparse.ArgumentParser) -> None:
+    summary = "watch the budget, the pool and the guests, those in most need first"
+    parser = commands.add_parser("top", parents=[common], help=summary, description=summary)
+    parser.add_argument("--interval", default="1", metavar="SECONDS", help="(default: 1)")
+    parser.add_argument(
+        "--once", action="store_true", help="print it once, as is done without a terminal"
+    )
+    add_json_option(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> None:
+    interval_s = parse_number("--interval", args.interval, 1, 3600)
+    agent, screen = Client(configuration(args).socket, _ANSWER_S), console()
+    status = agent.call("status")
+    if args.json:
+        print_json(status | {"guests": _ranked(status)})
+        return
+    if args.once or not screen.is_terminal:
+        screen.print(_view(status, len(status["guests"]) + 2 * _OTHER_LINES))
+        return
+    try:
+        with Live(console=screen, screen=True, auto_refresh=False) as live:
+            trouble = None
+            while True:
+                live.update(_view(status, screen.height, trouble), refresh=True)
+                time.sleep(interval_s)
+                try:
+                    status, trouble = agent.call("status"), None
+                except UnavailableError as error:
+                    trouble = f"These figures are old: {error}"
+    except KeyboardInterrupt:
+        return
+
+
+def _ranked(status: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    def need(guest: Mapping[str, Any]) -> tuple[bool, bool, int, str]:
+        pressure, lacks_mb = guest["pressure"], guest.get("unmet_mb") or 0
+        return pressure != "critical", pressure != "warn", -lacks_mb, guest["name"]
+
+    return sorted((guest for guest in status["guests"] if guest["current_mb"]), key=need)
+
+
+def _view(status: Mapping[str, Any], height: int, trouble: str | None = None) -> RenderableType:
+    host, guests = status["host"], _ranked(status)
+    bars = Table.grid(padding=(0, 1))
+    for name, part_mb, whole_mb in (
+        ("Budget", host["used_mb"], host["budget_mb"]),
+        ("Pool", host["pool_granted_mb"], host["pool_mb"]),
+    ):
+        bar = ProgressBar(max(whole_mb, 1), part_mb, width=40)
+        bars.add_row(name, f"{part_mb} of {whole_mb} MiB", bar)
+    lines = [Text(plain(line), "yellow") for line in (trouble, *notices(host)) if line]
+
+    table = new_table("guest", "pressure", numbers=[*_SIZES, "stall"])
+    table.columns[0].overflow, table.columns[0].max_width = "ellipsis", 40
+    shown = guests[: max(1, height - _OTHER_LINES - len(lines))]
+    for guest in shown:
+        sizes = {key: str(guest.get(key) or "-") for key in _SIZES.values()}
+        if guest["target_mb"] not in (None, guest["current_mb"]):
+            sizes["current_mb"] += "+" if guest["target_mb"] > guest["current_mb"] else "-"
+        table.add_row(
+            Text(plain(guest.get("title") or guest["name"], one_line=True), no_wrap=True),
+            _standing(guest),
+            *sizes.values(),
+            f"{percent}%" if (percent := guest.get("stalled_percent")) else "-",
+            style=_STYLES.get(guest["pressure"]),
+        )
+    count = f"{len(shown)} of {len(guests)}" if shown != guests else len(guests)
+    return Group(bars, *lines, table, f"Running guests: {count}. Sizes are in MiB.")
+
+
+def _standing(guest: Mapping[str, Any]) -> str:
+    if guest["state"] != "running":
+        return str(guest["state"])
+    if guest["min_mb"] is None:
+        return "unmanaged"
+    if guest.get("confinement"):
+        return "confined"
+    return str(guest["pressure"] or "-") + ", held" * bool(guest.get("paused"))

@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: Apache-2.0
+"""All the checks, each run if what it needs is there."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from oslo_config import cfg
+
+from memlego_plugin import conf
+from memlego_plugin.doctor import agent, broker, host, hypervisor, nova_conf, permissions
+from memlego_plugin.doctor.findings import Finding, from_error, ok
+from memlego_plugin.errors import MemLegoError
+from memlego_plugin.service.client import Client
+
+_ANSWER_S = 10.0
+
+
+def examine(files: Sequence[Path], nova_files: Sequence[Path]) -> Iterator[Finding]:
+    nova = nova_conf.NovaConf.read(nova_files)
+    try:
+        options = cfg.ConfigOpts()
+        settings = conf.load(files, conf=options)
+    except MemLegoError as error:
+        yield from_error("config", error)
+        return
+    read = conf.files_read(options)
+    yield ok("config", f"read {', '.join(map(str, read)) or 'no file, so all is at its default'}")
+
+    status = capacity = None
+    try:
+        client = Client(settings.socket, _ANSWER_S)
+        status, capacity = client.call("status"), client.call("capacity")
+    except MemLegoError as error:
+        yield from_error("agent", error)
+    if status:
+        yield from agent.check(status, settings)
+
+    qemu = yield from hypervisor.check(settings)
+    yield from host.check(settings, status, capacity, under_nova=bool(nova))
+    yield from permissions.check(settings, read, qemu, under_nova=bool(nova))
+    yield from broker.check(settings, read, under_nova=bool(nova))
+    if nova:
+        yield from nova_conf.check(nova, settings)
+    else:
+        yield ok("nova", "there is no nova.conf, so this is taken for a plain libvirt host")

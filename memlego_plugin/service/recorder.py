@@ -1,0 +1,129 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Noting how each guest fares, for the journal and the metrics."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.host.hypervisor import State
+from memlego_plugin.journal.schema import Span, Who
+from memlego_plugin.journal.writer import Writer
+from memlego_plugin.policy.model import Grade
+from memlego_plugin.service.books import Books
+from memlego_plugin.service.complaints import Complaint
+from memlego_plugin.service.guest import Guest, Run, Worker
+
+LOG = logging.getLogger(__name__)
+
+_LOOK_S = 1.0
+_WRITE_S = 5.0
+
+
+@dataclass(slots=True)
+class Plight:
+    used_mb: int
+    is_guess: bool = False
+    """It gives no figures, so that is what its QEMU holds."""
+    unmet_mb: int = 0
+    """What its working set lacks of its size."""
+    stalled: float = 0.0
+    """The part of the time in which some task of its waits for memory."""
+
+
+def plight(guest: Guest, run: Run, now: float) -> Plight:
+    past = run.history
+    if not past or run.grade is Grade.SILENT:
+        return Plight(min(run.resident_mb, run.current_mb), is_guess=True)
+    said = run.daemon.pressure(now)
+    unmet_mb = 0
+    if run.grade is Grade.CRITICAL:
+        unmet_mb = max(0, round(past.hot_mb) - run.current_mb - guest.plugged_mb)
+    stalled = min(said.stall_percent / 100, 1) if said else 0.0
+    return Plight(round(past.present_mb), False, unmet_mb, stalled)
+
+
+class Recorder:
+    def __init__(self, books: Books) -> None:
+        settings = books.settings
+        self._books = books
+        self._writer = Writer(settings.journal, settings.journal_days, settings.journal_mb)
+        self._in_thread = Worker("journal")
+        self._spans: dict[Guest, Span] = {}
+        self._ended: list[tuple[Guest, Span]] = []
+
+    async def keep_looking(self) -> None:
+        looked_at = time.monotonic()
+        while True:
+            await asyncio.sleep(_LOOK_S)
+            now, minute = time.monotonic(), int(time.time() // 60)
+            # An agent that was stopped has seen nothing meanwhile.
+            seconds, looked_at = min(now - looked_at, 2 * _LOOK_S), now
+            for guest in self._books.guests.values():
+                if guest.run and guest.state is State.RUNNING:
+                    self._look(guest, guest.run, now, minute, seconds)
+
+    async def keep_writing(self) -> None:
+        """What cannot be written is lost, and nothing else waits for the disk."""
+        complaint = Complaint(LOG, "The journal has a gap from now on: %s")
+        while True:
+            await asyncio.sleep(_WRITE_S)
+            spans = [(_who(guest), span) for guest, span in (*self._ended, *self._spans.items())]
+            self._spans, self._ended = {}, []
+            events = [
+                (_who(guest) if guest else None, event)
+                for guest, event in self._books.events.take()
+            ]
+            if self._books.settings.journal_days:
+                with complaint.trying():
+                    await self._in_thread(self._writer.write, time.time(), spans, events)
+                self._books.health.journal_error = complaint.error
+
+    def _look(self, guest: Guest, run: Run, now: float, minute: int, seconds: float) -> None:
+        assert guest.domain
+        state, span = plight(guest, run, now), self._spans.get(guest)
+        if span and (span.minute, span.is_guess) != (minute, state.is_guess):
+            self._ended.append((guest, span))
+            span = None
+        if not span:
+            floor_mb = guest.spec.min_mb if guest.spec else None
+            span = Span(minute, guest.domain.ram_mb, floor_mb, run.current_mb)
+            span.is_guess, self._spans[guest] = state.is_guess, span
+        span.least_mb = min(span.least_mb, run.current_mb)
+        span.most_mb = max(span.most_mb, run.current_mb)
+        span.used_mb = max(span.used_mb, state.used_mb)
+        span.burst_mb = max(span.burst_mb, guest.plugged_mb)
+        span.swap_mb = max(span.swap_mb, guest.account.entry.held.bit_count() * CHUNK_MB)
+        if state.stalled:
+            span.stalled_ms += round(state.stalled * seconds * 1000)
+            guest.totals.stalled_s += state.stalled * seconds
+        if state.unmet_mb:
+            span.unmet_mb = max(span.unmet_mb, state.unmet_mb)
+            span.unmet_ms += round(seconds * 1000)
+            guest.totals.unmet_s += seconds
+        cause = self._cause(guest, run) if state.unmet_mb else None
+        if cause and cause != run.short_for:
+            sizes = {"lacks_mb": state.unmet_mb, "holds_mb": run.current_mb + guest.plugged_mb}
+            self._books.events.add(guest, "short", f"goes short, as {cause}", **sizes)
+        run.short_for = cause
+
+    def _cause(self, guest: Guest, run: Run) -> str:
+        assert guest.domain
+        has_its_ram = run.current_mb >= guest.domain.ram_mb
+        if has_its_ram and guest.plugged_mb >= guest.most_burst_mb:
+            return "it has all the RAM that it may"
+        if self._books.holds_still(guest):
+            return "resizing is paused"
+        if run.flagged:
+            return "it is confined to its share"
+        if has_its_ram and guest.plugged_mb >= (run.plug.target_mb or 0):
+            return "the pool has no more burst for it"
+        if guest.uuid in self._books.starved:
+            return "the other guests can give no more"
+        return "memory is still on its way"
+
+
+def _who(guest: Guest) -> Who:
+    owner = (guest.domain.title, guest.domain.project) if guest.domain else ()
+    return Who(guest.uuid, guest.name, *owner)
