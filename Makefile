@@ -24,7 +24,7 @@ help:
 	@echo 'make test-openstack the tests on a real OpenStack: its own, or that of OS_CLOUD'
 	@echo 'make cloud          keep that OpenStack up, to run tests on again and again'
 	@echo 'make test-long      the slow tests'
-	@echo 'make bench B=NAME   a benchmark: burst, demand, density, filter, fleet, hostfs, pipe, shift, swap'
+	@echo 'make bench B=NAME   a benchmark: burst, demand, density, filter, fleet, hostfs, pipe, scale, shift, swap'
 	@echo 'make sample-config  write etc/memlego.conf.sample again'
 
 setup: .venv/installed
@@ -57,14 +57,15 @@ lint: setup
 check: lint
 	$(BIN)/pytest tests/unit
 
-test: lint
+# The soak needs RabbitMQ, which comes with the cloud.
+test: lint build/openstack-$(NOVA)/installed
 	$(BIN)/pytest --durations=10
 	OS_CLOUD= $(MAKE) test-openstack
 
 test-openstack: build/openstack-$(NOVA)/installed
 	'$(CLOUD_VENV)/bin/pytest' --durations=10 tests/openstack $(ARGS)
 
-test-long: setup
+test-long: build/openstack-$(NOVA)/installed
 	$(BIN)/pytest -m long
 	OS_CLOUD= $(MAKE) test-openstack ARGS='-m long'
 	OS_CLOUD= $(MAKE) test-openstack NOVA=$(PREVIOUS_NOVA)

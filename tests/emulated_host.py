@@ -29,6 +29,7 @@ from memlego_plugin.bundle import sources
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.sandbox import cache, image, kernels
 from memlego_plugin.sandbox.kernels import Kernel
+from tests import debian
 
 SCRATCH = Path("/scratch")
 """Inside: an ext4 disk, for sandboxes and whatever else is large."""
@@ -229,8 +230,7 @@ def _start_script(own: Kernel, images: Sequence[Path]) -> str:
 def _pack_initramfs(home: Path, own: Kernel, start_script: str) -> None:
     tree = home / "initramfs.d"
     tree.mkdir()
-    busybox = cache.built("busybox", "1", lambda root: sources.unpack(["busybox-static"], root))
-    shutil.copy(next(busybox.glob("**/bin/busybox")), tree)
+    shutil.copy(next(debian.unpacked("busybox-static").glob("**/bin/busybox")), tree)
     shutil.copy(_HERE / "emulated-host-init", tree / "init")
     (tree / "start").write_text(start_script)
     offered = {file.name.split(".")[0].replace("-", "_") for file in own.modules.rglob("*.ko*")}

@@ -228,6 +228,10 @@ GROUPS: dict[str, list[cfg.Opt]] = {
     ],
 }
 
+# What SIGHUP takes up. The sample says so of each.
+for _option in (GROUPS["pool"][0], *GROUPS["policy"]):
+    _option.mutable = True
+
 
 def list_opts() -> list[tuple[str | None, list[cfg.Opt]]]:
     return [(None, DEFAULTS), *GROUPS.items()]

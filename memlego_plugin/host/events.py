@@ -23,12 +23,14 @@ class Event(enum.Enum):
     CHANGED = enum.auto()
     PAUSED = enum.auto()
     REBOOTED = enum.auto()
+    RESIZED = enum.auto()
 
 
 class EventFeed:
     """Calls back from threads of its own. An event only says where to look.
 
-    `on_listing` gets every domain's UUID, and what the host's QEMU is like.
+    `on_listing` gets what the host's QEMU is like, and the UUIDs of the domains to look at: all
+    on a new connection, and then any that has come, gone or restarted with no event.
     """
 
     def __init__(
@@ -76,13 +78,18 @@ class EventFeed:
                 (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED, self._other, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, self._other, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_MEMORY_DEVICE_SIZE_CHANGE, self._other, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_BALLOON_CHANGE, self._other, Event.RESIZED),
             ):
                 connection.domainEventRegisterAny(None, kind, callback, event)
             qemu = probe(connection)
             LOG.info("Following the domains of %s", self._uri)
+            known: dict[str, int] = {}
             while not closed.is_set():
-                uuids = [domain.UUIDString() for domain in connection.listAllDomains()]
-                self._on_listing(uuids, qemu)
+                ids = {domain.UUIDString(): domain.ID() for domain in connection.listAllDomains()}
+                self._on_listing(
+                    [key for key in known | ids if known.get(key) != ids.get(key)], qemu
+                )
+                known = ids
                 self.connected = True
                 closed.wait(_RELIST_S)
         finally:

@@ -111,9 +111,10 @@ class DomainHandle:
         self._uri = uri
         self._uuid = uuid
         self._connection: libvirt.virConnect | None = None
+        self._found: libvirt.virDomain | None = None
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._connection, self._found = self._connection, None, None
         if connection:
             with suppress(libvirt.libvirtError):
                 connection.close()
@@ -129,9 +130,9 @@ class DomainHandle:
                 state = State.PAUSED
             return Presence(state, domain.ID(), current_kb >> 10)
 
-    def figures(self) -> Figures:
-        with self._domain() as domain:
-            in_job = domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
+    def figures(self, with_job: bool = True) -> Figures:
+        with self._domain(afresh=False) as domain:
+            in_job = with_job and domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
             stats = domain.memoryStats()
             current_kb = stats["actual"] if "actual" in stats else domain.info()[2]
             return Figures(-(-current_kb // 1024), stats, in_job)
@@ -155,7 +156,7 @@ class DomainHandle:
             domain.setMemoryStatsPeriod(_STATS_PERIOD_S, libvirt.VIR_DOMAIN_AFFECT_LIVE)
 
     def set_size(self, size_mb: int) -> None:
-        with self._domain() as domain:
+        with self._domain(afresh=False) as domain:
             domain.setMemoryFlags(size_mb << 10, libvirt.VIR_DOMAIN_AFFECT_LIVE)
 
     def confine(self, mark: soft_limit.Mark | None, share_mb: int, limit_mb: int) -> None:
@@ -192,13 +193,16 @@ class DomainHandle:
             set_spec(domain, spec, libvirt.VIR_DOMAIN_AFFECT_LIVE)
 
     @contextmanager
-    def _domain(self) -> Iterator[libvirt.virDomain]:
+    def _domain(self, afresh: bool = True) -> Iterator[libvirt.virDomain]:
+        """Only one that is looked up `afresh` has the right ID."""
         try:
             with translated_errors():
                 if self._connection and not self._connection.isAlive():
                     self.close()
                 self._connection = self._connection or libvirt.open(self._uri)
-                yield self._connection.lookupByUUIDString(self._uuid)
+                if afresh or not self._found:
+                    self._found = self._connection.lookupByUUIDString(self._uuid)
+                yield self._found
         except UnavailableError:
             self.close()
             raise

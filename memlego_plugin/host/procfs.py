@@ -2,16 +2,18 @@
 """What the host's kernel says, which no guest can colour."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 _PROC = Path("/proc")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
+_SIZE = re.compile(rb"^([\w()]+):\s+([0-9]+) kB$", re.MULTILINE)
+_qemus: dict[str, int] = {}
 
 
 def _sizes_kb(path: Path) -> dict[str, int]:
-    lines = (line.split() for line in path.read_text(errors="replace").splitlines())
-    return {line[0].rstrip(":"): int(line[1]) for line in lines if line[2:] == ["kB"]}
+    return {name.decode(): int(size) for name, size in _SIZE.findall(path.read_bytes())}
 
 
 def ram_mb() -> int:
@@ -39,14 +41,21 @@ def start_time(pid: int) -> int | None:
 
 
 def find_qemu(uuid: str) -> int | None:
-    wanted = f"\0-uuid\0{uuid}\0".encode()
-    for pid in pids():
-        try:
-            if wanted in (_PROC / str(pid) / "cmdline").read_bytes():
-                return pid
-        except OSError:
-            continue
-    return None
+    """One look at all processes finds every guest's, so the others need only be confirmed."""
+    if (pid := _qemus.get(uuid)) and _uuid_of(pid) == uuid:
+        return pid
+    found = {key: pid for pid in sorted(pids(), reverse=True) if (key := _uuid_of(pid))}
+    _qemus.clear()
+    _qemus.update(found)
+    return found.get(uuid)
+
+
+def _uuid_of(pid: int) -> str | None:
+    try:
+        words = Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return None
+    return words.partition(b"\0-uuid\0")[2].partition(b"\0")[0].decode(errors="replace") or None
 
 
 def resident_mb(pid: int, window_mb: int = 0) -> int:

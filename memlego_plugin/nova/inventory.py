@@ -47,7 +47,8 @@ class Inventory:
         survey = self._survey({key for key, size_mb in allocated.items() if not size_mb})
         capacity, traits = survey.report.capacity, set(map(flavors.trait, BRICKS))
         is_out = self._told and (survey.report.closed or self._told.get("observing"))
-        self._agent.note_placement(not is_out or bool(offer or traits & tree.data(node).traits))
+        if survey.report.agent_up:
+            self._agent.note_placement(not is_out or bool(offer or traits & tree.data(node).traits))
         # With no word from the agent yet, Placement keeps what it has.
         if is_out:
             tree.remove_traits(node, *traits)

@@ -28,6 +28,9 @@ from memlego_plugin.policy.history import History
 from memlego_plugin.policy.model import Grade, Guest, Host, Resize, Split, Tuning
 from memlego_plugin.policy.shares import Claim, split
 
+_FEW_DONORS = 8
+_WORTHY_GIFT_MB = 256
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -125,7 +128,7 @@ def _assess(guest: Guest, past: History, now: float, tuning: Tuning) -> _Needs:
 
 
 def _plan(needs: Sequence[_Needs], room_mb: int, how: Split) -> dict[str, int]:
-    keep = _by_slack if how is Split.EVEN else _least_slack_first
+    keep = _evenly if how is Split.EVEN else _least_slack_first
 
     def climb(sizes: Mapping[str, int], rung: Callable[[_Needs], int]) -> dict[str, int]:
         if sum(sizes.values()) >= room_mb:
@@ -145,6 +148,9 @@ def _by_shares(
     needs: Sequence[_Needs], sizes: Mapping[str, int], room_mb: int, rung: Callable[[_Needs], int]
 ) -> dict[str, int]:
     """Raise sizes towards a rung. Shares weigh what guests have above their floors."""
+    whole = {n.guest.id: max(sizes[n.guest.id], min(rung(n), n.guest.ram_mb)) for n in needs}
+    if sum(whole.values()) <= room_mb:
+        return whole
     floors = {need.guest.id: need.guest.min_mb for need in needs}
     claims = {
         need.guest.id: Claim(
@@ -165,6 +171,27 @@ def _by_slack(
     slack = {need.guest.id: rung(need) - sizes[need.guest.id] for need in needs}
     kept = split(room_mb - sum(sizes.values()), {k: Claim(0, mb, mb) for k, mb in slack.items()})
     return {key: sizes[key] + mb for key, mb in kept.items()}
+
+
+def _evenly(
+    needs: Sequence[_Needs], sizes: Mapping[str, int], room_mb: int, rung: Callable[[_Needs], int]
+) -> dict[str, int]:
+    """As `_by_slack`, but of a crowd only those with the most slack are disturbed."""
+    slack = {need.guest.id: max(0, rung(need) - sizes[need.guest.id]) for need in needs}
+    owed_mb = sum(sizes.values()) + sum(slack.values()) - room_mb
+    if owed_mb <= 0:
+        return {key: mb + slack[key] for key, mb in sizes.items()}
+    donors: set[str] = set()
+    covered_mb = 0
+    for key in sorted(slack, key=slack.__getitem__, reverse=True):
+        if len(donors) >= max(_FEW_DONORS, owed_mb / _WORTHY_GIFT_MB) and covered_mb >= 2 * owed_mb:
+            break
+        donors.add(key)
+        covered_mb += slack[key]
+    raised = {key: mb + slack[key] * (key not in donors) for key, mb in sizes.items()}
+    giving = [need for need in needs if need.guest.id in donors]
+    spared_mb = sum(mb for key, mb in raised.items() if key not in donors)
+    return raised | _by_slack(giving, {k: sizes[k] for k in donors}, room_mb - spared_mb, rung)
 
 
 def _least_slack_first(

@@ -62,7 +62,11 @@ def update(history: History | None, guest: Guest, now: float, tuning: Tuning) ->
     gave = guest.current_mb < history.current_mb and now >= history.critical_until
     if gave and history.present_mb > (1 - tuning.critical_free) * guest.current_mb:
         history = replace(history, squeezed_at=now)
-    return replace(_judge_donor(history, guest, now, tuning), current_mb=guest.current_mb)
+    if history.giving_since or guest.current_mb > guest.target_mb:
+        history = _judge_donor(history, guest, now, tuning)
+    if history.current_mb != guest.current_mb:
+        history = replace(history, current_mb=guest.current_mb)
+    return history
 
 
 def grade(history: History, guest: Guest, now: float, tuning: Tuning) -> Grade:
@@ -99,14 +103,13 @@ def _take_sample(history: History, sample: Sample, now: float, tuning: Tuning) -
     # Where it is heading can earn it others' free memory, but nothing that they hold.
     ahead_mb = min(sample.growth_mb_s * tuning.prompt_ahead_s, sample.size_mb)
     heading = sample.size_mb - idle_mb + ahead_mb
-    history = _remember(history, sample.taken_at, demand, hot)
-    demand = max(demand, heading)
-    if demand < history.demand_mb:
+    smoothed = max(demand, heading)
+    if smoothed < history.demand_mb:
         # Samples come at any pace, so the weight goes by time.
         seconds = 0 if now < history.critical_until else sample.taken_at - history.sampled_at
         weight = 1 - (1 - tuning.fall_weight) ** min(seconds, _LONGEST_GAP_S)
-        demand = history.demand_mb + weight * (demand - history.demand_mb)
-    return replace(history, demand_mb=demand, sampled_at=sample.taken_at)
+        smoothed = history.demand_mb + weight * (smoothed - history.demand_mb)
+    return _remember(history, sample.taken_at, demand, hot, smoothed)
 
 
 def _stalls(sample: Sample, tuning: Tuning) -> bool:
@@ -137,7 +140,9 @@ def _unused(history: History, sample: Sample, now: float) -> tuple[int, int]:
     return max(free_mb, sample.available_mb - sample.hot_cache_mb), sample.cold_mb
 
 
-def _remember(history: History, taken_at: float, demand: float, hot: float) -> History:
+def _remember(
+    history: History, taken_at: float, demand: float, hot: float, smoothed: float
+) -> History:
     same_beat = taken_at - history.beat_at < _BEAT_S
 
     def add(peaks: tuple[float, float], value: float) -> tuple[float, float]:
@@ -145,6 +150,8 @@ def _remember(history: History, taken_at: float, demand: float, hot: float) -> H
 
     return replace(
         history,
+        demand_mb=smoothed,
+        sampled_at=taken_at,
         last_demands_mb=add(history.last_demands_mb, demand),
         last_hot_mb=add(history.last_hot_mb, hot),
         beat_at=history.beat_at if same_beat else taken_at,

@@ -3,6 +3,7 @@
 
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -62,9 +63,12 @@ class Load:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # The process in the guest ends when it next reads or writes.
-        with self._process:
-            self._process.kill()
+        with suppress(BrokenPipeError), self._process:
+            self.kill()
+
+    def kill(self) -> None:
+        """Safe in any thread. The process in the guest ends when it next reads or writes."""
+        self._process.kill()
 
     def do(self, command: str, on_progress: Callable[[int], None] | None = None) -> Work:
         self.begin(command)

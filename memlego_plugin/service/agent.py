@@ -192,6 +192,9 @@ class Agent:
 
     def _take_event(self, uuid: str, event: Event) -> None:
         guest = self._guest(uuid)
+        if event is Event.RESIZED:
+            guest.wake.set()
+            return
         if event is Event.REBOOTED and guest.run:
             self._books.events.add(guest, "state", "reboots")
             guest.run.sampler, guest.run.history = Sampler(time.monotonic()), None

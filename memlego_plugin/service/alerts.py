@@ -30,7 +30,7 @@ class Alerts:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(_POLL_S * self._books.stretch)
             self._look(time.monotonic())
 
     def _look(self, now: float) -> None:

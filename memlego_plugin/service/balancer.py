@@ -3,6 +3,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
 
@@ -20,9 +21,11 @@ from memlego_plugin.spec import DEFAULT_SHARES
 
 LOG = logging.getLogger(__name__)
 
-RESPONSIVE_S = 3.0
 _LEAST_GAP_S = 0.05
 _MOST_GAP_S = 1.0
+# More, for each step of the books' stretch.
+_MOVING_GAP_S = 0.1
+_CALM_GAP_S = 0.6
 # However urgent the news, a decision is followed by this many times its length for other work.
 _REST_FACTOR = 3
 # Memory is handed over in many small steps, of which the log shows one in this long.
@@ -47,9 +50,20 @@ class Balancer:
             self._balance(began)
             self._books.health.decisions += 1
             self._books.health.decision_cpu_s += time.thread_time() - cpu_s
-            await asyncio.sleep(min((time.monotonic() - began) * _REST_FACTOR, _MOST_GAP_S))
-            await wait_for(self._books.urgent, _LEAST_GAP_S)
+            took_s = time.monotonic() - began
+            await asyncio.sleep(min(took_s * _REST_FACTOR, _MOST_GAP_S))
+            stretch = self._books.stretch
+            calm_s = (stretch - 1) * (_MOVING_GAP_S if self._is_moving() else _CALM_GAP_S)
+            await wait_for(self._books.urgent, _LEAST_GAP_S + calm_s)
             await wait_for(self._books.changed, _MOST_GAP_S)
+
+    def _is_moving(self) -> bool:
+        """Whether some guest waits for memory that others are giving, or for room to start."""
+        return any(
+            guest.starting_mb
+            or (guest.run and guest.run.current_mb > (guest.run.target_mb or math.inf))
+            for guest in self._books.guests.values()
+        )
 
     def _balance(self, now: float) -> None:
         guests, tuning = self._books.guests, self._books.settings.tuning
@@ -150,7 +164,7 @@ def _view(guest: Guest, now: float, tuning: model.Tuning) -> model.Guest | None:
         return None
     if run.in_job or guest.busy or guest.starting_mb or guest.awaits_admission:
         return None
-    if run.flagged or now - run.seen_at > RESPONSIVE_S:
+    if run.flagged or not run.answers(now):
         return None
     sample = run.sampler.fresh(now)
     if not sample and run.sampler.silent_s(now) < FRESH_S:

@@ -24,6 +24,9 @@ LOG = logging.getLogger(__name__)
 
 # Longer than a boot takes to load the balloon driver.
 _NO_BALLOON_S = 120.0
+_FEW_GUESTS = 30
+# A quiet guest must still be looked at while its figures are fresh.
+_MOST_STRETCH = 5.0
 OBSERVING = "the agent only observes: set [host] mode = manage, and restart it"
 
 
@@ -79,6 +82,11 @@ class Books:
     @property
     def up_to_date(self) -> bool:
         return self._feed.connected and self.complete.is_set()
+
+    @property
+    def stretch(self) -> float:
+        """How much longer the routine looks at all guests are apart, as there are many."""
+        return min(max(1.0, len(self.guests) / _FEW_GUESTS), _MOST_STRETCH)
 
     async def save_orders(self) -> None:
         await self._saving(orders.write, self._orders_file, self.orders.text())

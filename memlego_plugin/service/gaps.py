@@ -7,7 +7,6 @@ import time
 
 from memlego_plugin.host.hypervisor import State
 from memlego_plugin.host.protocol import Pipes, PipeStatus, PressureFlag, SwapStatus
-from memlego_plugin.service.balancer import RESPONSIVE_S
 from memlego_plugin.service.books import OBSERVING, Books
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.membership import Membership
@@ -73,7 +72,7 @@ def _balloon_gap(guest: Guest) -> str | None:
     run, now = guest.run, time.monotonic()
     if (reason := _common_gap(guest)) or not run:
         return reason or "the guest is not running"
-    if run.seen_at and now - run.seen_at > RESPONSIVE_S:
+    if run.seen_at and not run.answers(now):
         return "libvirt does not answer for it"
     if not run.sampler.fresh(now):
         return "no statistics from its balloon driver, so it is not shrunk"

@@ -52,7 +52,7 @@ class Groups:
             with complaint.trying():
                 await self._check_server()
             self._update()
-            await wait_for(self._changed, _CHECK_S)
+            await wait_for(self._changed, _CHECK_S * self._books.stretch)
 
     async def follow(self, guest: Guest, news: bool) -> None:
         """Take one step towards what the guest's spec asks for. For its watcher."""

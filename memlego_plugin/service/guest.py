@@ -5,7 +5,6 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 
@@ -23,15 +22,21 @@ from memlego_plugin.service.requests import Requests
 from memlego_plugin.service.sampler import Sampler
 from memlego_plugin.spec import Spec
 
+RESPONSIVE_S = 3.0
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 async def wait_for(event: asyncio.Event, timeout_s: float) -> None:
     """Return when the event is set or the time is up, and leave it clear."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
+    if not event.is_set():
+        # A third of the cost of asyncio.timeout, and each guest has two of these.
+        timer = asyncio.get_running_loop().call_later(timeout_s, event.set)
+        try:
             await event.wait()
+        finally:
+            timer.cancel()
     event.clear()
 
 
@@ -76,6 +81,8 @@ class Run:
     applied_at: float = 0.0
     reach_mb: int = 0
     seen_at: float = 0.0
+    due_at: float = 0.0
+    """When its watcher was to look at it next."""
     in_job: bool = False
     history: History | None = None
     grade: Grade | None = None
@@ -100,6 +107,10 @@ class Run:
     def flagged(self) -> bool:
         """It has kept memory past the deadline, and gets nothing more."""
         return self.standing.share_mb is not None
+
+    def answers(self, now: float) -> bool:
+        """Whether libvirt does, for this domain."""
+        return now < max(self.seen_at + RESPONSIVE_S, self.due_at + RESPONSIVE_S / 2)
 
     def aim(self, target_mb: int) -> None:
         self.target_mb = target_mb

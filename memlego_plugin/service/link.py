@@ -22,7 +22,8 @@ SILENCE_S = 10.0
 FETCH_GAP_S = 5.0
 _RECONNECT_S = 1.0
 _SHORT_POLL_S = 0.1
-_IDLE_POLL_S = 1.0
+_WAITING_POLL_S = 1.0
+_IDLE_POLL_S = 10.0
 
 
 class Link:
@@ -52,6 +53,10 @@ class Link:
         silence_s = QUIET_S if self._daemon.pressure(now) else SILENCE_S
         heard = channel and now - channel.heard_at < silence_s
         return channel.report if channel and heard else None
+
+    def wake(self) -> None:
+        """The guest's terms may have changed."""
+        self._news.set()
 
     def _greet(self, channel: Channel) -> None:
         """For a subclass: the channel has just opened."""
@@ -89,7 +94,10 @@ class Link:
                     self._daemon.answer(channel)
                     self._membership.answer(channel)
                     soon = await self._attend(channel)
-                    await wait_for(self._news, _SHORT_POLL_S if soon else _IDLE_POLL_S)
+                    guest = self.guest
+                    waits = channel.fetch or guest.account.frozen or guest.awaits_admission
+                    pause_s = _WAITING_POLL_S if waits else _IDLE_POLL_S
+                    await wait_for(self._news, _SHORT_POLL_S if soon else pause_s)
         finally:
             self._channel = None
             self._forget_daemon()

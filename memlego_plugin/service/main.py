@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 
@@ -25,6 +26,8 @@ from memlego_plugin.service import api, books, reloader, state
 from memlego_plugin.service.agent import Agent
 
 LOG = log.getLogger(__name__)
+
+_SIGNAL_CHECK_S = 0.5
 
 
 class AgentService(ServiceBase):  # type: ignore[misc]
@@ -44,7 +47,9 @@ class AgentService(ServiceBase):  # type: ignore[misc]
         threading.Thread(target=self._loop, name="agent", daemon=True).start()
 
     def wait(self) -> None:
-        threading.Event().wait()
+        # A signal that comes to another thread is handled only once this one wakes.
+        while True:
+            time.sleep(_SIGNAL_CHECK_S)
 
     def stop(self) -> None:
         LOG.info("Stopping. Guests keep their sizes and their chunks.")

@@ -125,7 +125,7 @@ class Operations:
                 await books.complete.wait()
                 guest.starting_mb = start_mb
                 guest.account.charged_whole = guest.account.frozen
-                books.changed.set()
+                books.note_change(urgent=True)
                 while books.free_mb() < 0:
                     if guest.holds and purpose in _RESTARTS and self._is_held_up(guest):
                         # nova has stopped it already, and a refusal would leave it in ERROR.

@@ -19,7 +19,7 @@ LOG = logging.getLogger(__name__)
 _ANNOUNCE_S = 300.0
 # So a host that has died is reported as silent for a day, and then no longer.
 _FORGET_S = 24 * 3600.0
-_RETRY_S = 5.0
+_RETRY_S = 2.0
 
 
 class Peers:

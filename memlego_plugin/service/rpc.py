@@ -9,6 +9,7 @@ Versions of the interface:
 import concurrent.futures
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ VERSION = "1.0"
 TIMEOUT_S = 20.0
 # For reaching the broker, beyond the wait for an answer.
 _GRACE_S = 3.0
+_MOST_RECONNECT_S = 3
 _STATUS_S = 10.0
 _MOST_AT_ONCE = 25
 
@@ -58,6 +60,9 @@ class Caller:
                 f"[DEFAULT] transport_url cannot be used ({type(error).__name__}): "
                 "write rabbit://USER:PASSWORD@HOST/, as in nova.conf"
             ) from None
+        # By default it would come back up to half a minute after the broker.
+        with suppress(cfg.NoSuchGroupError):
+            conf.set_default("rabbit_interval_max", _MOST_RECONNECT_S, "oslo_messaging_rabbit")
         target = oslo_messaging.Target(topic=TOPIC, version=VERSION)
         self._client = oslo_messaging.get_rpc_client(self.transport, target, retry=1)
 

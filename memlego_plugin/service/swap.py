@@ -24,7 +24,6 @@ from memlego_plugin.service.link import FETCH_GAP_S, QUARANTINE_S, SILENCE_S, Li
 __all__ = ["FETCH_GAP_S", "QUARANTINE_S", "SILENCE_S", "SwapBroker", "SwapLink"]
 
 _ANSWER_S = 2.0
-_RESPLIT_S = 0.5
 
 
 class SwapBroker:
@@ -79,9 +78,11 @@ class SwapLink(Link):
         self._broker = broker
         self._limit = 0
         self._offer: Offer | None = None
+        self._offered: Offer | None = None
+        """Its terms alone."""
         self._offered_at = 0.0
         self._answered: Report | None = None
-        self._attended_at = 0.0
+        self._wished: policy.SwapWish | None = None
         self._short = False
 
     def wish(self) -> policy.SwapWish | None:
@@ -116,21 +117,20 @@ class SwapLink(Link):
             self._send(channel, self._terms())
 
     async def _attend(self, channel: Channel) -> bool:
-        report, now = channel.report, time.monotonic()
-        guest = self.guest
+        report, guest = channel.report, self.guest
         if not self.has_window or not report or guest.account.frozen or guest.awaits_admission:
             return False
         is_new = report is not self._answered
-        # Most news is another brick's, and each answer splits the pool.
-        is_told = self._offer and self._offer.limit == self._limit
-        if is_new or self._short or not is_told or now - self._attended_at > _RESPLIT_S:
-            self._short = await self._answer(channel, report, is_new)
-            self._answered, self._attended_at = report, now
+        self._short = await self._answer(channel, report, is_new)
+        self._answered = report
         return self._short
 
     async def _answer(self, channel: Channel, report: Report, is_new: bool) -> bool:
         """Returns whether the guest is still short of what it may have."""
-        self._broker.split()
+        # Each decision splits the pool too, and that takes a look at every guest.
+        if (wish := self.wish()) != self._wished or self._short:
+            self._wished = wish
+            self._broker.split()
         if not self._offer or report.token != self._offer.token:
             # No token is a new daemon. An old one, for long, is a lost offer.
             if is_new and (not report.token or time.monotonic() - self._offered_at > _ANSWER_S):
@@ -150,7 +150,7 @@ class SwapLink(Link):
         missing = min(self._want(report), self._limit) - account.entry.held.bit_count()
         grant = await self.guest.change(account.grant, missing) if missing > 0 else 0
         terms = self._terms()
-        if grant or terms != replace(self._offer, token=0, grant=0):
+        if grant or terms != self._offered:
             self._send(channel, replace(terms, grant=grant))
         return grant.bit_count() < missing
 
@@ -163,5 +163,5 @@ class SwapLink(Link):
 
     def _send(self, channel: Channel, offer: Offer) -> None:
         self._offer = replace(offer, token=secrets.randbits(63) + 1)
-        self._offered_at = time.monotonic()
+        self._offered, self._offered_at = replace(offer, grant=0), time.monotonic()
         channel.send(self._offer)

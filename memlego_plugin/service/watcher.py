@@ -5,16 +5,18 @@ A watcher waits only for its own domain, so a hung one delays no other.
 """
 
 import logging
+import math
 import time
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError
 from memlego_plugin.host import domain_xml, procfs
 from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.host.hypervisor import Presence, State
+from memlego_plugin.host.hypervisor import Figures, Presence, State
 from memlego_plugin.host.priority import Priority
 from memlego_plugin.host.protocol import PressureFlag
 from memlego_plugin.policy.confinement import Standing
+from memlego_plugin.policy.model import Grade
 from memlego_plugin.service import burst, warden
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.groups import Groups
@@ -28,6 +30,9 @@ LOG = logging.getLogger(__name__)
 _HURRIED_POLL_S = 0.02
 _MOVING_POLL_S = 0.1
 _MANAGED_POLL_S = 0.4
+# A little over the period of the statistics.
+_MOST_MANAGED_POLL_S = 1.1
+_GLANCES_S = 120.0
 # While its daemon will speak up if anything changes.
 _QUIET_POLL_S = 1.5
 _REST_FACTOR = 2
@@ -54,6 +59,8 @@ class Watcher:
         self._windows = windows
         self._owes_a_look = False
         """News came while the guest was busy."""
+        self._looked_at = -math.inf
+        self._job_is_unknown = False
 
     async def run(self) -> None:
         """Returns when the domain and its QEMU are both gone."""
@@ -63,11 +70,15 @@ class Watcher:
             pause_s = _RETRY_S
             try:
                 began = time.monotonic()
-                if not await self._look():
+                if guest.run and guest.domain and self._needs_only_a_glance(guest.run, began):
+                    await self._glance(guest.run, guest.domain)
+                elif not await self._look():
                     return
                 # On a host that is short of CPU, polling would slow what it waits for.
                 rest_s = min((time.monotonic() - began) * _REST_FACTOR, _MANAGED_POLL_S)
                 pause_s, complaint = max(self._pause_s(), rest_s), None
+                if guest.run and guest.run.seen_at >= began:
+                    guest.run.due_at = time.monotonic() + pause_s
             except UnavailableError:
                 guest.stale = True
             except (MemLegoError, OSError) as error:
@@ -93,13 +104,67 @@ class Watcher:
         moving = guest.state is State.RUNNING and run.current_mb != run.target_mb
         if moving:
             return _HURRIED_POLL_S if run.hurried else _MOVING_POLL_S
-        watched = run.daemon.says(PressureFlag.HAS_TERMS, time.monotonic())
+        now, stretch = time.monotonic(), self._books.stretch
+        if not self._is_settled(run, now):
+            stretch = 1
+        watched = run.daemon.says(PressureFlag.HAS_TERMS, now)
         quiet = watched and guest.has_demand and not guest.account.frozen
-        return _QUIET_POLL_S if quiet and not burst.is_moving(guest, run.plug) else _MANAGED_POLL_S
+        if quiet and not burst.is_moving(guest, run.plug):
+            return _QUIET_POLL_S * stretch
+        return min(_MANAGED_POLL_S * stretch, _MOST_MANAGED_POLL_S)
+
+    def _is_settled(self, run: Run, now: float) -> bool:
+        """Nothing is under way that the watcher has a part in."""
+        guest, membership = self._guest, run.membership
+        if guest.stale or guest.busy or guest.starting_mb or guest.account.frozen:
+            return False
+        if self._owes_a_look or run.in_job or run.flagged or run.hurried or run.has_priority:
+            return False
+        if not guest.spec or not guest.domain or guest.domain.confinement:
+            return False
+        if membership.owed_since or bool(guest.spec.member_of) != bool(membership.seat):
+            return False
+        return (
+            guest.state is State.RUNNING
+            and run.current_mb == run.target_mb == run.applied_mb == run.reach_mb
+            and not burst.is_moving(guest, run.plug)
+            and run.plug.target_mb == run.plug.applied_mb
+            and bool(run.sampler.fresh(now))
+        )
+
+    def _needs_only_a_glance(self, run: Run, now: float) -> bool:
+        """Among many guests, events are trusted to tell of all but its figures."""
+        is_due = now > self._looked_at + _GLANCES_S
+        return self._books.stretch > 1 and not is_due and self._is_settled(run, now)
+
+    async def _glance(self, run: Run, domain: Domain) -> None:
+        handle, pid, pooled_mb = self._guest.handle, run.pid, self._pooled_mb()
+
+        def read() -> tuple[Figures, int]:
+            return handle.figures(with_job=False), procfs.resident_mb(pid, pooled_mb) if pid else 0
+
+        figures, run.resident_mb = await self._guest.ask(read)
+        self._take_figures(run, domain, figures)
+        self._job_is_unknown = True
+        self._note_change(run)
+
+    def _note_change(self, run: Run) -> None:
+        """Among many guests, one that is running out does not wait for the next decision."""
+        sample, low = run.sampler.fresh(run.seen_at), self._books.settings.tuning.critical_free
+        is_low = bool(sample and sample.available_mb < low * sample.size_mb)
+        is_news = is_low and run.grade is not Grade.CRITICAL and self._books.stretch > 1
+        self._books.note_change(urgent=run.hurried or is_news)
+
+    def _pooled_mb(self) -> int:
+        """The kernel does not count a window on memlegofs as shared memory."""
+        account = self._guest.account
+        on_tmpfs = account.charged_chunks() * account.window.fills_when_touched
+        return on_tmpfs * CHUNK_MB + self._guest.region_mb
 
     async def _look(self) -> bool:
         guest = self._guest
         generation, epoch = guest.generation, guest.account.epoch
+        self._looked_at = time.monotonic()
         try:
             presence = await guest.ask(guest.handle.presence)
         except NotFoundError:
@@ -177,12 +242,9 @@ class Watcher:
             await self._read_balloon(run, domain)
         run.pid = run.pid or await guest.change(procfs.find_qemu, guest.uuid)
         if run.pid:
-            # The kernel does not count a window on memlegofs as shared memory.
-            on_tmpfs = guest.account.charged_chunks() * guest.account.window.fills_when_touched
-            pooled_mb = on_tmpfs * CHUNK_MB + guest.region_mb
-            run.resident_mb = await guest.change(procfs.resident_mb, run.pid, pooled_mb)
+            run.resident_mb = await guest.change(procfs.resident_mb, run.pid, self._pooled_mb())
         if sampled or before != (run.current_mb, run.reach_mb):
-            self._books.note_change(urgent=run.hurried)
+            self._note_change(run)
         if run.pid and in_ledger:
             await self._set_priority(run, run.pid)
         if is_ours and not run.in_job:
@@ -207,9 +269,13 @@ class Watcher:
 
     async def _drive_balloon(self, run: Run, domain: Domain) -> bool:
         guest = self._guest
+        if (run.target_mb or math.inf) < run.current_mb and self._job_is_unknown:
+            await self._read_balloon(run, domain)
         target_mb = run.target_mb
         if target_mb is None:
             await guest.ask(guest.handle.start_stats)
+        elif run.in_job and target_mb < run.current_mb:
+            LOG.debug("%r is not shrunk during its job", guest.name)
         elif target_mb != run.applied_mb or (
             target_mb != run.current_mb and time.monotonic() - run.applied_at > _REASSERT_S
         ):
@@ -226,8 +292,11 @@ class Watcher:
         return sampled
 
     async def _read_balloon(self, run: Run, domain: Domain) -> bool:
+        self._job_is_unknown = False
+        return self._take_figures(run, domain, await self._guest.ask(self._guest.handle.figures))
+
+    def _take_figures(self, run: Run, domain: Domain, figures: Figures) -> bool:
         guest = self._guest
-        figures = await guest.ask(guest.handle.figures)
         # The guest writes this figure too.
         run.current_mb = (
             figures.current_mb if 0 < figures.current_mb <= domain.ram_mb else domain.ram_mb
@@ -241,11 +310,12 @@ class Watcher:
         guest, run = self._guest, self._guest.run
         if not (run and domain.channel and guest.in_ledger):
             self._broker.disconnect(guest)
-        elif guest.uuid not in self._broker.links:
-            if not domain.window_mb:
-                self._broker.connect(guest, domain.channel, has_window=False)
-            elif await self._windows.in_use(guest):
-                self._broker.connect(guest, domain.channel, has_window=True)
+        elif link := self._broker.links.get(guest.uuid):
+            link.wake()
+        elif not domain.window_mb:
+            self._broker.connect(guest, domain.channel, has_window=False)
+        elif await self._windows.in_use(guest):
+            self._broker.connect(guest, domain.channel, has_window=True)
 
     def _disconnect(self) -> None:
         self._broker.disconnect(self._guest)

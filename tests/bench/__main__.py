@@ -13,8 +13,19 @@ from pathlib import Path
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.up import ACCELERATORS, choose_accel
 
-BENCHMARKS = ("burst", "demand", "density", "filter", "fleet", "hostfs", "pipe", "shift", "swap")
-WITHOUT_GUESTS = ("filter", "fleet")
+BENCHMARKS = (
+    "burst",
+    "demand",
+    "density",
+    "filter",
+    "fleet",
+    "hostfs",
+    "pipe",
+    "scale",
+    "shift",
+    "swap",
+)
+WITHOUT_GUESTS = ("filter", "fleet", "scale")
 
 
 def main():

@@ -8,12 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from memlego_plugin import conf
+from memlego_plugin import conf, linux
 from memlego_plugin.host import procfs
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.plan import Plan
@@ -52,6 +54,12 @@ class Rig(Sandbox):
         finally:
             self.paths.config.write_text(before)
 
+    def start_agent(self):
+        """Unlike `mend`, this waits for nothing."""
+        command = sys.executable, "-m", "memlego_plugin.service.main"
+        command += (f"--config-file={self.paths.config}",)
+        self.namespace.spawn(command, self.paths.logs / "agent.log", self.paths.agent_pid)
+
     def restart_agent(self):
         self.kill(self.paths.agent_pid)
         self.mend()
@@ -62,7 +70,7 @@ class Rig(Sandbox):
     def until(self, condition, timeout_s=90, pause_s=0.1):
         deadline = time.monotonic() + timeout_s
         while not (result := condition()):
-            assert time.monotonic() < deadline, f"gave up waiting; status: {self.status()}"
+            assert time.monotonic() < deadline, f"gave up waiting; status: {self.status()}"[:6000]
             time.sleep(pause_s)
         return result
 
@@ -91,8 +99,21 @@ class Rig(Sandbox):
     def until_bricks(self, name, *bricks):
         self.until_guest(name, lambda guest: guest["bricks"] == list(bricks))
 
-    def cli(self, *words, check=True):
-        return run(BIN / "memlego", "--config-file", self.paths.config, *words, check=check)
+    def cli(self, *words, check=True, inside=False):
+        command = BIN / "memlego", "--config-file", self.paths.config, *words
+        return run(*self.namespace.enter() * inside, *command, check=check)
+
+    def fetch(self, url):
+        """From a server in the sandbox's network."""
+
+        def fetch():
+            linux.enter_network_namespace(Path(f"/proc/{self.namespace.members()[0]}/ns/net"))
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with opener.open(url, timeout=60) as answer:
+                return answer.read().decode()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(fetch).result()
 
     def virsh(self, *words, check=True):
         return run("virsh", "--connect", self.paths.uri, *words, check=check)

@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=ours)
         items[:] = [item for item in items if item not in ours]
     # Computes start without MemLego, and each change costs a restart of nova-compute.
-    items.sort(key=lambda item: "test_mixed" not in item.nodeid)
+    items.sort(key=lambda item: ("test_mixed" not in item.nodeid, "stock_nova" in item.name))
 
 
 @pytest.fixture(scope="session")

@@ -45,7 +45,7 @@ def test_an_untested_nova_gets_a_warning_and_one_that_does_not_fit_an_error(capl
 
 def test_a_wheel_beside_nova_has_the_driver_and_can_build_a_bundle(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("memlego_plugin", "agent", "LICENSES"):
+    for name in ("memlego_plugin", "agent", "etc", "host-module", "LICENSES"):
         shutil.copytree(ROOT / name, source / name, symlinks=True)
     for name in ("README.md", "setup.cfg", "pyproject.toml"):
         shutil.copy(ROOT / name, source)

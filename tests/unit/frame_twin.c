@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <memlego/layout.h>
 
 #include "frame.h"
@@ -87,7 +88,7 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 
 static size_t echo_group(uint8_t *frame, const struct group *group)
 {
-	const struct memlego_link *last = &group->roster.links[group->roster.count - 1];
+	const struct memlego_link *last = &group->roster.links[MAX(group->roster.count, 1) - 1];
 	struct pipe_report report = {
 		.fields = { .status = MEMLEGO_PIPE_NO_MODULE, .error = 65 },
 		.traffic = {

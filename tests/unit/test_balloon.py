@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 import pytest
 
+from memlego_plugin.policy.presets import PRESETS
 from tests.unit.world import TUNING, Vm, World
 
 MARGIN_MB = TUNING.dead_band_mb
@@ -148,3 +149,23 @@ def test_a_raised_floor_is_reached_before_any_other_demand():
     world = World(1024, [Vm("a", min_mb=800), Vm("busy", use_mb=2000)])
     world.run(3)
     assert world["a"].size_mb >= 800
+
+
+def test_each_denser_preset_serves_a_guest_with_less_and_comes_to_rest():
+    served_mb = []
+    for tuning in PRESETS.values():
+        vms = [Vm("donor", use_mb=100, size_mb=1000), Vm("asker", use_mb=500, size_mb=520)]
+        world = World(1528, vms, tuning=tuning)
+        world.run(120)
+        served_mb.append(world["asker"].size_mb)
+        assert world.run(60) == []
+    assert served_mb[0] > served_mb[1] > served_mb[2] > 600
+
+
+def test_of_a_crowd_only_a_few_give_for_one_spike():
+    vms = [Vm(f"g{n}", ram_mb=4096, size_mb=2048, use_mb=500 + n) for n in range(200)]
+    world = World(200 * 2048 + 8, vms)
+    world["g100"].use_mb = 1900
+    donors = {resize.id for resize in world.run(20)} - {"g100"}
+    assert world["g100"].size_mb >= 1900 / 0.65 - 16
+    assert 8 <= len(donors) <= 16

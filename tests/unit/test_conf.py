@@ -9,6 +9,7 @@ import pytest
 from memlego_plugin import conf
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import procfs
+from memlego_plugin.policy.presets import PRESETS
 
 ROOT = Path(__file__).parents[2]
 CLEAN = (
@@ -39,6 +40,18 @@ def test_a_file_works_as_people_type_it(load, typed):
     settings = load(typed)
     assert settings == load(CLEAN)
     assert (settings.budget_mb, settings.pool_mb, settings.require_swap) == (900, 64, False)
+
+
+def test_a_preset_sets_what_the_file_leaves_out(load):
+    assert load("[policy]\npreset = Cautious\n").tuning == PRESETS["cautious"]
+    tuning = load("[policy]\npreset = cautious\nhold_off_s = 5\ncushion_percent = 24\n").tuning
+    assert (tuning.hold_off_s, tuning.cushion_free, tuning.dead_band_mb) == (5, 0.24, 32)
+    with pytest.raises(InvalidError, match="cushion_percent=20 is not below warn_percent=20"):
+        load("[policy]\npreset = dense\ncushion_percent = 20\n")
+    with pytest.raises(InvalidError, match="preset='dens' is not known: did you mean 'dense'"):
+        load("[policy]\npreset = dens\n")
+    with pytest.raises(InvalidError, match="'localhost:9753' is not an IP address"):
+        load("[metrics]\naddress = localhost:9753\n")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 import asyncio
+import random
 import subprocess
 import zlib
 from contextlib import suppress
@@ -29,7 +30,7 @@ from memlego_plugin.host.protocol import (
     Terms,
     TermsFlag,
 )
-from tests import wire
+from tests import fuzz, wire
 
 OFFERS = st.builds(
     Offer,
@@ -45,7 +46,7 @@ OFFERS = st.builds(
 def twin(tmp_path_factory):
     program = tmp_path_factory.mktemp("twin") / "twin"
     sources = [Path(__file__).with_name("frame_twin.c"), SOURCES / "daemon/frame.c"]
-    flags = ["-Wall", "-Wextra", "-Werror", "-fsanitize=undefined,bounds-strict"]
+    flags = ["-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined,bounds-strict"]
     flags += ["-fno-sanitize-recover=all", f"-I{SOURCES}/daemon", f"-I{SOURCES}/include"]
     subprocess.run(["cc", *flags, "-o", program, *sources], check=True)
     return program
@@ -118,6 +119,32 @@ def test_c_and_python_agree_on_terms_and_pressure_and_allow_for_more_fields(twin
     ]
     longer = protocol.frame(protocol.PRESSURE, b"\x01\x00\x00\x80" + bytes(60))
     assert list(Decoder().feed(longer)) == [Pressure(PressureFlag.HAS_TERMS)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_daemons_parser_survives_fuzzing_under_sanitizers(twin, seed):
+    offer = Offer(1, 2, 3, 4, 5).encode()
+    # A torn frame takes up to that much of what follows for its own.
+    data = fuzz.stream(random.Random(seed), 1500) + bytes(protocol.MAX_PAYLOAD) + offer
+    output, alone = (
+        subprocess.run([twin], input=each, capture_output=True, check=True).stdout
+        for each in (data, offer)
+    )
+    assert output.count(protocol.MAGIC) > 100
+    assert output.endswith(alone)
+
+
+def test_the_agents_parser_gives_only_messages_or_protocol_errors_under_fuzzing():
+    dice, kinds = random.Random(0), set()
+    for _ in range(10_000):
+        decoder, data = Decoder(), fuzz.stream(dice, 3)
+        size = 1 + len(data) // dice.randint(1, 12)
+        try:
+            for at in range(0, len(data), size):
+                kinds |= {type(message) for message in decoder.feed(data[at : at + size])}
+        except ProtocolError:
+            kinds.add(ProtocolError)
+    assert kinds == {Report, Pressure, Pipes, protocol.Fetch, type(None), ProtocolError}
 
 
 def test_wire_format_1():

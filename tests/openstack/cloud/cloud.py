@@ -11,8 +11,9 @@ from pathlib import Path
 
 from memlego_plugin import linux
 from memlego_plugin.nova.report import Report
+from tests import debian
 from tests.openstack import images
-from tests.openstack.cloud import controller, network, settings
+from tests.openstack.cloud import network, settings
 from tests.openstack.cloud.compute import Compute
 from tests.openstack.cloud.controller import Controller
 from tests.openstack.waiting import until
@@ -78,7 +79,8 @@ class Cloud:
 @contextmanager
 def running():
     """Its logs are kept under build/test-logs."""
-    controller.servers()
+    debian.rabbitmq_server()
+    debian.unpacked("openssh-server")
     images.kernel()
     with ExitStack() as stack:
         # Not /tmp, which may be in RAM.

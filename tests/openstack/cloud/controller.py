@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """MariaDB, RabbitMQ, keystone, placement, glance, neutron and nova's control plane."""
 
+import shlex
 import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,7 @@ from pathlib import Path
 
 import openstack
 
-from memlego_plugin.bundle import sources
-from memlego_plugin.sandbox import cache
+from tests import debian
 from tests.openstack.cloud import settings
 from tests.openstack.cloud.machine import VENV, Machine
 from tests.openstack.cloud.settings import PORTS, ini, url
@@ -24,12 +24,6 @@ _CATALOG = {
 }
 _TAP_DRIVER = "[neutron.ml2.mechanism_drivers]\ntap = tap_driver:TapDriver\n"
 _MARIADB = "--no-defaults --user=root --datadir=/var/lib/mysql --innodb-flush-method=nosync"
-
-
-def servers():
-    """Unpacked and not installed, as installing would start them on this machine."""
-    packages = ["openssh-server", "rabbitmq-server"]
-    return cache.built("servers", "1", lambda root: sources.unpack(packages, root))
 
 
 def listens(address, port):
@@ -89,10 +83,8 @@ class Controller(Machine):
     def _start_rabbitmq(self):
         self.write("/etc/rabbitmq/rabbitmq.conf", "loopback_users = none\nlog.console = true\n")
         self.write("/etc/rabbitmq/rabbitmq-env.conf", "")
-        self.environment["RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS"] = "+S 1 +sbwt none +sbwtdcpu none"
-        server = next(servers().glob("usr/lib/rabbitmq/lib/*/sbin/rabbitmq-server"))
-        # In this mode the script becomes the broker, so that its pid is the broker's.
-        self.start("rabbit", f"env RUNNING_UNDER_SYSTEMD=1 {server}")
+        words = [f"{key}={value}" for key, value in debian.RABBITMQ_ENVIRONMENT.items()]
+        self.start("rabbit", shlex.join(["env", *words, str(debian.rabbitmq_server())]))
 
     def _start_mariadb(self):
         self.run("mariadb-install-db", *_MARIADB.split(), "--skip-test-db")

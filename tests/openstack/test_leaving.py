@@ -1,0 +1,78 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The way back to stock nova, under running instances."""
+
+import json
+
+import pytest
+
+from memlego_plugin.flavor import FLOOR_CLASS, trait
+from memlego_plugin.spec import BRICKS
+from tests.openstack.keeper import keeper, swap_hard
+from tests.openstack.waiting import until
+
+
+def doctor(machine, *words):
+    found = json.loads(machine.run("memlego", "doctor", "--json", *words, check=False).stdout)
+    return {(each["check"], each["level"]) for each in found["findings"]}
+
+
+def test_the_doctor_and_the_journal_know_a_compute_and_its_instances(cloud, rig):
+    compute = cloud.computes[0]
+    server = rig.boot(rig.flavor(192, min_mb=128), host=compute.name)
+    schedulers = cloud.controller.dir / "etc/nova/nova.conf"
+    found = doctor(compute, f"--nova-conf={schedulers}", "--nova-conf=/etc/nova/nova.conf")
+    sound = ("driver", "filter", "ratio", "broker", "vendordata", "bundle", "agent")
+    assert {(check, "ok") for check in sound} <= found
+    assert "fault" not in {level for _, level in found}
+
+    title = rig.tenant.compute.get_server(server.id).name
+    assert (server.guest()["project"], server.guest()["title"]) == (rig.project.id, title)
+    until(
+        lambda: "is admitted" in compute.run("memlego", "explain", title, check=False).stdout,
+        "the journal",
+    )
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1500)
+def test_drained_hosts_go_back_to_stock_nova_with_instances_intact_and_placement_clean(cloud, rig):
+    def check_intact():
+        swap_hard(server)
+        server.nudge()
+        server.hear("calm")
+
+    first, second = cloud.computes
+    managed = rig.flavor(192, 256, min_mb=160, swap_mb=64)
+    server = keeper(rig, managed, host=first.name)
+    stopped = rig.boot(managed, host=first.name)
+    stopped.do("os-stop", "SHUTOFF")
+    assert rig.placement(first.name, "usages")[FLOOR_CLASS] == 2 * 160
+
+    # A drain that is cancelled leaves the floors counted, though no longer as allocations.
+    first.run("memlego", "drain")
+    assert FLOOR_CLASS not in rig.placement(first.name, "inventories")
+    for flavor in (managed, rig.flavor(192)):
+        rig.create(flavor, host=first.name).until("ERROR")
+    assert f"{first.name}: it is being drained" in cloud.controller.log("n-sch")
+    first.run("memlego", "drain", "--cancel")
+    floors = until(lambda: rig.placement(first.name, "inventories").get(FLOOR_CLASS), "Placement")
+    assert floors["reserved"] == 2 * 160
+
+    for compute in (first, second):
+        compute.run("memlego", "drain")
+        assert not compute.leftovers()
+    cloud.set_up(False, False)
+    # Placement refuses these while any provider or allocation has them.
+    names = [f"resource_classes/{FLOOR_CLASS}", *(f"traits/{trait(brick)}" for brick in BRICKS)]
+    for name in names:
+        assert rig.admin.placement.delete(f"/{name}", microversion="1.26").status_code == 204
+
+    # QEMU would die of this if it still had its window.
+    server.do("suspend", "SUSPENDED")
+    server.do("resume")
+    check_intact()
+    stopped.do("os-start")
+    assert "memlego:" not in first.virsh("dumpxml", stopped.id).stdout
+    stopped.do("resize", "VERIFY_RESIZE", flavorRef=rig.flavor(192, 256).id)
+    stopped.act("confirmResize")
+    check_intact()

@@ -1,0 +1,148 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What goes wrong in a soak. Each lasts while it is entered, and is mended on the way out."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from memlego_plugin import tools
+from tests.soak import broker
+
+# Within a round they begin in this order, as the earlier ones need what the later ones break.
+KINDS = (
+    "fill_pool",
+    "destroy_guest",
+    "reboot_guest",
+    "kill_daemon",
+    "freeze_daemon",
+    "kill_broker",
+    "freeze_broker",
+    "fill_disk",
+    "truncate_ledger",
+    "kill_agent",
+    "freeze_agent",
+    "kill_libvirtd",
+    "freeze_libvirtd",
+)
+
+
+def subject(kind):
+    """No two faults with the same one come at once."""
+    return {"truncate_ledger": "agent", "fill_pool": "guest"}.get(kind, kind.partition("_")[2])
+
+
+class Faults:
+    def __init__(self, rig, dice):
+        self._rig, self._dice = rig, dice
+        self._broker_pid = rig.paths.root / "broker.pid"
+        self.tenants = []
+        """In a round, the first may lose its power and the last its daemon."""
+        self.restarted_at = 0.0
+        """When the last thing that was broken was there again."""
+
+    @property
+    def state(self):
+        return self._rig.namespace.path(self._rig.paths.state)
+
+    @contextmanager
+    def inflicted(self, kind):
+        with getattr(self, f"_{kind}")():
+            yield
+        self.restarted_at = time.monotonic()
+
+    def start_broker(self):
+        broker.start(self._rig, self._broker_pid)
+
+    def seconds_to_answer_through_broker(self):
+        path = f"PYTHONPATH={Path(__file__).parents[2]}"
+        probe = "env", path, sys.executable, "-m", broker.__name__, self._rig.paths.config
+        return float(subprocess.check_output([*self._rig.namespace.enter(), *probe], timeout=180))
+
+    @contextmanager
+    def _fill_pool(self):
+        def is_full():
+            host = self._rig.status()["host"]
+            return host["pool_granted_mb"] >= host["pool_mb"] - 4
+
+        for tenant in self.tenants:
+            tenant.greedy = True
+        self._rig.until(is_full, 180)
+        yield
+        for tenant in self.tenants:
+            tenant.greedy = False
+
+    @contextmanager
+    def _destroy_guest(self):
+        tenant = self.tenants[0]
+        with tenant.interrupted():
+            self._rig.virsh("destroy", tenant.name)
+            yield
+            self._rig.until(lambda: not self._rig.virsh("version", check=False).returncode)
+            self._rig.virsh("start", tenant.name)
+
+    @contextmanager
+    def _reboot_guest(self):
+        with self.tenants[0].interrupted():
+            self._rig.virsh("reset", self.tenants[0].name)
+            yield
+
+    @contextmanager
+    def _kill_daemon(self):
+        name = self.tenants[-1].name
+        self._rig.run(name, "touch /etc/memlego-guestd.off; pkill -9 -x memlego-guestd")
+        yield
+        self._rig.run(name, "rm /etc/memlego-guestd.off; sync")
+
+    @contextmanager
+    def _freeze_daemon(self):
+        self._rig.run(self.tenants[-1].name, "pkill -STOP -x memlego-guestd")
+        yield
+        self._rig.run(self.tenants[-1].name, "pkill -CONT -x memlego-guestd")
+
+    @contextmanager
+    def _kill_broker(self):
+        self._rig.kill(self._broker_pid)
+        yield
+        self.start_broker()
+
+    def _freeze_broker(self):
+        return self._rig.stopped(int(self._broker_pid.read_text()))
+
+    @contextmanager
+    def _fill_disk(self):
+        with suppress(OSError), (self.state / "ballast").open("wb", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+        yield
+        (self.state / "ballast").unlink()
+
+    @contextmanager
+    def _truncate_ledger(self):
+        """Only a new agent reads it."""
+        with self._kill_agent():
+            for file in self.state.glob("ledger/*.json"):
+                os.truncate(file, self._dice.randrange(file.stat().st_size or 1))
+            yield
+
+    @contextmanager
+    def _kill_agent(self):
+        self._rig.kill(self._rig.paths.agent_pid)
+        yield
+        self._rig.start_agent()
+
+    def _freeze_agent(self):
+        return self._rig.stopped(int(self._rig.paths.agent_pid.read_text()))
+
+    @contextmanager
+    def _kill_libvirtd(self):
+        paths = self._rig.paths
+        self._rig.kill(paths.libvirtd_pid)
+        yield
+        command = [tools.find("libvirtd")]
+        self._rig.namespace.spawn(command, paths.logs / "libvirtd.log", paths.libvirtd_pid)
+
+    def _freeze_libvirtd(self):
+        return self._rig.stopped(int(self._rig.paths.libvirtd_pid.read_text()))
