@@ -14,11 +14,12 @@ CLOUD := tests/openstack/cloud
 CONSTRAINTS := $(CLOUD)/constraints-$(NOVA).txt
 CLOUD_VENV := $(CURDIR)/build/openstack-$(NOVA)
 
-.PHONY: help setup demo check lint test test-openstack test-long cloud bench sample-config clean
+.PHONY: help setup demo dist check lint test test-openstack test-long cloud bench sample-config clean
 
 help:
 	@echo 'make setup          install the system packages, then $(BIN)/memlego'
 	@echo 'make demo           three real guests, with and without MemLego'
+	@echo 'make dist           the wheel and the sdist, in build/dist'
 	@echo 'make check          lint, types, import layers and unit tests'
 	@echo 'make test           that, the tests on real guests, and test-openstack'
 	@echo 'make test-openstack the tests on a real OpenStack: its own, or that of OS_CLOUD'
@@ -46,6 +47,9 @@ build/openstack-$(NOVA)/installed: .venv/installed $(CLOUD)/requirements.txt $(C
 demo: setup
 	mkdir -p build
 	$(BIN)/memlego demo --plot build/demo.png
+
+dist: setup
+	$(BIN)/python -m build --outdir build/dist
 
 lint: setup
 	$(BIN)/ruff check .
