@@ -9,14 +9,15 @@ long as the order stands, since nova gives a guest its spec again at each hard r
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from memlego_plugin.errors import MemLegoError
+from memlego_plugin.errors import MemLegoError, NoRoomError
 from memlego_plugin.host import domain_xml
 from memlego_plugin.host.hypervisor import State
-from memlego_plugin.policy import drain
+from memlego_plugin.policy import admission, drain
 from memlego_plugin.policy.admission import Promise
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.complaints import Complaint
@@ -25,6 +26,7 @@ from memlego_plugin.service.operations import at_work_on
 from memlego_plugin.service.specs import Specs
 from memlego_plugin.service.swap import SwapBroker
 from memlego_plugin.service.windows import Windows
+from memlego_plugin.spec import Spec
 
 LOG = logging.getLogger(__name__)
 
@@ -75,18 +77,34 @@ class Drain:
                 books.events.tell(None, "order", "the operator has cancelled the drain")
             books.orders.draining = False
             books.fit_pool()
-            for uuid, attributes in list(books.orders.released.items()):
-                guest = books.guests.get(uuid)
-                if guest and not guest.terms:
-                    try:
-                        spec = domain_xml.spec_from(attributes)
-                        restored[guest.name] = await self._specs.replace(guest, spec)
-                    except MemLegoError as error:
-                        failed[guest.name] = str(error)
-                        continue
-                books.orders.released.pop(uuid, None)
+            specs = {
+                guest: domain_xml.spec_from(attributes)
+                for uuid, attributes in books.orders.released.items()
+                if (guest := books.guests.get(uuid)) and not guest.terms
+            }
+            # Together they may fit where the first would not, beside the others' whole RAM.
+            singly = not self._all_fit(specs)
+            kept = {}
+            for guest, spec in specs.items():
+                try:
+                    restored[guest.name] = await self._specs.replace(guest, spec, checked=singly)
+                except MemLegoError as error:
+                    failed[guest.name], kept[guest.uuid] = str(error), domain_xml.attributes(spec)
+            books.orders.released = kept
             await books.save_orders()
         return {"needs_restart": restored, "failed": failed}
+
+    def _all_fit(self, specs: Mapping[Guest, Spec]) -> bool:
+        host, promises = self._books.capacity(), self._books.promises()
+        for guest, spec in specs.items():
+            if guest.domain:
+                promises[guest.uuid] = Promise(guest.domain.ram_mb, spec.min_mb)
+        try:
+            admission.check_backstop(host, [*promises.values()])
+            admission.check_budget(host, [*promises.values()])
+        except NoRoomError:
+            return False
+        return True
 
     def progress(self) -> dict[str, Any]:
         """Without the order, this is what a drain would do."""

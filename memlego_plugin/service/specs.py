@@ -115,7 +115,7 @@ class Specs:
 
         await self._books.complete.wait()
         async with self._books.admissions:
-            if spec:
+            if spec and checked:
                 self._books.check(guest, Promise(max(now.ram_mb, defined.ram_mb), spec.min_mb))
             elif live and guest.spec and checked:
                 self._books.check(guest, Promise(now.ram_mb, None))

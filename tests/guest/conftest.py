@@ -4,15 +4,18 @@ import pytest
 from memlego_plugin.sandbox import kernels
 
 # These exercise the agent and the daemon, which are the same on every kernel.
-SAME_ON_EACH_KERNEL = (
-    "test_the_share_grows_and_shrinks_with_use",
-    "test_chunks_left_full_of_holes_are_compacted_and_given_back",
-    "test_a_window_that_is_taken_away_is_drained_first",
-    "test_chunks_move_to_disk_when_the_host_asks",
+NOT_OF_THE_MODULE = (
     "test_without_the_agent_it_writes_through_and_a_new_one_takes_it_up",
     "test_a_lost_ledger_is_rebuilt",
     "test_the_daemon_can_be_killed_at_any_moment",
     "test_the_pool_goes_on_without_libvirtd",
+)
+SAME_ON_EACH_KERNEL = (
+    *NOT_OF_THE_MODULE,
+    "test_the_share_grows_and_shrinks_with_use",
+    "test_chunks_left_full_of_holes_are_compacted_and_given_back",
+    "test_a_window_that_is_taken_away_is_drained_first",
+    "test_chunks_move_to_disk_when_the_host_asks",
     "test_if_the_disk_cannot_be_taken_over_plain_swap_stays_on",
 )
 
@@ -20,8 +23,14 @@ SAME_ON_EACH_KERNEL = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if (
-            item.originalname in SAME_ON_EACH_KERNEL
-            and item.callspec.params["host"] != kernels.SERIES[0]
-        ):
+        if item.originalname in SAME_ON_EACH_KERNEL and _kernel(item) != kernels.SERIES[0]:
             item.add_marker(pytest.mark.long)
+    items[:] = [
+        item
+        for item in items
+        if item.originalname not in NOT_OF_THE_MODULE or _kernel(item) != kernels.DEBUG
+    ]
+
+
+def _kernel(item):
+    return item.callspec.params["host"]

@@ -69,6 +69,10 @@ def test_a_tenant_sees_its_floor_size_and_bricks(rig, prometheus):
 
 
 def test_a_pause_holds_sizes_through_a_restart_and_explain_tells_what_that_cost(rig, load):
+    def last_growth():
+        events = reversed(as_json(rig, "explain", "db")["events"])
+        return next((event["inputs"] for event in events if event["text"] == "needs memory"), None)
+
     with Load(rig, "web") as hoard:
         hoard.do("resize 150")
         rig.until(lambda: hoard.do("touch 1") and rig.guest("db")["current_mb"] < 220)
@@ -84,13 +88,12 @@ def test_a_pause_holds_sizes_through_a_restart_and_explain_tells_what_that_cost(
 
     rig.cli("resume")
     rig.until(lambda: load.do("touch 1") and rig.guest("db")["current_mb"] > before["db"][0] + 32)
-    rig.until(lambda: "balloon" in rig.cli("explain", "db").stdout.split("resumed")[-1])
+    move = rig.until(last_growth)
+    assert move["to_mb"] > move["from_mb"]
+    assert move["uses_mb"] > FLOOR_MB
     story = rig.cli("explain", "db", "--since", "10 Minutes ago").stdout
     for told in ("It went short for", "as resizing is paused", "waited for memory", "agent starts"):
         assert told in story, story
-    moves = [e for e in as_json(rig, "explain", "db")["events"] if e["text"] == "needs memory"]
-    assert moves[-1]["inputs"]["to_mb"] > moves[-1]["inputs"]["from_mb"]
-    assert moves[-1]["inputs"]["uses_mb"] > FLOOR_MB
 
 
 def test_top_follows_the_host_on_a_terminal_and_prints_once_without(rig):
@@ -195,7 +198,8 @@ def test_a_drain_frees_whom_the_budget_allows_and_can_be_cancelled(rig, load):
     config = rig.paths.config
     config.write_text(config.read_text().replace(str(BUDGET_MB), str(2 * (RAM_MB + 64) + 48)))
     rig.kill(rig.paths.agent_pid)
-    rig.mend()
+    rig.start_agent()
+    rig.until(lambda: rig.cli("drain", "--dry-run", check=False).returncode != 4)
     assert stages() == {"db": "plain", "web": "plain"}
     assert sizes(rig) == {"db": (RAM_MB, 0), "web": (RAM_MB, 0)}
     assert rig.status()["host"]["pool_granted_mb"] == 0

@@ -16,9 +16,10 @@ TRANSPORT_URL = "rabbit://guest:guest@127.0.0.1:5672/"
 
 
 def start(rig, pid_file):
-    home = rig.paths.root / "rabbitmq"
-    home.mkdir(exist_ok=True)
-    (home / "env").touch()
+    # It would hang on the quote in the sandbox's own path.
+    home = Path("/run/rabbitmq")
+    rig.namespace.path(home).mkdir(exist_ok=True)
+    rig.namespace.path(home / "env").touch()
     settings = debian.RABBITMQ_ENVIRONMENT | {
         "HOME": home,
         "RABBITMQ_NODENAME": "rabbit@localhost",
