@@ -14,6 +14,16 @@ def first(count: int) -> int:
     return (1 << count) - 1
 
 
+def last(count: int, of: int) -> int:
+    """The `count` highest chunks of a window that has `of`."""
+    return first(of) & ~first(max(0, of - count))
+
+
+def count_last(chunks: int, of: int) -> int:
+    """How many members there are in a row at the end of such a window."""
+    return of - (first(of) & ~chunks).bit_length()
+
+
 def to_runs(chunks: int) -> list[tuple[int, int]]:
     """Half-open ranges, lowest first."""
     return [run.span() for run in re.finditer("1+", f"{chunks:b}"[::-1])]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from memlego_plugin.errors import InvalidError, suggest
 from memlego_plugin.group import parse_name
-from memlego_plugin.spec import GuestAgent, Spec
+from memlego_plugin.spec import GuestAgent, Spec, parse_disks
 from memlego_plugin.values import clean, parse_keys
 
 PREFIX = "memlego:"
@@ -15,8 +15,7 @@ FLOOR_CLASS = "CUSTOM_MEMLEGO_FLOOR_MB"
 FLOOR_KEY = f"resources:{FLOOR_CLASS}"
 TRAIT_PREFIX = "CUSTOM_MEMLEGO_"
 GROUP_KEY = "memlego_trust_group"
-IMAGE_KEYS = ("memlego_agent", "memlego_disable", GROUP_KEY)
-# With those that no release has yet, so that one image suits clouds of any age.
+IMAGE_KEYS = ("memlego_agent", "memlego_disable", "memlego_cache_disks", GROUP_KEY)
 OPTIONAL_BRICKS = ("demand", "burst", "swap", "cache", "pipe")
 
 _ON = "1|t|true|on|y|yes"  # as oslo.utils reads a switch
@@ -80,9 +79,13 @@ def resolve(ceiling: Spec, image_properties: Mapping[str, str]) -> Spec:
     agent = GuestAgent.parse("memlego_agent", keys.get("memlego_agent", GuestAgent.INSTALL))
     disabled = _disabled_bricks(keys.get("memlego_disable", ""))
     if agent is GuestAgent.NONE:
-        disabled = {"burst", "swap", "pipe"}
+        disabled = {"burst", "swap", "cache", "pipe"}
+    cache_mb = 0 if "cache" in disabled else ceiling.cache_mb
+    disks = parse_disks("memlego_cache_disks", keys.get("memlego_cache_disks", ""))
     return replace(
         ceiling,
+        cache_mb=cache_mb,
+        cache_disks=disks if cache_mb else (),
         agent=agent,
         demand="demand" not in disabled,
         burst_mb=0 if "burst" in disabled else ceiling.burst_mb,

@@ -55,6 +55,18 @@ static bool parse_group(const uint8_t *payload, size_t length, struct group *gro
 	return true;
 }
 
+static bool parse_cache(const uint8_t *payload, size_t length, struct cache_offer *offer)
+{
+	if (length < sizeof(offer->fields) || length > sizeof(offer->fields) + sizeof(offer->disks))
+		return false;
+
+	memset(offer, 0, sizeof(*offer));
+	memcpy(&offer->fields, payload, sizeof(offer->fields));
+	offer->count = (length - sizeof(offer->fields)) / sizeof(*offer->disks);
+	memcpy(offer->disks, payload + sizeof(offer->fields), offer->count * sizeof(*offer->disks));
+	return true;
+}
+
 static bool parse_terms(const uint8_t *payload, size_t length, struct memlego_terms *terms)
 {
 	if (length < offsetof(struct memlego_terms, min_mb))
@@ -75,6 +87,8 @@ static bool parse(const struct memlego_header *header, const uint8_t *payload,
 		return parse_offer(payload, header->length, &message->offer);
 	if (header->type == MEMLEGO_GROUP)
 		return parse_group(payload, header->length, &message->group);
+	if (header->type == MEMLEGO_CACHE)
+		return parse_cache(payload, header->length, &message->cache);
 	return header->type == MEMLEGO_TERMS && parse_terms(payload, header->length, &message->terms);
 }
 
@@ -131,6 +145,12 @@ size_t frame_put_pipes(uint8_t out[FRAME_MAX], const struct pipe_report *report)
 {
 	memcpy(out + HEADER, report, sizeof(*report));
 	return seal(out, MEMLEGO_PIPES, sizeof(*report));
+}
+
+size_t frame_put_cache(uint8_t out[FRAME_MAX], const struct cache_report *report)
+{
+	memcpy(out + HEADER, report, sizeof(*report));
+	return seal(out, MEMLEGO_CACHING, sizeof(*report));
 }
 
 size_t frame_put_report(uint8_t out[FRAME_MAX], const struct memlego_report *report,

@@ -29,12 +29,24 @@ struct pipe_report {
 	struct memlego_traffic traffic;
 };
 
+struct cache_offer {
+	struct memlego_cache_offer fields;
+	uint32_t count;
+	struct memlego_offered_disk disks[MEMLEGO_MAX_DISKS];
+};
+
+struct cache_report {
+	struct memlego_cache_report fields;
+	struct memlego_cache_state state;
+};
+
 struct message {
 	enum memlego_type type;
 	union {
 		struct offer offer;
 		struct memlego_terms terms;
 		struct group group;
+		struct cache_offer cache;
 	};
 };
 
@@ -47,6 +59,7 @@ bool frame_take(struct frame_reader *reader, struct message *message);
 /* Each returns the length of the frame written to out. */
 size_t frame_put_pressure(uint8_t out[FRAME_MAX], const struct memlego_pressure *pressure);
 size_t frame_put_pipes(uint8_t out[FRAME_MAX], const struct pipe_report *report);
+size_t frame_put_cache(uint8_t out[FRAME_MAX], const struct cache_report *report);
 size_t frame_put_report(uint8_t out[FRAME_MAX], const struct memlego_report *report,
 			const uint8_t held[MEMLEGO_MAP_BYTES]);
 

@@ -12,6 +12,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 
+#include "cache.h"
 #include "channel.h"
 #include "demand.h"
 #include "pipe.h"
@@ -26,6 +27,7 @@
 #define REPORT_GAP_MS	20
 #define PRESSURE_GAP_MS	30
 #define PIPES_GAP_MS	100
+#define CACHE_GAP_MS	200
 #define TRAFFIC_GAP_MS	1000
 #define NICENESS	(-15)
 
@@ -38,10 +40,12 @@ struct pace {
 static struct channel channel = { .fd = -1 };
 static struct swap_brick swap = { .control = -1, .takeover.fd = -1 };
 static struct pipe_brick pipes = { .loading.fd = -1 };
+static struct cache_brick cache = { .syncing.fd = -1 };
 static struct demand_brick demand;
 static struct pace report_pace = { .gap_ms = REPORT_GAP_MS };
 static struct pace pressure_pace = { .gap_ms = PRESSURE_GAP_MS };
 static struct pace pipes_pace = { .gap_ms = PIPES_GAP_MS };
+static struct pace cache_pace = { .gap_ms = CACHE_GAP_MS };
 static struct status_server status;
 static uint8_t frame[FRAME_MAX];
 
@@ -103,6 +107,9 @@ static bool listen_to_host(void)
 		} else if (message.type == MEMLEGO_GROUP) {
 			pipe_apply(&pipes, &message.group);
 			pipes_pace.news = true;
+		} else if (message.type == MEMLEGO_CACHE) {
+			cache_apply(&cache, &message.cache);
+			cache_pace.news = true;
 		} else {
 			swap_apply(&swap, &message.offer);
 			report_pace.news = true;
@@ -155,9 +162,25 @@ static void tell_pipes(void)
 	}
 }
 
+static void tell_cache(void)
+{
+	static struct cache_report told;
+
+	cache_maintain(&cache);
+	cache_pace.news |= cache_is_news(&cache, &told) ||
+			   (memcmp(&cache.report, &told, sizeof(told)) &&
+			    now_ms() >= cache_pace.sent_at_ms + TRAFFIC_GAP_MS);
+	if (!take_turn(&cache_pace))
+		return;
+	told = cache.report;
+	/* Most guests have no cache, and say nothing of it. */
+	if (cache.offer.fields.most_chunks || told.state.chunks || told.state.disks)
+		channel_send(&channel, frame, frame_put_cache(frame, &told));
+}
+
 static void tell_everything(void)
 {
-	report_pace.news = pressure_pace.news = pipes_pace.news = true;
+	report_pace.news = pressure_pace.news = pipes_pace.news = cache_pace.news = true;
 }
 
 /* Returns whether the guest has stalled. */
@@ -172,11 +195,13 @@ static bool wait_for_news(int edges, int swaps)
 		{ .fd = swap.takeover.fd, .events = POLLIN },
 		{ .fd = pipes.loading.fd, .events = POLLIN },
 		{ .fd = resting ? -1 : status.fd, .events = POLLIN },
+		{ .fd = cache.syncing.fd, .events = POLLIN },
 	};
 	int64_t tell_at_ms = MIN(due_ms(&report_pace), MIN(due_ms(&pressure_pace), due_ms(&pipes_pace)));
 	int64_t timeout_ms = MIN(tell_at_ms, MIN(demand.look_at_ms, pipes.look_at_ms)) - now_ms();
 	struct epoll_event edge;
 
+	timeout_ms = MIN(timeout_ms, MIN(due_ms(&cache_pace), cache.look_at_ms) - now_ms());
 	if (resting)
 		timeout_ms = MIN(timeout_ms, status.rest_until_ms - now_ms());
 	if (poll(fds, sizeof(fds) / sizeof(*fds), MAX(timeout_ms, 0)) < 0 && errno != EINTR)
@@ -191,8 +216,10 @@ static bool wait_for_news(int edges, int swaps)
 	}
 	if (fds[2].revents)
 		report_pace.news = true;
-	if (fds[6].revents)
-		status_answer(&status, &demand, &swap, &pipes);
+	if (fds[6].revents) {
+		cache_refresh(&cache);
+		status_answer(&status, &demand, &swap, &pipes, &cache);
+	}
 	return fds[3].revents;
 }
 
@@ -231,6 +258,7 @@ int main(int argc, char **argv)
 		tell_pressure(stalled);
 		tell_swap();
 		tell_pipes();
+		tell_cache();
 		stalled = wait_for_news(edges, swaps);
 	}
 }

@@ -2,6 +2,7 @@
 #ifndef GUESTD_STATUS_H
 #define GUESTD_STATUS_H
 
+#include "cache.h"
 #include "demand.h"
 #include "pipe.h"
 #include "swap.h"
@@ -13,11 +14,13 @@
 struct status {
 	uint32_t version;
 	uint32_t held_chunks;
-	uint32_t is_offered_swap, is_member;
+	uint32_t is_offered_swap, is_offered_cache, is_member;
 	struct memlego_terms terms;
 	struct memlego_pressure pressure;
 	struct memlego_report swap;
 	struct pipe_report pipes;
+	struct cache_report cache;
+	struct memlego_cache_disks cached;
 };
 
 struct status_server {
@@ -28,7 +31,8 @@ struct status_server {
 /* status_server.c */
 void status_listen(struct status_server *server);
 void status_answer(struct status_server *server, const struct demand_brick *demand,
-		   struct swap_brick *swap, const struct pipe_brick *pipe);
+		   struct swap_brick *swap, const struct pipe_brick *pipe,
+		   const struct cache_brick *cache);
 
 /* status_command.c. Returns the exit status. */
 int status_show(bool as_json);

@@ -2,7 +2,10 @@
 /* memlego-guestd status: asks the daemon that is running, and prints its answer. */
 
 #include <err.h>
+#include <limits.h>
 #include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/un.h>
@@ -12,7 +15,7 @@
 
 #define EXIT_UNAVAILABLE	4
 #define TIMEOUT_S		10
-#define BRICKS			5
+#define BRICKS			6
 
 struct brick {
 	const char *name;
@@ -68,6 +71,35 @@ static const char *pipe_obstacle(const struct status *status)
 	return status->pipes.traffic.region_mb ? NULL : "the host has not given it a region yet";
 }
 
+static const char *cache_obstacle(const struct status *status)
+{
+	switch (status->cache.fields.status) {
+	case MEMLEGO_CACHE_READY:
+		return NULL;
+	case MEMLEGO_CACHE_OFF:
+		return "it is starting";
+	case MEMLEGO_CACHE_NO_DISK:
+		return "a disk that was named is missing, or of a kind that cannot be cached";
+	case MEMLEGO_CACHE_NO_WINDOW:
+		return "it has no room in the window: stop and start the instance";
+	default:
+		return "memlego.ko is not loaded, or too old: see 'journalctl -u memlego-module'";
+	}
+}
+
+static void print_cached(const struct status *status, const char *quote)
+{
+	for (uint32_t i = 0; i < MIN(status->cached.count, MEMLEGO_MAX_DISKS); i++) {
+		const struct memlego_device *device = &status->cached.devices[i];
+		char path[64], target[PATH_MAX] = "";
+
+		snprintf(path, sizeof(path), "/sys/dev/block/%u:%u", device->major, device->minor);
+		if (readlink(path, target, sizeof(target) - 1) < 0)
+			strcpy(target, "gone");
+		printf("%s%s%s%s", i ? ", " : "", quote, basename(target), quote);
+	}
+}
+
 static void print_working(const struct brick bricks[BRICKS], const char *quote)
 {
 	const char *comma = "";
@@ -85,9 +117,16 @@ static uint32_t current_mb(const struct status *status)
 	return status->terms.ram_mb - status->pressure.ballooned_mb;
 }
 
+static uint32_t cache_mb(const struct status *status)
+{
+	return status->cache.state.chunks << (MEMLEGO_CHUNK_SHIFT - 20);
+}
+
 static uint32_t swap_mb(const struct status *status)
 {
-	return status->held_chunks << (MEMLEGO_CHUNK_SHIFT - 20);
+	uint32_t held_mb = status->held_chunks << (MEMLEGO_CHUNK_SHIFT - 20);
+
+	return held_mb - MIN(held_mb, cache_mb(status));
 }
 
 static void print_json(const struct status *status, const struct brick bricks[BRICKS])
@@ -99,8 +138,12 @@ static void print_json(const struct status *status, const struct brick bricks[BR
 		printf("\"min_mb\": %u, ", status->terms.min_mb);
 	else
 		printf("\"min_mb\": null, ");
-	printf("\"current_mb\": %u, \"burst_mb\": %u, \"swap_mb\": %u, \"bricks\": [",
-	       current_mb(status), status->pressure.movable_mb, swap_mb(status));
+	printf("\"current_mb\": %u, \"burst_mb\": %u, \"swap_mb\": %u, \"cache_mb\": %u, ",
+	       current_mb(status), status->pressure.movable_mb, swap_mb(status), cache_mb(status));
+	printf("\"cache_hits\": %llu, \"cache_misses\": %llu, \"cached_disks\": [",
+	       status->cache.state.hits, status->cache.state.misses);
+	print_cached(status, "\"");
+	printf("], \"bricks\": [");
 	print_working(bricks, "\"");
 	printf("], \"missing_bricks\": {");
 	for (int i = 0; i < BRICKS; i++) {
@@ -121,6 +164,14 @@ static void print_text(const struct status *status, const struct brick bricks[BR
 		printf("floor   not told by this host\n");
 	printf("burst   %u MiB beyond that\n", status->pressure.movable_mb);
 	printf("swap    %u MiB of the host's pool\n", swap_mb(status));
+	if (status->cached.count) {
+		printf("cache   %u MiB of it, with %llu hits and %llu misses, for ", cache_mb(status),
+		       status->cache.state.hits, status->cache.state.misses);
+		print_cached(status, "");
+		printf("\n");
+	} else if (status->is_offered_cache) {
+		printf("cache   unused: name a disk with 'memlego-guest cache add DISK'\n");
+	}
 	printf("bricks  ");
 	print_working(bricks, "");
 	printf("\n");
@@ -140,6 +191,7 @@ int status_show(bool as_json)
 		{ "burst", status.terms.flags & MEMLEGO_TERMS_BURST,
 		  can_burst ? NULL : "virtio_mem is not loaded, or memory cannot be hot-plugged" },
 		{ "swap", status.is_offered_swap, swap_obstacle(&status) },
+		{ "cache", status.is_offered_cache, cache_obstacle(&status) },
 		{ "pipe", status.is_member, pipe_obstacle(&status) },
 	};
 

@@ -32,7 +32,8 @@ void status_listen(struct status_server *server)
 }
 
 void status_answer(struct status_server *server, const struct demand_brick *demand,
-		   struct swap_brick *swap, const struct pipe_brick *pipe)
+		   struct swap_brick *swap, const struct pipe_brick *pipe,
+		   const struct cache_brick *cache)
 {
 	int client = accept4(server->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 	struct status status = { .version = STATUS_VERSION };
@@ -49,6 +50,9 @@ void status_answer(struct status_server *server, const struct demand_brick *dema
 		status.held_chunks += __builtin_popcount(swap->state.held[i]);
 	status.pipes = pipe->report;
 	status.is_member = pipe->group.roster.token != 0;
+	status.is_offered_cache = cache->offer.fields.most_chunks != 0;
+	status.cache = cache->report;
+	status.cached = cache->disks;
 	send(client, &status, sizeof(status), MSG_NOSIGNAL);
 	close(client);
 }

@@ -27,7 +27,7 @@
 #define HAVE_QUEUE_FEATURES
 #endif
 
-/* An exclusive hold on a block device. */
+/* A hold on a block device: exclusive by _get, or only to keep it there by _share. */
 struct memlego_claim {
 	struct block_device *bdev;
 #ifdef HAVE_BDEV_FILE
@@ -50,6 +50,20 @@ static inline void memlego_claim_put(struct memlego_claim *claim)
 {
 	bdev_fput(claim->file);
 }
+
+static inline int memlego_claim_share(struct memlego_claim *claim, dev_t dev)
+{
+	claim->file = bdev_file_open_by_dev(dev, BLK_OPEN_READ, NULL, NULL);
+	if (IS_ERR(claim->file))
+		return PTR_ERR(claim->file);
+	claim->bdev = file_bdev(claim->file);
+	return 0;
+}
+
+static inline void memlego_claim_unshare(struct memlego_claim *claim)
+{
+	fput(claim->file);
+}
 #else
 #define MEMLEGO_CLAIM_MODE (FMODE_READ | FMODE_WRITE | FMODE_EXCL)
 
@@ -62,6 +76,17 @@ static inline int memlego_claim_get(struct memlego_claim *claim, dev_t dev)
 static inline void memlego_claim_put(struct memlego_claim *claim)
 {
 	blkdev_put(claim->bdev, MEMLEGO_CLAIM_MODE);
+}
+
+static inline int memlego_claim_share(struct memlego_claim *claim, dev_t dev)
+{
+	claim->bdev = blkdev_get_by_dev(dev, FMODE_READ, NULL);
+	return PTR_ERR_OR_ZERO(claim->bdev);
+}
+
+static inline void memlego_claim_unshare(struct memlego_claim *claim)
+{
+	blkdev_put(claim->bdev, FMODE_READ);
 }
 #endif
 

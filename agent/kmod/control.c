@@ -10,6 +10,8 @@
 #include <linux/uaccess.h>
 #include <memlego/ioctl.h>
 
+#include "cached_disk.h"
+#include "catalogue.h"
 #include "control.h"
 #include "links.h"
 #include "region.h"
@@ -23,11 +25,13 @@ static DEFINE_MUTEX(control_lock);
 static void *window_base;
 static size_t window_bytes;
 static struct memlego_swap *swap;
+static u32 swap_chunks;
 /* Not allocated per call: the daemon calls most when memory is shortest. */
 static union {
 	struct memlego_state state;
 	struct memlego_swap_offer offer;
 	struct memlego_roster roster;
+	struct memlego_cache_answer cache;
 } argument;
 
 static DECLARE_WAIT_QUEUE_HEAD(changed_wait);
@@ -57,6 +61,7 @@ int memlego_control_add_window(void *base, size_t bytes)
 void memlego_control_remove_window(void)
 {
 	mutex_lock(&control_lock);
+	memlego_catalogue_resize(NULL, 0, 0);
 	if (swap)
 		memlego_swap_drain(swap);
 	window_base = NULL;
@@ -65,9 +70,29 @@ void memlego_control_remove_window(void)
 	memlego_control_notify();
 }
 
+static u32 window_chunks(void)
+{
+	return min_t(size_t, window_bytes >> MEMLEGO_CHUNK_SHIFT, MEMLEGO_MAX_CHUNKS);
+}
+
+/* The host takes cache chunks unasked, so swap must never come to have one. */
+static u32 cache_room_chunks(void)
+{
+	return window_chunks() - min(swap ? swap_chunks : 0, window_chunks());
+}
+
+static void resize_cache(u32 chunks, u32 most)
+{
+	void *end = window_base + ((size_t)window_chunks() << MEMLEGO_CHUNK_SHIFT);
+
+	most = min(most, cache_room_chunks());
+	memlego_catalogue_resize(end, min(chunks, most), most);
+}
+
 static int control_get_state(void __user *user)
 {
 	struct memlego_state *state = &argument.state;
+	u32 chunk;
 
 	/* Cleared first, so that a change from here on wakes the daemon again. */
 	atomic_xchg(&changed, 0);
@@ -75,6 +100,8 @@ static int control_get_state(void __user *user)
 	state->window_mb = window_bytes / SZ_1M;
 	if (swap)
 		memlego_swap_get_state(swap, state);
+	for (chunk = window_chunks() - memlego_catalogue_chunks(); chunk < window_chunks(); chunk++)
+		state->held[chunk / 8] |= BIT(chunk % 8);
 	return copy_to_user(user, state, sizeof(*state)) ? -EFAULT : 0;
 }
 
@@ -99,6 +126,9 @@ static int control_swap_attach(const void __user *user)
 	if (IS_ERR(created))
 		return PTR_ERR(created);
 	swap = created;
+	swap_chunks = attach.chunks;
+	if (memlego_catalogue_chunks() > cache_room_chunks())
+		resize_cache(0, 0);
 	memlego_control_notify();
 	return 0;
 }
@@ -146,11 +176,45 @@ static int control_get_traffic(void __user *user)
 	return copy_to_user(user, &traffic, sizeof(traffic)) ? -EFAULT : 0;
 }
 
+static int control_cache_resize(const void __user *user)
+{
+	struct memlego_cache_size size;
+
+	if (copy_from_user(&size, user, sizeof(size)))
+		return -EFAULT;
+	resize_cache(size.chunks, size.most_chunks);
+	return 0;
+}
+
+static int control_cache_set_disks(const void __user *user)
+{
+	struct memlego_cache_disks disks;
+
+	if (copy_from_user(&disks, user, sizeof(disks)))
+		return -EFAULT;
+	return memlego_cache_set_disks(&disks);
+}
+
+static int control_get_cache(void __user *user)
+{
+	struct memlego_cache_answer *answer = &argument.cache;
+
+	memset(answer, 0, sizeof(*answer));
+	answer->state.room_chunks = cache_room_chunks();
+	memlego_catalogue_get_state(&answer->state);
+	memlego_cache_get_counts(&answer->state);
+	memlego_cache_get_disks(&answer->state, &answer->disks);
+	return copy_to_user(user, answer, sizeof(*answer)) ? -EFAULT : 0;
+}
+
 static long control_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 {
 	void __user *user = (void __user *)arg;
 	int err;
 
+	/* A slow disk must not hold up swap's grants. */
+	if (cmd == MEMLEGO_CACHE_SET_DISKS)
+		return control_cache_set_disks(user);
 	if (mutex_lock_killable(&control_lock))
 		return -EINTR;
 	switch (cmd) {
@@ -171,6 +235,12 @@ static long control_ioctl(struct file *file, unsigned int cmd, unsigned long arg
 		break;
 	case MEMLEGO_GET_TRAFFIC:
 		err = control_get_traffic(user);
+		break;
+	case MEMLEGO_CACHE_RESIZE:
+		err = control_cache_resize(user);
+		break;
+	case MEMLEGO_GET_CACHE:
+		err = control_get_cache(user);
 		break;
 	default:
 		err = -ENOTTY;
@@ -232,7 +302,10 @@ window:
 
 static void __exit memlego_exit(void)
 {
+	static const struct memlego_cache_disks none;
+
 	misc_deregister(&control_device);
+	memlego_cache_set_disks(&none);
 	memlego_segments_unregister();
 	memlego_region_unregister();
 	/* An open swap device pins the module, so this cannot be busy. */
@@ -245,5 +318,5 @@ static void __exit memlego_exit(void)
 module_init(memlego_init);
 module_exit(memlego_exit);
 
-MODULE_DESCRIPTION("Swap into memory that the host lends, and talk to a trust group through it");
+MODULE_DESCRIPTION("Swap and cache in memory that the host lends, and talk to a trust group through it");
 MODULE_LICENSE("GPL");

@@ -66,7 +66,7 @@ groups:
           description: "It counts in full. 'memlego status' says why."
 
       - alert: MemLegoPoolFull
-        expr: memlego_pool_granted_bytes / (memlego_pool_size_bytes > 0) > 0.95
+        expr: (memlego_pool_granted_bytes - memlego_pool_cache_bytes) / (memlego_pool_size_bytes > 0) > 0.95
         for: 30m
         labels:
           severity: warning

@@ -3,8 +3,8 @@
 
 import argparse
 import json
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oslo_config import cfg
 from rich import box
@@ -26,6 +26,7 @@ SPEC_KEYS = {
     "shares": "its weight when memory is contended (default: 1000)",
     "swap_mb": "most of its swap disk that the pool may hold (default: 0)",
     "burst_mb": "RAM beyond its own that it may take from the pool, in 128s (default: 0)",
+    "cache_mb": "most of the pool's idle memory that may cache its disks (default: 0)",
     "pipe": "whether it may join a trust group, which host firewalls do not see (default: false)",
 }
 
@@ -84,6 +85,17 @@ def new_table(*words: str, numbers: Iterable[str]) -> Table:
     for heading in numbers:
         table.add_column(heading, justify="right")
     return table
+
+
+def cache_sentence(guest: Mapping[str, Any]) -> str | None:
+    if not (cache := guest.get("cache")):
+        return None
+    if not cache["disks"]:
+        return f"{guest['name']} has named no disk to cache."
+    return (
+        f"{guest['name']} caches in {guest['cache_mb']} MiB: {cache['hits']} hits, "
+        f"{cache['misses']} misses, {guest['totals']['cache_revoked_mb']} MiB taken back."
+    )
 
 
 def show(table: Table) -> None:

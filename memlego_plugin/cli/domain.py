@@ -34,6 +34,9 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-group", metavar="NAME", help="the group to join, with --pipe; '' leaves it"
     )
+    parser.add_argument(
+        "--cache-disks", metavar="LIST", help="the disks to cache, such as vdb,vdc or all"
+    )
     parser.set_defaults(run=_set)
 
     action("unset", "give a domain back all its RAM and leave it alone").set_defaults(run=_unset)
@@ -45,8 +48,9 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
 
 def _set(args: argparse.Namespace) -> None:
     keys = spec_keys(args)
-    if args.trust_group is not None:
-        keys["trust_group"] = args.trust_group
+    for key in ("trust_group", "cache_disks"):
+        if (value := getattr(args, key)) is not None:
+            keys[key] = value
     result = agent(args).call("set_spec", name=args.name, keys=keys, swap_disk=args.swap_disk)
     later = " Its devices change when it is next stopped and started." * result["needs_restart"]
     print(f"{plain(args.name)} is managed.{later}")

@@ -14,6 +14,7 @@ from memlego_plugin.cli.common import (
     Commands,
     add_json_option,
     agent,
+    cache_sentence,
     configuration,
     new_table,
     plain,
@@ -102,6 +103,8 @@ def _show(status: Mapping[str, Any]) -> None:
     for guest in status["guests"]:
         for brick, reason in guest["missing_bricks"].items():
             print(plain(f"{guest['name']} has no {brick}: {reason}"))
+        if sentence := cache_sentence(guest):
+            print(plain(sentence))
         if guest.get("paused") and not host["paused"]:
             print(plain(f"{guest['name']} is held at its size, until 'memlego resume'."))
         if held := guest.get("confinement"):

@@ -15,6 +15,7 @@ from rich.text import Text
 from memlego_plugin.cli.common import (
     Commands,
     add_json_option,
+    cache_sentence,
     configuration,
     console,
     new_table,
@@ -35,10 +36,12 @@ _SIZES = {
     "lacks": "unmet_mb",
     "burst": "burst_mb",
     "swap": "swap_mb",
+    "cache": "cache_mb",
 }
 _STYLES = {"critical": "bold red", "warn": "yellow"}
 # The two bars, the table's frame and heading, and the last line.
 _OTHER_LINES = 7
+_MOST_CACHES = 3
 
 
 def register(commands: Commands, common: argparse.ArgumentParser) -> None:
@@ -97,7 +100,9 @@ def _view(status: Mapping[str, Any], height: int, trouble: str | None = None) ->
 
     table = new_table("guest", "pressure", numbers=[*_SIZES, "stall"])
     table.columns[0].overflow, table.columns[0].max_width = "ellipsis", 40
-    shown = guests[: max(1, height - _OTHER_LINES - len(lines))]
+    caching = sorted(guests, key=lambda guest: -guest["cache_mb"])[:_MOST_CACHES]
+    caches = [Text(plain(line, one_line=True)) for line in map(cache_sentence, caching) if line]
+    shown = guests[: max(1, height - _OTHER_LINES - len(lines) - len(caches))]
     for guest in shown:
         sizes = {key: str(guest.get(key) or "-") for key in _SIZES.values()}
         if guest["target_mb"] not in (None, guest["current_mb"]):
@@ -110,7 +115,7 @@ def _view(status: Mapping[str, Any], height: int, trouble: str | None = None) ->
             style=_STYLES.get(guest["pressure"]),
         )
     count = f"{len(shown)} of {len(guests)}" if shown != guests else len(guests)
-    return Group(bars, *lines, table, f"Running guests: {count}. Sizes are in MiB.")
+    return Group(bars, *lines, table, *caches, f"Running guests: {count}. Sizes are in MiB.")
 
 
 def _standing(guest: Mapping[str, Any]) -> str:

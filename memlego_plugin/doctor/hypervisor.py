@@ -46,7 +46,7 @@ def check(settings: Settings) -> Generator[Finding, None, Qemu | None]:
             fix = f"upgrade to {_dotted(_OLDEST_TESTED[name])} or later"
             yield warning(name.lower(), f"{text} is older than any that was tested", fix)
     for device, bricks, has in (
-        ("ivshmem", "swap and pipes", qemu.has_ivshmem),
+        ("ivshmem", "swap, cache and pipes", qemu.has_ivshmem),
         ("virtio-mem", "burst", qemu.has_virtio_mem),
     ):
         if has:

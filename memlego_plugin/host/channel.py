@@ -8,6 +8,8 @@ from pathlib import Path
 
 from memlego_plugin.host.allowance import Allowance
 from memlego_plugin.host.protocol import (
+    CacheOffer,
+    Caching,
     Decoder,
     Fetch,
     Offer,
@@ -19,7 +21,7 @@ from memlego_plugin.host.protocol import (
     Terms,
 )
 
-# The daemon sends at most 94 a second. The burst covers what QEMU and the socket
+# The daemon sends at most 99 a second. The burst covers what QEMU and the socket
 # queue up while the agent is busy or stopped.
 MESSAGES_PER_SECOND = 100
 MESSAGE_BURST = 1000
@@ -38,7 +40,9 @@ class Channel(asyncio.BufferedProtocol):
         on_news: Callable[[], None],
         on_pressure: Callable[[Pressure], None] | None = None,
         on_pipes: Callable[[Pipes], None] | None = None,
+        on_caching: Callable[[Caching], None] | None = None,
     ) -> None:
+        self._on_caching = on_caching
         self._on_pipes = on_pipes
         self._on_pressure = on_pressure
         self.report: Report | None = None
@@ -65,7 +69,7 @@ class Channel(asyncio.BufferedProtocol):
         if self._failure:
             raise self._failure
 
-    def send(self, offer: Offer | Terms | Roster) -> None:
+    def send(self, offer: Offer | Terms | Roster | CacheOffer) -> None:
         if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             raise ProtocolError("reports without reading the answers")
         self._transport.write(offer.encode())
@@ -107,6 +111,9 @@ class Channel(asyncio.BufferedProtocol):
             elif isinstance(message, Pipes):
                 if self._on_pipes:
                     self._on_pipes(message)
+            elif isinstance(message, Caching):
+                if self._on_caching:
+                    self._on_caching(message)
             elif self._on_pressure:
                 self._on_pressure(message)
             self._on_news()

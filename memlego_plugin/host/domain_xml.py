@@ -4,7 +4,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from uuid import UUID
 
 from lxml import etree
@@ -12,10 +12,10 @@ from lxml import etree
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.group import Group, parse_name
-from memlego_plugin.host import burst_xml, region_xml, soft_limit
+from memlego_plugin.host import burst_xml, disk_xml, region_xml, soft_limit
 from memlego_plugin.host.elements import child, remove, size_mb
 from memlego_plugin.host.protocol import PORT_NAME
-from memlego_plugin.spec import BURST_UNIT_MB, MAX_SWAP_MB, GuestAgent, Spec
+from memlego_plugin.spec import BURST_UNIT_MB, MAX_SWAP_MB, GuestAgent, Spec, parse_disks
 from memlego_plugin.values import parse_switch
 
 NAMESPACE = "urn:memlego:spec"
@@ -66,6 +66,7 @@ class Domain:
     title: str | None = None
     """What its owner calls it."""
     project: str | None = None
+    cacheable: tuple[disk_xml.Disk, ...] = ()
 
     @property
     def burst_mb(self) -> int:
@@ -119,6 +120,7 @@ def parse(xml: str) -> Domain:
         region_bus=region_xml.bus(root),
         networks=_networks(root, spec),
         confinement=confinement,
+        cacheable=disk_xml.cacheable(root),
         window_alias=_attribute(root.find(f"{window}/alias"), "name"),
         title=root.findtext(f"{_NOVA}/{{*}}name") or root.findtext("title"),
         project=_attribute(root.find(f"{_NOVA}/{{*}}owner/{{*}}project"), "uuid"),
@@ -160,13 +162,11 @@ def without_region(xml: str) -> str:
 
 def disks(xml: str) -> dict[str, bool]:
     """Each disk's target, and whether its serial or file name says that it is for swap."""
-    found = {}
-    for disk in _read(xml).iterfind("devices/disk[@device='disk']"):
-        names = [disk.findtext("serial", "")]
-        names += [PurePath(v).name for source in disk.iterfind("source") for v in source.values()]
-        for target in disk.iterfind("target"):
-            found[target.get("dev", "")] = any("swap" in name.lower() for name in names)
-    return found
+    return {
+        target.get("dev", ""): disk_xml.is_for_swap(disk)
+        for disk in _read(xml).iterfind("devices/disk[@device='disk']")
+        for target in disk.iterfind("target")
+    }
 
 
 def check(xml: str, spec: Spec) -> None:
@@ -190,6 +190,7 @@ def with_spec(xml: str, spec: Spec | None) -> str:
     remove(root.find(_SPEC))
     region_xml.strip(root)
     region_xml.drop_reserve(root)
+    disk_xml.write_serials(root, wanted=bool(spec and spec.cache_mb))
     if spec is None:
         remove(root.find(_CHANNEL))
         burst_xml.write(root, 0)
@@ -244,8 +245,10 @@ def spec_from(written: Mapping[str, str]) -> Spec:
     demand = parse_switch("demand", keys.pop("demand", "on"))
     name, project = parse_name("trust_group", keys.pop("trust_group", "")), keys.pop("project", "")
     ports = (port.partition("=") for port in keys.pop("networks", "").split())
+    cache_disks = parse_disks("cache_disks", keys.pop("cache_disks", ""))
     return replace(
         Spec.parse(keys.items()),
+        cache_disks=cache_disks,
         agent=agent,
         demand=demand,
         group=Group(name, project) if name else None,
@@ -290,13 +293,14 @@ def _check(root: etree._Element, spec: Spec) -> None:
 def attributes(spec: Spec) -> dict[str, str]:
     agent = {} if spec.agent is GuestAgent.INSTALL else {"agent": spec.agent.value}
     demand = {} if spec.demand else {"demand": "off"}
-    group = {
+    chosen = {
+        "cache_disks": ",".join(spec.cache_disks),
         "trust_group": spec.group.name if spec.group else "",
         "project": spec.group.project if spec.group else "",
         "networks": " ".join(f"{mac}={network}" for mac, network in spec.networks),
     }
-    group = {key: value for key, value in group.items() if value}
-    return {"version": VERSION, **spec.to_keys(), **agent, **demand, **group}
+    chosen = {key: value for key, value in chosen.items() if value}
+    return {"version": VERSION, **spec.to_keys(), **agent, **demand, **chosen}
 
 
 def _attribute(element: etree._Element | None, name: str) -> str | None:

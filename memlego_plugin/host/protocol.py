@@ -21,6 +21,10 @@ TERMS = 4
 PRESSURE = 5
 GROUP = 6
 PIPES = 7
+CACHE = 8
+CACHING = 9
+MAX_DISKS = 32
+SERIAL_BYTES = 20
 MAX_LINKS = 256
 
 _PREFIX = struct.Struct("<4sI")
@@ -33,6 +37,9 @@ _PRESSURE = struct.Struct("<15I")
 _GROUP = struct.Struct("<III4x")
 _LINK = struct.Struct("<6s6sII")
 _PIPES = struct.Struct("<8I4Q")
+_CACHE = struct.Struct("<III4x")
+_DISK = struct.Struct(f"<{SERIAL_BYTES}sI")
+_CACHING = struct.Struct("<III4xIIIHH4Q")
 _PAGES_PER_CHUNK = CHUNK_BYTES // 4096
 # A connection may begin in the middle of a frame. More than that is not an accident.
 _MOST_GARBAGE = _HEADER_BYTES + MAX_PAYLOAD
@@ -186,6 +193,52 @@ class Pipes:
 
 
 @dataclass(frozen=True)
+class OfferedDisk:
+    serial: str
+    is_chosen: bool
+
+
+@dataclass(frozen=True)
+class CacheOffer:
+    """An `Offer` must follow it, for its token."""
+
+    window_mb: int
+    most_chunks: int
+    chunks: int
+    disks: tuple[OfferedDisk, ...] = ()
+
+    def encode(self) -> bytes:
+        disks = (_DISK.pack(disk.serial.encode(), disk.is_chosen) for disk in self.disks)
+        fields = _CACHE.pack(self.window_mb, self.most_chunks, self.chunks)
+        return frame(CACHE, fields + b"".join(disks))
+
+
+class CacheStatus(enum.IntEnum):
+    OFF = 0
+    READY = 1
+    NO_MODULE = 2
+    OLD_MODULE = 3
+    NO_WINDOW = 4
+    NO_DISK = 5
+
+
+@dataclass(frozen=True)
+class Caching:
+    status: CacheStatus
+    error: int = 0
+    want: int = 0
+    chunks: int = 0
+    room_chunks: int = 0
+    stored_blocks: int = 0
+    disks: int = 0
+    disks_aside: int = 0
+    hits: int = 0
+    misses: int = 0
+    bypassed: int = 0
+    lost_blocks: int = 0
+
+
+@dataclass(frozen=True)
 class Fetch:
     """A request for the bundle. A shell script sends it, so both its forms are constants."""
 
@@ -213,7 +266,7 @@ class Decoder:
         self._buffer = bytearray()
         self._garbage = 0
 
-    def feed(self, data: bytes) -> Iterator[Report | Pressure | Pipes | Fetch | None]:
+    def feed(self, data: bytes) -> Iterator[Report | Pressure | Pipes | Caching | Fetch | None]:
         """Yields None for a sound message of a type that a later daemon may have added."""
         self._buffer += data
         while len(self._buffer) >= _HEADER_BYTES:
@@ -240,6 +293,8 @@ class Decoder:
                 yield _decode_pressure(payload)
             elif kind == PIPES:
                 yield _decode_pipes(payload)
+            elif kind == CACHING:
+                yield _decode_caching(payload)
             else:
                 yield _decode_report(payload) if kind == REPORT else None
 
@@ -267,6 +322,15 @@ def _decode_pipes(payload: bytes) -> Pipes:
     if status > max(PipeStatus) or error > 4095:
         raise ProtocolError(f"pipe figures with status {status} and error {error}")
     return Pipes(PipeStatus(status), error, *figures)
+
+
+def _decode_caching(payload: bytes) -> Caching:
+    if len(payload) < _CACHING.size:
+        raise ProtocolError(f"cache figures of {len(payload)} bytes")
+    status, error, *figures = _CACHING.unpack_from(payload)
+    if status > max(CacheStatus) or error > 4095:
+        raise ProtocolError(f"cache figures with status {status} and error {error}")
+    return Caching(CacheStatus(status), error, *figures)
 
 
 def _decode_report(payload: bytes) -> Report:

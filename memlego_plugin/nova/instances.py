@@ -43,7 +43,7 @@ def spec_of(instance: Any, flavor: Any = None) -> Spec | None:
         outcome = "gets only the balloon" if ceiling else "is not managed"
         LOG.warning("Instance %s %s: %s", instance.uuid, outcome, error)
         return ceiling and replace(
-            ceiling, swap_mb=0, burst_mb=0, pipe=False, agent=GuestAgent.NONE
+            ceiling, swap_mb=0, burst_mb=0, cache_mb=0, pipe=False, agent=GuestAgent.NONE
         )
 
 

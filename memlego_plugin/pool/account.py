@@ -86,12 +86,40 @@ class Account:
                 self.frozen = self.charged_whole = False
                 self.window.remove()
                 held = 0
-            self._write(replace(self.entry, window_mb=size_mb, owner=owner, held=held))
+            self._write(replace(self.entry, window_mb=size_mb, owner=owner).holding(held))
             if size_mb:
                 self.window.create(size_mb, owner)
 
-    def grant(self, count: int) -> int:
-        """Back up to `count` more chunks, and return the set."""
+    def grant(self, count: int, below: int | None = None) -> int:
+        """Back up to `count` more chunks for swap, and return the set."""
+        limit = self.entry.window_chunks if below is None else below
+        return self._grant(count, lambda unheld, n: chunks.lowest(unheld & chunks.first(limit), n))
+
+    def grow_cache(self, count: int) -> int:
+        """Returns by how many chunks. They come right before those that it has."""
+
+        def choose(unheld: int, most: int) -> int:
+            end = self.entry.window_chunks - self.entry.cache_chunks
+            return chunks.last(min(most, chunks.count_last(unheld, end)), end)
+
+        return self._grant(count, choose, for_cache=True).bit_count()
+
+    def revoke_cache(self, kept: int) -> int:
+        """Unasked, so only on memlegofs. Returns how many chunks that has freed."""
+        with self._lock:
+            entry = self.entry
+            if (count := entry.cache_chunks - kept) <= 0 or self.window.fills_when_touched:
+                return 0
+            held = entry.held & ~chunks.last(count, entry.window_chunks - kept)
+            if self.frozen:
+                self.window.punch_all_but(held)
+            else:
+                self._shrink_to(held)
+            self.entry = entry.holding(held)
+            self._ledger.write(self.entry)
+            return count
+
+    def _grant(self, count: int, choose: Callable[[int, int], int], for_cache: bool = False) -> int:
         with self._lock:
             if self.frozen:
                 return 0
@@ -99,9 +127,9 @@ class Account:
             self._reserve(self, min(held.bit_count() + count, self.entry.window_chunks))
             try:
                 unheld = chunks.first(self.entry.window_chunks) & ~held
-                new = chunks.lowest(unheld, self.promised - held.bit_count())
+                new = choose(unheld, max(0, self.promised - held.bit_count()))
                 if new:
-                    self._back_and_record(new)
+                    self._back_and_record(new, for_cache)
                 return new
             finally:
                 self._reserve(self, 0)
@@ -114,7 +142,7 @@ class Account:
                 return
             self._shrink_to(held)
             # Memory first: if the write fails, a ledger that says too much is safe.
-            self.entry = replace(self.entry, held=held)
+            self.entry = self.entry.holding(held)
             self._ledger.write(self.entry)
 
     def freeze(self) -> None:
@@ -128,7 +156,8 @@ class Account:
         """An image that the ledger knows nothing of is coming. The guest's claims will tell."""
         with self._lock:
             self.freeze()
-            self._write(replace(self.entry, held=chunks.first(self.entry.window_chunks)))
+            whole = chunks.first(self.entry.window_chunks)
+            self._write(replace(self.entry, held=whole, cache_chunks=0))
             if not self.window.fills_when_touched:
                 self.back_grants()
 
@@ -136,7 +165,7 @@ class Account:
         """Freeze for a migration, and return the grants. The destination is told them in `held`."""
         with self._lock:
             held = self.entry.held if held is None else held
-            self._write(replace(self.entry, moving_until=until, held=held))
+            self._write(replace(self.entry, moving_until=until).holding(held))
             self.freeze()
             return held
 
@@ -170,13 +199,13 @@ class Account:
             self.entry, self.burst_promised_mb = Entry(self.entry.uuid), 0
             self._ledger.remove(self.entry.uuid)
 
-    def _back_and_record(self, new: int) -> None:
-        held = self.entry.held
+    def _back_and_record(self, new: int, for_cache: bool) -> None:
+        held, cached = self.entry.held, self.entry.cache_chunks + new.bit_count() * for_cache
         try:
             self.window.set_quota((held | new).bit_count())
             self.window.back(new)
             self.window.mark(new)
-            self._write(replace(self.entry, held=held | new))
+            self._write(replace(self.entry, held=held | new, cache_chunks=cached))
         except OSError:
             try:
                 self._shrink_to(held)

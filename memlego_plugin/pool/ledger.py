@@ -4,7 +4,7 @@
 import json
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from memlego_plugin import chunks, linux
@@ -30,6 +30,16 @@ class Entry:
     """Until this Unix time a migration may begin, which libvirt does not know of yet."""
     burst_mb: int = 0
     """The most that it may have plugged, running or saved."""
+    cache_chunks: int = 0
+    """How many of the window's last chunks it holds as cache. No others are ever taken unasked."""
+
+    @property
+    def swap_chunks(self) -> int:
+        return self.held.bit_count() - self.cache_chunks
+
+    def holding(self, held: int) -> "Entry":
+        in_a_row = chunks.count_last(held, self.window_chunks)
+        return replace(self, held=held, cache_chunks=min(self.cache_chunks, in_a_row))
 
     @property
     def moving(self) -> bool:
@@ -58,7 +68,7 @@ class Ledger:
         """The entry is on disk when this returns; if it fails, the old one still is."""
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         document = {"version": VERSION, **vars(entry), "held": chunks.to_runs(entry.held)}
-        for optional in ("moving_until", "burst_mb"):
+        for optional in ("moving_until", "burst_mb", "cache_chunks"):
             if not document[optional]:
                 del document[optional]
         linux.write_durably(self._directory / f"{entry.uuid}.json", json.dumps(document))
@@ -87,10 +97,10 @@ def _decode(path: Path) -> Entry:
         admitted=_pair(document["admitted"]) if document["admitted"] else None,
         window_mb=window_mb,
         owner=_pair(document["owner"]),
-        held=chunks.from_runs(runs),
         moving_until=int(document.get("moving_until", 0)),
         burst_mb=max(0, int(document.get("burst_mb", 0))),
-    )
+        cache_chunks=max(0, int(document.get("cache_chunks", 0))),
+    ).holding(chunks.from_runs(runs))
 
 
 def _pair(numbers: list[int]) -> tuple[int, int]:

@@ -32,6 +32,7 @@ _OWN_KEYS = (
     "psi",
     "trust_group",
     "machine",
+    "cache_disks",
 )
 _KERNELS = (*SERIES, DEBUG)
 _MACHINES = ("pc", "q35")
@@ -52,6 +53,7 @@ class GuestPlan:
     psi: bool = True
     trust_group: str | None = None
     machine: str = "pc"
+    cache_disks: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -97,10 +99,13 @@ class GuestPlan:
             psi=parse_switch("psi", keys.get("psi", "on")),
             trust_group=parse_name("trust_group", keys.get("trust_group", "")),
             machine=machine,
+            cache_disks=spec.parse_disks("cache_disks", keys.get("cache_disks", "")),
         )
         if guest.trust_group and not (guest.spec and guest.spec.pipe):
             missing = "pipe=true" if guest.spec else "min_mb=N and pipe=true"
             raise InvalidError(f"trust_group={guest.trust_group!r} needs {missing}: add that")
+        if guest.cache_disks and not (guest.spec and guest.spec.cache_mb):
+            raise InvalidError("cache_disks needs min_mb=N and cache_mb=N: add those")
         if guest.spec:
             guest.spec.check_ram(guest.ram_mb)
             guest.spec.check_swap_disk(guest.swap_disk_mb, f"add swap_disk_mb={guest.spec.swap_mb}")
@@ -124,7 +129,7 @@ class Plan:
         for guest in guests:
             if names.count(guest.name.lower()) > 1:
                 raise InvalidError(f"two guests are called {guest.name!r}: rename one")
-            for key in ("swap_mb", "burst_mb"):
+            for key in ("swap_mb", "burst_mb", "cache_mb"):
                 if (size_mb := getattr(guest.spec, key, 0)) and pool_mb < CHUNK_MB:
                     raise InvalidError(
                         f"guest {guest.name}: {key}={size_mb} needs a pool, and "

@@ -140,6 +140,8 @@ def _start_guests(sandbox: Sandbox, plan: Plan, accel: str, progress: Progress) 
                 try:
                     if guest.spec:
                         keys = guest.spec.to_keys() | {"trust_group": guest.trust_group or ""}
+                        if guest.cache_disks:
+                            keys["cache_disks"] = ",".join(guest.cache_disks)
                         sandbox.agent.call("set_spec", name=guest.name, keys=keys)
                 except MemLegoError:
                     domains[guest.name].undefine()

@@ -153,13 +153,13 @@ class Books:
         missing = {}
         if self.settings.pool_mb < CHUNK_MB:
             no_pool = "the host has no pool: set [pool] size_mb"
-            missing = dict.fromkeys(("burst", "swap", "pipe"), no_pool)
+            missing = dict.fromkeys(("burst", "swap", "cache", "pipe"), no_pool)
         elif self.settings.pool_mb < self.settings.group_mb:
             missing["pipe"] = "the pool is smaller than [pool] group_mb: raise size_mb"
         if not self.qemu.has_virtio_mem:
             missing["burst"] = "the host's QEMU has no virtio-mem"
         if not self.qemu.has_ivshmem:
-            missing["swap"] = missing["pipe"] = "the host's QEMU has no ivshmem"
+            missing |= dict.fromkeys(("swap", "cache", "pipe"), "the host's QEMU has no ivshmem")
         return missing
 
     def bricks(self) -> list[str]:

@@ -6,7 +6,7 @@ import os
 import time
 
 from memlego_plugin.host.hypervisor import State
-from memlego_plugin.host.protocol import Pipes, PipeStatus, PressureFlag, SwapStatus
+from memlego_plugin.host.protocol import CacheStatus, Pipes, PipeStatus, PressureFlag, SwapStatus
 from memlego_plugin.service.books import OBSERVING, Books
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.membership import Membership
@@ -26,6 +26,12 @@ _PIPE_REASONS = {
     PipeStatus.OFF: "the daemon has not been told yet",
     PipeStatus.STARTING: "the daemon is loading memlego.ko",
     PipeStatus.OLD_MODULE: "the memlego.ko that is loaded is too old: reboot the guest",
+}
+_CACHE_REASONS = {
+    CacheStatus.OFF: "the daemon is loading memlego.ko",
+    CacheStatus.OLD_MODULE: _PIPE_REASONS[PipeStatus.OLD_MODULE],
+    CacheStatus.NO_WINDOW: "the guest's module has no room for it in the window: stop and start it",
+    CacheStatus.NO_DISK: "the guest could not cache a disk that was named",
 }
 _SWAP_REASONS = {
     SwapStatus.OFF: "the daemon has not been told yet",
@@ -53,6 +59,8 @@ def reasons(guest: Guest, link: SwapLink | None, books: Books) -> dict[str, str 
         found["burst"] = _burst_gap(guest, link, books)
     if wanted.swap_mb:
         found["swap"] = _swap_gap(guest, link, books)
+    if wanted.cache_mb:
+        found["cache"] = _cache_gap(guest, link, books)
     if wanted.group:
         found["pipe"] = _pipe_gap(guest, link, books)
     return found
@@ -93,6 +101,22 @@ def _swap_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
         return _no_module(report.error)
     detail = f" ({os.strerror(report.error)})" if report.error else ""
     return _SWAP_REASONS[report.status] + detail
+
+
+def _cache_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
+    if reason := _common_gap(guest) or books.missing_bricks().get("cache"):
+        return reason
+    if not (link.has_window and link.cache.most_chunks if link else guest.busy):
+        return "its QEMU started without room for it in a window: stop and start it"
+    if (reason := _daemon_gap(guest, link)) or not link:
+        return reason
+    if not (said := link.cache.said(time.monotonic())):
+        return _OLD_DAEMON
+    if said.status is CacheStatus.READY:
+        return None
+    if said.status is CacheStatus.NO_MODULE:
+        return _no_module(said.error)
+    return _CACHE_REASONS[said.status] + (f" ({os.strerror(said.error)})" if said.error else "")
 
 
 def _no_module(error: int) -> str:

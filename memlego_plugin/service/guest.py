@@ -124,6 +124,7 @@ class Totals:
     stalled_s: float = 0.0
     unmet_s: float = 0.0
     resizes: int = 0
+    cache_revoked_mb: int = 0
 
 
 @dataclass(frozen=True)
@@ -202,7 +203,7 @@ class Guest:
     def uses_pool(self) -> bool:
         """By its spec, whether or not it holds any of it now."""
         spec = self.domain and self.domain.spec
-        return bool(spec and (spec.swap_mb or spec.burst_mb or spec.member_of))
+        return bool(spec and (spec.window_mb or spec.burst_mb or spec.member_of))
 
     @property
     def region_mb(self) -> int:

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.protocol import Pipes, Pressure, ProtocolError, Report
+from memlego_plugin.host.protocol import Caching, Pipes, Pressure, ProtocolError, Report
 from memlego_plugin.service.bundles import Bundles
 from memlego_plugin.service.demand import QUIET_S, Daemon
 from memlego_plugin.service.guest import Guest, wait_for
@@ -61,6 +61,9 @@ class Link:
     def _greet(self, channel: Channel) -> None:
         """For a subclass: the channel has just opened."""
 
+    def _hear_caching(self, caching: Caching) -> None:
+        """For a subclass."""
+
     async def _attend(self, channel: Channel) -> bool:
         """For a subclass: there may be news. Returns whether to be called again soon."""
         return False
@@ -82,7 +85,7 @@ class Link:
             await asyncio.sleep(_RECONNECT_S)
 
     async def _serve(self, path: Path) -> None:
-        channel = Channel(self._news.set, self._hear, self._hear_pipes)
+        channel = Channel(self._news.set, self._hear, self._hear_pipes, self._hear_caching)
         await channel.connect(path)
         try:
             with closing(channel):

@@ -21,6 +21,10 @@ _HOST_SIZES = {
     "promised": ("promised_mb", "The part of the budget that the admission rule needs."),
     "pool_size": ("pool_mb", "The pool's size."),
     "pool_granted": ("pool_granted_mb", "The part of the pool that guests hold."),
+    "pool_cache": (
+        "pool_cache_mb",
+        "The part of that which is cache, and yields to the rest.",
+    ),
 }
 _HOST_FLAGS: dict[str, tuple[Callable[[Status], bool], str]] = {
     "libvirt_up": (lambda host: host["libvirt"] == "up", "Whether libvirt is in reach."),
@@ -41,6 +45,7 @@ _GUEST_SIZES = {
     "unmet": ("unmet_mb", "What its working set lacks."),
     "burst": ("burst_mb", "Pool memory that it may have plugged as RAM."),
     "swap": ("swap_mb", "Pool memory that it holds as swap."),
+    "cache": ("cache_mb", "Pool memory that it holds as disk cache."),
 }
 _GUEST_TOTALS = {
     "stalled_seconds": ("stalled_s", "Time in which some task of the guest waited for memory."),
@@ -58,6 +63,7 @@ class StatusCollector(Collector):
         yield from _of_host(status["host"])
         running = [guest for guest in status["guests"] if guest["state"] in ("running", "paused")]
         yield from _of_guests(running)
+        yield from _of_caches([guest for guest in running if guest["cache"]])
         yield from _of_pipes(status["groups"], running)
 
 
@@ -122,6 +128,20 @@ def _of_guests(guests: list[Status]) -> Iterator[Metric]:
         for guest in guests:
             counter.add_metric(_who(guest), guest["totals"][key])
         yield counter
+
+
+def _of_caches(guests: list[Status]) -> Iterator[Metric]:
+    reads = CounterMetricFamily(
+        "memlego_guest_cache_reads", "Reads of its cached disks.", labels=[*_WHO, "result"]
+    )
+    revoked = CounterMetricFamily(
+        "memlego_guest_cache_revoked_bytes", "Cache that the host has taken back.", labels=_WHO
+    )
+    for guest in guests:
+        for result, key in (("hit", "hits"), ("miss", "misses"), ("bypass", "bypassed")):
+            reads.add_metric([*_who(guest), result], guest["cache"][key])
+        revoked.add_metric(_who(guest), guest["totals"]["cache_revoked_mb"] * _MB)
+    yield from (reads, revoked)
 
 
 def _of_pipes(groups: list[Status], guests: list[Status]) -> Iterator[Metric]:

@@ -101,12 +101,17 @@ class Operations:
             async with self.frozen(guest):
                 yield
 
+    def chunks_in_use(self, guest: Guest) -> int:
+        """All that the guest may touch, whatever host it comes to."""
+        return guest.account.entry.held | self._broker.unsure_chunks(guest)
+
     @asynccontextmanager
     async def frozen(self, guest: Guest) -> AsyncIterator[None]:
         """Hold the guest's size and grants still, with its whole window paid for."""
         with at_work_on(guest):
             guest.freezes += 1
             try:
+                await self._broker.drop_cache(guest)
                 await guest.change(guest.account.freeze)
                 if guest.account.frozen:
                     await self.make_room(guest, "be saved", 0)

@@ -90,7 +90,8 @@ class Places:
         """Freeze a guest that is to leave. Returns its XML and its grants."""
         async with self._operations.portable(guest):
             xml = await guest.ask(guest.handle.xml)
-            return xml, await guest.change(guest.account.begin_move, _move_deadline())
+            await guest.change(guest.account.begin_move, _move_deadline())
+            return xml, self._operations.chunks_in_use(guest)
 
     async def receive(self, guest: Guest, domain: Domain, held: int) -> None:
         """Admit a guest that is to arrive, with its grants backed and room for it made."""

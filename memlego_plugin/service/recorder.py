@@ -94,7 +94,7 @@ class Recorder:
         span.most_mb = max(span.most_mb, run.current_mb)
         span.used_mb = max(span.used_mb, state.used_mb)
         span.burst_mb = max(span.burst_mb, guest.plugged_mb)
-        span.swap_mb = max(span.swap_mb, guest.account.entry.held.bit_count() * CHUNK_MB)
+        span.swap_mb = max(span.swap_mb, guest.account.entry.swap_chunks * CHUNK_MB)
         if state.stalled:
             span.stalled_ms += round(state.stalled * seconds * 1000)
             guest.totals.stalled_s += state.stalled * seconds

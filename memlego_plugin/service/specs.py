@@ -15,7 +15,7 @@ from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.operations import at_work_on
 from memlego_plugin.service.windows import Windows
-from memlego_plugin.spec import KEYS, Spec
+from memlego_plugin.spec import KEYS, Spec, parse_disks
 from memlego_plugin.values import parse_keys
 
 LOG = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ class Specs:
         """Keys left out keep their values. Returns whether a part waits for the next start."""
         self._books.check_manages("set a spec")
         self._books.check_open()
-        keys = parse_keys(pairs, (*KEYS, "trust_group"))
-        group = keys.pop("trust_group", None)
+        keys = parse_keys(pairs, (*KEYS, "trust_group", "cache_disks"))
+        group, disks = keys.pop("trust_group", None), keys.pop("cache_disks", None)
         with at_work_on(guest):
             definition, live = await self._read(guest)
             old = domain_xml.parse(definition).spec
@@ -45,10 +45,13 @@ class Specs:
                 spec = replace(spec, **kept)
             if group is not None:
                 spec = _in_group(spec, parse_name("trust_group", group))
-            if spec.pipe and not (old and old.pipe):
-                await self._books.complete.wait()
-                if reason := self._books.missing_bricks().get("pipe"):
-                    raise InvalidError(f"pipe=true cannot work here, as {reason}")
+            if disks is not None:
+                spec = _caching(spec, parse_disks("cache_disks", disks))
+            for brick, key in (("pipe", "pipe"), ("cache", "cache_mb")):
+                if getattr(spec, key) and not (old and getattr(old, key)):
+                    await self._books.complete.wait()
+                    if reason := self._books.missing_bricks().get(brick):
+                        raise InvalidError(f"{key}={keys[key]} cannot work here, as {reason}")
             if spec.burst_mb > (old.burst_mb if old else 0):
                 await self._books.complete.wait()
                 if not self._books.qemu.has_virtio_mem:
@@ -147,6 +150,12 @@ def _in_group(spec: Spec, name: str | None) -> Spec:
             "change the server's memlego_trust_group"
         )
     return replace(spec, group=Group(name) if name else None, networks=())
+
+
+def _caching(spec: Spec, disks: tuple[str, ...]) -> Spec:
+    if disks and not spec.cache_mb:
+        raise InvalidError(f"cache_disks={','.join(disks)} needs the cache brick: add --cache-mb N")
+    return replace(spec, cache_disks=disks)
 
 
 def _device_sizes(domain: domain_xml.Domain) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from memlego_plugin.service.swap import SwapBroker, SwapLink
 _VERSION = version("memlego")
 _PAGES_PER_MB = 256
 _TRAFFIC = ("tx_packets", "tx_bytes", "rx_packets", "rx_bytes", "ring_kb", "segment_kb", "stalls")
+_CACHING = ("disks", "disks_aside", "hits", "misses", "bypassed", "lost_blocks")
 _PRESSURE = {Grade.WARN: 0.5, Grade.CRITICAL: 1.0}
 _TMPFS_CAVEATS = (
     "a grant can fail when the host is short of memory",
@@ -41,6 +42,7 @@ def describe(books: Books, broker: SwapBroker) -> dict[str, Any]:
             "promised_mb": admission.needed_mb(books.capacity(), list(books.promises().values())),
             "pool_mb": books.pool_mb,
             "pool_granted_mb": books.pool_charge_mb(),
+            "pool_cache_mb": sum(g.account.entry.cache_chunks for g in guests) * CHUNK_MB,
             "pool_back_end": books.pool.back_end,
             "pool_reserved_mb": reserve.counts()[0] * CHUNK_MB if reserve else 0,
             "pool_caveats": [] if reserve else list(_TMPFS_CAVEATS),
@@ -107,9 +109,10 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
         "pressure": run.grade if run and spec and not why_not["balloon"] else None,
         "bricks": [brick for brick, reason in why_not.items() if not reason],
         "missing_bricks": {brick: reason for brick, reason in why_not.items() if reason},
-        "swap_mb": guest.account.entry.held.bit_count() * CHUNK_MB,
+        "swap_mb": guest.account.entry.swap_chunks * CHUNK_MB,
         "burst_mb": guest.account.burst_mb,
-        "cache_mb": 0,
+        "cache_mb": guest.account.entry.cache_chunks * CHUNK_MB,
+        "cache": _describe_cache(link, now) if link and spec and spec.cache_mb else None,
         "window": _describe_window(guest.account),
         "confinement": _describe_confinement(guest),
         "trust_group": spec.group.name if spec and spec.group else None,
@@ -122,6 +125,13 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
             "written_through_mb": report.written_through_pages // _PAGES_PER_MB,
         },
     }
+
+
+def _describe_cache(link: SwapLink, now: float) -> dict[str, Any] | None:
+    if not (said := link.cache.said(now)):
+        return None
+    figures = {key: getattr(said, key) for key in _CACHING}
+    return {"stored_mb": said.stored_blocks // _PAGES_PER_MB, **figures}
 
 
 def _describe_confinement(guest: Guest) -> dict[str, Any] | None:

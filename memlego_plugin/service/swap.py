@@ -1,29 +1,24 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The swap brick's host side: each guest's grants, and the split between them.
+"""The pool's split between guests, and the links that carry it to them."""
 
-Each offer carries a new token, and each report repeats the last token applied.
-A report with the latest token has therefore seen every grant, and a chunk that
-it leaves out is free for certain. Any other report proves nothing and frees nothing.
-"""
-
-import secrets
-import time
+import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
-from memlego_plugin.chunks import CHUNK_MB
-from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.protocol import Offer, ProtocolError, Report, SwapStatus
+from memlego_plugin.chunks import CHUNK_MB, last
+from memlego_plugin.policy import cache as cache_policy
 from memlego_plugin.policy import pool as policy
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service.bundles import Bundles
+from memlego_plugin.service.grants import SwapLink
 from memlego_plugin.service.guest import Guest
-from memlego_plugin.service.link import FETCH_GAP_S, QUARANTINE_S, SILENCE_S, Link
+from memlego_plugin.service.link import FETCH_GAP_S, QUARANTINE_S, SILENCE_S
 
 __all__ = ["FETCH_GAP_S", "QUARANTINE_S", "SILENCE_S", "SwapBroker", "SwapLink"]
 
-_ANSWER_S = 2.0
+_DROP_S = 5.0
+_POLL_S = 0.02
 
 
 class SwapBroker:
@@ -56,112 +51,47 @@ class SwapBroker:
 
     def split(self) -> None:
         wishes = {key: wish for key, link in self.links.items() if (wish := link.wish())}
+        caches = {key: cache for key, link in self.links.items() if (cache := link.cache_wish())}
         # What the others hold, saved or silent as they are, cannot be had.
         movable = sum(self.links[key].guest.account.charged_chunks() for key in wishes)
+        for key in caches.keys() - wishes:
+            movable += self.links[key].guest.account.entry.cache_chunks
         movable += sum(guest.account.burst_mb // CHUNK_MB for guest in self._bursting)
         chunks = self._pool.size_chunks - self._pool.charged_chunks() + movable
         chunks -= min(self._pool.awaited_chunks, max(chunks, 0))
-        if self._split_of == (chunks, wishes, self._bursts):
+        if self._split_of == (chunks, wishes, self._bursts, caches):
             return
-        self._split_of = chunks, wishes, self._bursts
+        self._split_of = chunks, wishes, self._bursts, caches
         limits = policy.divide(chunks, wishes, self._bursts)
         self._burst_limits = limits.burst
         for key, limit in limits.swap.items():
             self.links[key].set_limit(limit)
+        spare = chunks - sum(limits.swap.values()) - sum(limits.burst.values())
+        for key, limit in cache_policy.divide(spare, caches).items():
+            self.links[key].set_cache_limit(limit)
 
+    def note_freed(self) -> None:
+        """Cache has made way, and whoever it was for need not wait to find that out."""
+        for link in self.links.values():
+            if link.is_short:
+                link.wake()
+        if self.on_pressure and any(wish.whole_chunks for wish in self._bursts.values()):
+            self.on_pressure(True)
 
-class SwapLink(Link):
-    def __init__(self, broker: SwapBroker, guest: Guest, path: Path, has_window: bool) -> None:
-        super().__init__(guest, path, broker.bundles, broker.on_pressure)
-        self.has_window = has_window
-        """Without one, no chunks are offered."""
-        self._broker = broker
-        self._limit = 0
-        self._offer: Offer | None = None
-        self._offered: Offer | None = None
-        """Its terms alone."""
-        self._offered_at = 0.0
-        self._answered: Report | None = None
-        self._wished: policy.SwapWish | None = None
-        self._short = False
+    async def drop_cache(self, guest: Guest) -> None:
+        """For a guest that is about to be frozen. A cache that it does not give up goes with it."""
+        link = self.links.get(guest.uuid)
+        if not link or not link.cache.is_in_play:
+            return
+        self.split()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DROP_S):
+                while link.may_use_cache() and link.can_drop_cache():  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_S)
 
-    def wish(self) -> policy.SwapWish | None:
-        report, spec = self.report(), self.guest.spec
-        if not report or not self.has_window or self.guest.account.frozen:
-            return None
-        want = self._want(report) if report.status is SwapStatus.ON else 0
-        return policy.SwapWish(want, self._ceiling(), spec.shares if spec else 1)
-
-    def owed_chunks(self) -> int:
-        """What it holds beyond the last limit that it was offered."""
-        held = self.guest.account.entry.held.bit_count()
-        return max(0, held - self._offer.limit) if self._offer else 0
-
-    def set_limit(self, limit: int) -> None:
-        if limit != self._limit:
-            self._limit = limit
-            self._news.set()
-
-    def _want(self, report: Report) -> int:
-        """A flagged guest gets nothing more."""
-        if self.guest.run and self.guest.run.flagged:
-            return min(report.want, self.guest.account.entry.held.bit_count())
-        return report.want
-
-    def _ceiling(self) -> int:
-        spec = self.guest.spec
-        return min(spec.swap_chunks, self.guest.account.entry.window_chunks) if spec else 0
-
-    def _greet(self, channel: Channel) -> None:
-        if self.has_window:
-            self._send(channel, self._terms())
-
-    async def _attend(self, channel: Channel) -> bool:
-        report, guest = channel.report, self.guest
-        if not self.has_window or not report or guest.account.frozen or guest.awaits_admission:
-            return False
-        is_new = report is not self._answered
-        self._short = await self._answer(channel, report, is_new)
-        self._answered = report
-        return self._short
-
-    async def _answer(self, channel: Channel, report: Report, is_new: bool) -> bool:
-        """Returns whether the guest is still short of what it may have."""
-        # Each decision splits the pool too, and that takes a look at every guest.
-        if (wish := self.wish()) != self._wished or self._short:
-            self._wished = wish
-            self._broker.split()
-        if not self._offer or report.token != self._offer.token:
-            # No token is a new daemon. An old one, for long, is a lost offer.
-            if is_new and (not report.token or time.monotonic() - self._offered_at > _ANSWER_S):
-                self._send(channel, self._terms())
-            return False
-        if report.status is SwapStatus.UNKNOWN:
-            return False
-
-        account = self.guest.account
-        if report.held & ~account.entry.held:
-            raise ProtocolError("claiming chunks that it was not granted")
-        if report.want > account.entry.window_chunks:
-            raise ProtocolError(f"wanting {report.want} chunks, more than its window has")
-        if report.held != account.entry.held:
-            await self.guest.change(account.keep, report.held)
-
-        missing = min(self._want(report), self._limit) - account.entry.held.bit_count()
-        grant = await self.guest.change(account.grant, missing) if missing > 0 else 0
-        terms = self._terms()
-        if grant or terms != self._offered:
-            self._send(channel, replace(terms, grant=grant))
-        return grant.bit_count() < missing
-
-    def _terms(self) -> Offer:
-        entry = self.guest.account.entry
-        ceiling = self._ceiling()
-        # Before a first report there is no split, and a low limit would evict for nothing.
-        limit = self._limit if self.report() else ceiling
-        return Offer(0, entry.window_mb, entry.window_chunks if ceiling else 0, limit)
-
-    def _send(self, channel: Channel, offer: Offer) -> None:
-        self._offer = replace(offer, token=secrets.randbits(63) + 1)
-        self._offered, self._offered_at = replace(offer, grant=0), time.monotonic()
-        channel.send(self._offer)
+    def unsure_chunks(self, guest: Guest) -> int:
+        """Those that were taken unasked, if the guest may not know. On tmpfs they would stop it."""
+        link, entry, spec = self.links.get(guest.uuid), guest.account.entry, guest.spec
+        if guest.account.window.fills_when_touched or (link and not link.may_use_cache()):
+            return 0
+        return last(spec.cache_chunks if spec else 0, entry.window_chunks)

@@ -115,8 +115,8 @@ class Rig(Sandbox):
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(fetch).result()
 
-    def virsh(self, *words, check=True):
-        return run("virsh", "--connect", self.paths.uri, *words, check=check)
+    def virsh(self, *words, **options):
+        return run("virsh", "--connect", self.paths.uri, *words, **options)
 
     def uuid(self, name):
         return self.virsh("domuuid", name).stdout.strip()

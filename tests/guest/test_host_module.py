@@ -37,6 +37,14 @@ def test_and_do_so_under_kasan_and_lockdep():
         host.run(SANITIZERS_ARE_ON)
 
 
+@pytest.mark.timeout(1800)
+def test_a_kvm_guests_cache_is_taken_unasked():
+    series = kernels.default_series()
+    settings = {"ram_mb": 1536, "swap_mb": 1, "guest_kernels": [series]}
+    with host_module.booted(emulated_host.kernel(series), **settings) as host:
+        run_inside(host, "tests/host/test_cache.py", timeout_s=1500)
+
+
 @pytest.mark.timeout(3600)
 def test_kvm_guests_under_apparmor_and_their_limits(tmp_path):
     tool, packages = tmp_path / "window_tool", tmp_path / "apparmor"

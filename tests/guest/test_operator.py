@@ -21,8 +21,8 @@ from tests.prometheus import ETC, RULES, Prometheus, promtool
 RAM_MB, FLOOR_MB, POOL_MB, DATA_MB = 320, 160, 96, 240
 BUDGET_MB = 2 * (FLOOR_MB + 64) + RAM_MB - FLOOR_MB + POOL_MB
 KEYS = f"ram_mb={RAM_MB},min_mb={FLOOR_MB},pipe=true,trust_group=g,swap_disk_mb=512"
-GUESTS = f"db:{KEYS},swap_mb=64,burst_mb=128", f"web:{KEYS}"
-ALL_BRICKS = ["balloon", "demand", "burst", "swap", "pipe"]
+GUESTS = f"db:{KEYS},swap_mb=64,burst_mb=128,cache_mb=16,cache_disks=vda", f"web:{KEYS}"
+ALL_BRICKS = ["balloon", "demand", "burst", "swap", "cache", "pipe"]
 
 
 @pytest.fixture(scope="module")

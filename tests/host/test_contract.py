@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+from memlego_plugin import chunks
 from memlego_plugin.chunks import CHUNK_BYTES
 from memlego_plugin.pool import reserve
 from memlego_plugin.pool.ledger import Entry, Ledger
@@ -178,3 +179,16 @@ def test_no_window_shows_anothers_bytes_while_all_are_granted_revoked_mapped_and
     waits = [start(lambda w=work, n=name: w(n)) for work in (use, churn) for name in accounts]
     assert [wait() for wait in waits] == [0] * len(waits)
     assert not pool.reserve or pool.reserve.counts() == (POOL_CHUNKS, 0)
+
+
+def test_cache_has_the_windows_end_and_only_memlegofs_takes_it_unasked(restart):
+    pool = restart()
+    a, cached = account(pool, "a"), chunks.last(3, WINDOW_CHUNKS)
+    assert (a.grant(2), a.grow_cache(3)) == (0b11, 3)
+    a = restart().open(Entry("a"))
+    assert (a.window.backed(), a.entry.swap_chunks, a.entry.cache_chunks) == (cached | 0b11, 2, 3)
+    kept = 3 if a.window.fills_when_touched else 1
+    assert a.revoke_cache(1) == 3 - kept
+    assert a.window.backed() == chunks.last(kept, WINDOW_CHUNKS) | 0b11
+    a.keep(0b11)
+    assert (a.revoke_cache(0), a.entry.cache_chunks, a.window.backed()) == (0, 0, 0b11)

@@ -55,7 +55,7 @@ def test_novas_api_refuses_a_bad_key_or_value(rig):
         ("min_mbs", "128", "did you mean 'min_mb'"),
         ("shares", "0", "from 1 to 1000000"),
         ("burst_mb", "200", "not a multiple of 128: use 128 or 256"),
-        ("cache_mb", "128", "a brick that this release lacks"),
+        ("cache_mb", "1", "less than one chunk"),
     ):
         body = {"extra_specs": {f"memlego:{key}": value}}
         path = f"/flavors/{flavor.id}/os-extra_specs"
@@ -70,7 +70,9 @@ def test_glance_offers_the_keys_to_horizon(rig):
         path = f"/metadefs/namespaces/{namespace}?resource_type={resource_type}"
         return set(rig.tenant.image.get(path).json()["properties"])
 
-    flavor_keys = {f"memlego:{key}" for key in Spec(128, burst_mb=128, pipe=True).to_keys()}
+    flavor_keys = {
+        f"memlego:{key}" for key in Spec(128, burst_mb=128, pipe=True, cache_mb=2).to_keys()
+    }
     assert offered("MemLego::Flavor", "OS::Nova::Flavor") == flavor_keys
     assert offered("MemLego::Image", "OS::Glance::Image") == set(IMAGE_KEYS)
 

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from memlego_plugin.flavor import FLOOR_CLASS, trait
+from memlego_plugin.spec import BRICKS
 from tests.openstack.rig import DAEMON
 from tests.openstack.waiting import until
 
@@ -78,7 +79,7 @@ def test_a_host_with_no_ivshmem_offers_all_but_swap_and_pipes(cloud, rig):
     with cloud.computes[1].without_ivshmem():
         until(lambda: offers("balloon", "demand", "burst"), "the trait to go")
         assert rig.status(host)["host"]["missing_bricks"] == dict.fromkeys(
-            ("swap", "pipe"), "the host's QEMU has no ivshmem"
+            ("swap", "cache", "pipe"), "the host's QEMU has no ivshmem"
         )
         ballooned = rig.boot(rig.flavor(192, min_mb=128), host=host)
         refused = rig.create(rig.flavor(192, 128, min_mb=128, swap_mb=64), host=host)
@@ -86,4 +87,4 @@ def test_a_host_with_no_ivshmem_offers_all_but_swap_and_pipes(cloud, rig):
         assert refused.fault.startswith("No valid host")
         ballooned.until_bricks("balloon")
         rig.delete_servers()
-    until(lambda: offers("balloon", "demand", "burst", "swap", "pipe"), "the trait to come back")
+    until(lambda: offers(*BRICKS), "the trait to come back")

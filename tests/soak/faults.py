@@ -65,7 +65,7 @@ class Faults:
     def _fill_pool(self):
         def is_full():
             host = self._rig.status()["host"]
-            return host["pool_granted_mb"] >= host["pool_mb"] - 4
+            return host["pool_granted_mb"] - host["pool_cache_mb"] >= host["pool_mb"] - 4
 
         for tenant in self.tenants:
             tenant.greedy = True

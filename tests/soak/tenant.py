@@ -12,6 +12,7 @@ from memlego_plugin.sandbox.load import Load
 
 SIZES_MB = 20, 230
 GREEDY_MB = 330
+FILE_MB = 2
 
 
 class Tenant:
@@ -82,10 +83,14 @@ class Tenant:
             self._failure = self._failure or error
 
     def _work(self):
+        self._load.do(f"file-resize {FILE_MB}")
         while not self._ending.is_set():
             size_mb = GREEDY_MB if self.greedy else self._dice.randrange(*SIZES_MB)
             self._load.do(f"resize {size_mb}")
             self._load.do("touch 1")
+            self._load.do("file-direct 600")
+            if self._dice.random() < 0.3:
+                self._load.do(f"file-resize {FILE_MB}")
             assert self._load.do("verify").count == size_mb * 256
             self.pages_checked += size_mb * 256
             self._ending.wait(self._dice.uniform(0, 2))

@@ -20,8 +20,8 @@ from tests.soak.tenant import Tenant
 RAM_MB, FLOOR_MB, POOL_MB = 256, 160, 96
 BUDGET_MB = 2 * (FLOOR_MB + 64) + RAM_MB - FLOOR_MB + POOL_MB + 32
 KEYS = f"ram_mb={RAM_MB},min_mb={FLOOR_MB},swap_mb=64,swap_disk_mb=512,burst_mb=128"
-KEYS += ",pipe=true,trust_group=g"
-BRICKS = ["balloon", "demand", "burst", "swap", "pipe"]
+KEYS += ",pipe=true,trust_group=g,cache_mb=32,cache_disks=vda"
+BRICKS = ["balloon", "demand", "burst", "swap", "cache", "pipe"]
 BACK_WITHIN_S = 10
 SEED = os.environ.get("MEMLEGO_SEED", "1")
 
@@ -85,8 +85,9 @@ def check_no_leak(rig, faults):
     def all_agree(name):
         ledger = json.loads((faults.state / f"ledger/{rig.uuid(name)}.json").read_text())
         recorded_mb = 2 * sum(end - start for start, end in ledger["held"])
-        claimed_mb = json.loads(rig.run(name, "memlego-guest status --json"))["swap_mb"]
-        return recorded_mb == claimed_mb == rig.backed_mb(name) == rig.guest(name)["swap_mb"]
+        words = json.loads(rig.run(name, "memlego-guest status --json")), rig.guest(name)
+        claimed_mb, charged_mb = (word["swap_mb"] + word["cache_mb"] for word in words)
+        return recorded_mb == claimed_mb == rig.backed_mb(name) == charged_mb
 
     for tenant in faults.tenants:
         rig.until(lambda name=tenant.name: all_agree(name))
@@ -125,6 +126,7 @@ def test_no_byte_guest_floor_or_chunk_is_lost(least_s, at_once, longest_s):
             go_through(rig, faults, rounds.pop(), dice.triangular(1, longest_s, 1))
             if not rounds and time.monotonic() < ends_at:
                 rounds = deal(dice, dice.randint(1, at_once))
+        rig.until(lambda: any(guest["cache"]["hits"] for guest in rig.status()["guests"]))
         for tenant in faults.tenants:
             tenant.stop()
             assert tenant.pages_checked

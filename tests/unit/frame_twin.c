@@ -39,6 +39,14 @@ static void show_constants(void)
 	SHOW(MEMLEGO_PIPE_STARTING);
 	SHOW(MEMLEGO_PIPE_NO_MODULE);
 	SHOW(MEMLEGO_PIPE_OLD_MODULE);
+	SHOW(MEMLEGO_CACHE_OFF);
+	SHOW(MEMLEGO_CACHE_READY);
+	SHOW(MEMLEGO_CACHE_NO_MODULE);
+	SHOW(MEMLEGO_CACHE_OLD_MODULE);
+	SHOW(MEMLEGO_CACHE_NO_WINDOW);
+	SHOW(MEMLEGO_CACHE_NO_DISK);
+	SHOW(MEMLEGO_MAX_DISKS);
+	SHOW(MEMLEGO_SERIAL_BYTES);
 	SHOW(MEMLEGO_MAX_LINKS);
 	SHOW(MEMLEGO_SLOTS);
 	SHOW(MEMLEGO_FIRST_PEER);
@@ -108,8 +116,31 @@ static size_t echo_group(uint8_t *frame, const struct group *group)
 	return frame_put_pipes(frame, &report);
 }
 
+static size_t echo_cache(uint8_t *frame, const struct cache_offer *offer)
+{
+	const struct memlego_offered_disk *last = &offer->disks[MAX(offer->count, 1) - 1];
+	struct cache_report report = {
+		.fields = { MEMLEGO_CACHE_NO_DISK, 19, offer->fields.most_chunks, 0 },
+		.state = {
+			.chunks = offer->fields.chunks,
+			.room_chunks = offer->fields.window_mb,
+			.stored_blocks = last->serial[MEMLEGO_SERIAL_BYTES - 1],
+			.disks = offer->count,
+			.disks_aside = last->is_chosen,
+			.hits = 1,
+			.misses = 2,
+			.bypassed = 3,
+			.lost_blocks = 4,
+		},
+	};
+
+	return frame_put_cache(frame, &report);
+}
+
 static size_t echo(uint8_t *frame, const struct message *message)
 {
+	if (message->type == MEMLEGO_CACHE)
+		return echo_cache(frame, &message->cache);
 	if (message->type == MEMLEGO_GROUP)
 		return echo_group(frame, &message->group);
 	return message->type == MEMLEGO_TERMS ? echo_terms(frame, &message->terms) :

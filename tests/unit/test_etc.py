@@ -10,6 +10,7 @@ from tests import debian
 from tests.prometheus import ETC, RULES, promtool
 
 GUEST = '{instance="h", instance_id="u", project_id="p", domain="d"}'
+FULL_POOL = {"memlego_pool_granted_bytes": "99x120", "memlego_pool_size_bytes": "100x120"}
 # For each alert: series with which it must fire within two hours, and with which it must not.
 CASES = {
     "AgentDown": ({'up{job="memlego"}': "0x120"}, {'up{job="memlego"}': "1 0 1x120"}),
@@ -35,8 +36,8 @@ CASES = {
         {'memlego_guest_brick_up{brick="balloon"}': "0x10 1x110"},
     ),
     "PoolFull": (
-        {"memlego_pool_granted_bytes": "99x120", "memlego_pool_size_bytes": "100x120"},
-        {"memlego_pool_granted_bytes": "8x120", "memlego_pool_size_bytes": "0x120"},
+        FULL_POOL | {"memlego_pool_cache_bytes": "0x120"},
+        FULL_POOL | {"memlego_pool_cache_bytes": "50x120"},
     ),
     "Paused": ({"memlego_paused": "1x120"}, {"memlego_paused": "1x30 0x90"}),
     "ReloadFailed": (

@@ -16,9 +16,13 @@ from memlego_plugin.bundle.sources import SOURCES
 from memlego_plugin.host import doorbell, protocol
 from memlego_plugin.host.channel import MESSAGE_BURST, Channel
 from memlego_plugin.host.protocol import (
+    CacheOffer,
+    CacheStatus,
+    Caching,
     Decoder,
     Link,
     Offer,
+    OfferedDisk,
     Pipes,
     PipeStatus,
     Pressure,
@@ -74,6 +78,9 @@ def test_c_and_python_agree_on_the_constants(twin):
         **{f"TERMS_{flag.name}": str(flag.value) for flag in TermsFlag},
         **{f"PRESSURE_{flag.name}": str(flag.value) for flag in PressureFlag},
         **{f"PIPE_{status.name}": str(status.value) for status in PipeStatus},
+        **{f"CACHE_{status.name}": str(status.value) for status in CacheStatus},
+        "MAX_DISKS": str(protocol.MAX_DISKS),
+        "SERIAL_BYTES": str(protocol.SERIAL_BYTES),
         "MAX_LINKS": str(protocol.MAX_LINKS),
         "SLOTS": str(group.MOST_MEMBERS),
         "FIRST_PEER": str(doorbell.FIRST_PEER),
@@ -90,6 +97,13 @@ def test_c_and_python_agree_on_rosters_and_pipes(twin, count):
     addresses = 2 << 40 | 1, 4 << 40 | 3
     expected = Pipes(PipeStatus.NO_MODULE, 65, roster.token, 64, 7, count, 31, 99, *addresses, 1, 2)
     assert through(twin, roster.encode()) == [expected]
+
+
+@pytest.mark.parametrize("count", [1, protocol.MAX_DISKS])
+def test_c_and_python_agree_on_the_cache(twin, count):
+    offer = CacheOffer(512, 200, 64, (OfferedDisk("s" * 19 + "z", True),) * count)
+    expected = Caching(CacheStatus.NO_DISK, 19, 200, 64, 512, ord("z"), count, 1, 1, 2, 3, 4)
+    assert through(twin, offer.encode()) == [expected]
 
 
 @settings(max_examples=50)
@@ -144,7 +158,7 @@ def test_the_agents_parser_gives_only_messages_or_protocol_errors_under_fuzzing(
                 kinds |= {type(message) for message in decoder.feed(data[at : at + size])}
         except ProtocolError:
             kinds.add(ProtocolError)
-    assert kinds == {Report, Pressure, Pipes, protocol.Fetch, type(None), ProtocolError}
+    assert kinds == {Report, Pressure, Pipes, Caching, protocol.Fetch, type(None), ProtocolError}
 
 
 def test_wire_format_1():

@@ -35,8 +35,40 @@ struct memlego_state {
 	__u32 stored_pages;
 	__u64 written_through_pages;
 	__u64 demoted_pages;
-	/* A chunk that has left this map is not touched until granted again. */
+	/* With the cache's. A chunk that has left this map is not touched until granted again. */
 	__u8 held[MEMLEGO_MAP_BYTES];
+};
+
+#define MEMLEGO_MAX_DISKS	32
+
+struct memlego_cache_size {
+	__u32 chunks;		/* the last of the window */
+	__u32 most_chunks;
+};
+
+struct memlego_device {
+	__u32 major, minor;
+};
+
+struct memlego_cache_disks {
+	__u32 count;
+	__u32 reserved;		/* zero */
+	struct memlego_device devices[MEMLEGO_MAX_DISKS];
+};
+
+struct memlego_cache_state {
+	__u32 chunks;
+	__u32 room_chunks;	/* of the window, beyond swap's range */
+	__u32 stored_blocks;
+	__u16 disks;
+	__u16 disks_aside;	/* that are faster than the cache just now */
+	__u64 hits, misses, bypassed;	/* reads */
+	__u64 lost_blocks;	/* whose checksum showed that the host had taken them */
+};
+
+struct memlego_cache_answer {
+	struct memlego_cache_state state;
+	struct memlego_cache_disks disks;
 };
 
 #define MEMLEGO_SLOTS		32	/* members of a trust group on one host */
@@ -93,6 +125,11 @@ struct memlego_shm_wait {
 #define MEMLEGO_SWAP_OFFER	_IOW(MEMLEGO_IOC_MAGIC, 3, struct memlego_swap_offer)
 #define MEMLEGO_SET_ROSTER	_IOW(MEMLEGO_IOC_MAGIC, 4, struct memlego_roster)
 #define MEMLEGO_GET_TRAFFIC	_IOR(MEMLEGO_IOC_MAGIC, 5, struct memlego_traffic)
+/* It takes no more than its room, or than it has the RAM to keep track of. */
+#define MEMLEGO_CACHE_RESIZE	_IOW(MEMLEGO_IOC_MAGIC, 6, struct memlego_cache_size)
+/* Cache these whole disks and no others. It waits for their I/O. */
+#define MEMLEGO_CACHE_SET_DISKS	_IOW(MEMLEGO_IOC_MAGIC, 7, struct memlego_cache_disks)
+#define MEMLEGO_GET_CACHE	_IOR(MEMLEGO_IOC_MAGIC, 8, struct memlego_cache_answer)
 
 /*
  * On /dev/memlego-shm. An open file owns one segment, to be mapped MAP_SHARED.

@@ -29,6 +29,8 @@ enum memlego_type {
 	MEMLEGO_PRESSURE = 5,
 	MEMLEGO_GROUP = 6,
 	MEMLEGO_PIPES = 7,
+	MEMLEGO_CACHE = 8,
+	MEMLEGO_CACHING = 9,
 };
 
 /* Host to guest, followed by a map of the chunks newly granted. */
@@ -53,7 +55,7 @@ enum memlego_swap_status {
 	MEMLEGO_SWAP_UNKNOWN = 8,
 };
 
-/* Guest to host, followed by a map of all the chunks held. */
+/* Guest to host, followed by a map of all the chunks held, the cache's too. */
 struct memlego_report {
 	uint64_t token;		/* of the last offer applied; zero if none */
 	uint32_t status;	/* enum memlego_swap_status */
@@ -131,6 +133,41 @@ enum memlego_pipe_status {
 struct memlego_pipe_report {
 	uint32_t status;	/* enum memlego_pipe_status */
 	uint32_t error;		/* the errno behind that status, or zero */
+};
+
+#define MEMLEGO_SERIAL_BYTES	20
+
+/*
+ * Host to guest, followed by a struct memlego_offered_disk for each disk that may be
+ * cached. An offer comes next, whose token thus stands for this message too.
+ */
+struct memlego_cache_offer {
+	uint32_t window_mb;
+	uint32_t most_chunks;	/* zero if the brick is off */
+	uint32_t chunks;	/* the last of the window, to use from now on */
+	uint32_t reserved;
+};
+
+struct memlego_offered_disk {
+	char serial[MEMLEGO_SERIAL_BYTES];	/* its start, with no NUL if that fills this */
+	uint32_t is_chosen;			/* unless the tenant says otherwise */
+};
+
+enum memlego_cache_status {
+	MEMLEGO_CACHE_OFF = 0,
+	MEMLEGO_CACHE_READY = 1,
+	MEMLEGO_CACHE_NO_MODULE = 2,
+	MEMLEGO_CACHE_OLD_MODULE = 3,
+	MEMLEGO_CACHE_NO_WINDOW = 4,
+	MEMLEGO_CACHE_NO_DISK = 5,	/* one of those chosen; the others are cached */
+};
+
+/* Guest to host, followed by a struct memlego_cache_state of ioctl.h. More fields may follow. */
+struct memlego_cache_report {
+	uint32_t status;	/* enum memlego_cache_status */
+	uint32_t error;		/* the errno behind that status, or zero */
+	uint32_t want;
+	uint32_t reserved;
 };
 
 #endif

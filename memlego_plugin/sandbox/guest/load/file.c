@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* A file on the root disk, for the page cache. Each page starts with its number. */
+/* A file on the root disk, for the page cache. Each page starts with its number and its file's. */
 
 #include <err.h>
 #include <fcntl.h>
@@ -16,7 +16,7 @@
 #define PAGES_PER_MB	256
 #define BATCH		64
 
-static uint64_t count, focus, dice;
+static uint64_t count, focus, dice, edition;
 static int file = -1;
 
 uint64_t file_resize(uint64_t mb)
@@ -27,9 +27,10 @@ uint64_t file_resize(uint64_t mb)
 		file = open("/var/tmp", O_RDWR | O_TMPFILE, 0600);
 	if (file < 0 || ftruncate(file, 0))
 		err(EXIT_FAILURE, "a file in /var/tmp");
+	edition = (uint64_t)(now() * 1000) << 32;
 	for (count = 0; count < mb * PAGES_PER_MB; count += PAGES_PER_MB) {
 		for (int i = 0; i < PAGES_PER_MB; i++)
-			pages[i][0] = count + i;
+			pages[i][0] = edition | (count + i);
 		if (pwrite(file, pages, sizeof(pages), count * PAGE_BYTES) != sizeof(pages))
 			err(EXIT_FAILURE, "writing the file");
 	}
@@ -52,6 +53,29 @@ static void *map_focus(void)
 	return pages;
 }
 
+static void check(uint64_t page, uint64_t found)
+{
+	if (found != (edition | page))
+		errx(EXIT_FAILURE, "page %" PRIu64 " of the file is wrong", page);
+}
+
+uint64_t file_direct(uint64_t reads)
+{
+	static _Alignas(PAGE_BYTES) uint64_t words[PAGE_WORDS];
+
+	if (!focus || fcntl(file, F_SETFL, O_DIRECT))
+		err(EXIT_FAILURE, "reading past the page cache");
+	for (uint64_t i = 0; i < reads; i++) {
+		uint64_t page = next_random(&dice) % focus;
+
+		if (pread(file, words, PAGE_BYTES, page * PAGE_BYTES) != PAGE_BYTES)
+			err(EXIT_FAILURE, "reading the file");
+		check(page, words[0]);
+	}
+	fcntl(file, F_SETFL, 0);
+	return reads;
+}
+
 /* @pages is its mapping, or NULL to use read(). */
 static uint64_t use(volatile uint64_t (*pages)[PAGE_WORDS], uint64_t seconds)
 {
@@ -66,8 +90,7 @@ static uint64_t use(volatile uint64_t (*pages)[PAGE_WORDS], uint64_t seconds)
 				found = pages[page][0];
 			else if (pread(file, &found, sizeof(found), page * PAGE_BYTES) < 0)
 				err(EXIT_FAILURE, "reading the file");
-			if (found != page)
-				errx(EXIT_FAILURE, "page %" PRIu64 " of the file is wrong", page);
+			check(page, found);
 		}
 	}
 	return reads;

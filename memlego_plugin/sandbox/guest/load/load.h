@@ -22,6 +22,7 @@ uint64_t memcached_resize(uint64_t mb);
 uint64_t memcached_get(uint64_t seconds);
 
 uint64_t file_resize(uint64_t mb);
+uint64_t file_direct(uint64_t reads);
 uint64_t file_focus(uint64_t mb);
 uint64_t file_read(uint64_t seconds);
 uint64_t file_map(uint64_t seconds);

@@ -40,6 +40,7 @@ static const struct {
 	{ "file-resize", file_resize },		/* write a file of MB */
 	{ "file-focus", file_focus },		/* use only its first MB */
 	{ "file-read", file_read },		/* read() random pages for SECONDS */
+	{ "file-direct", file_direct },		/* read COUNT of them past the page cache */
 	{ "file-map", file_map },		/* the same through a mapping */
 	{ "file-cached", file_cached },		/* count those that are in RAM */
 	{ "available", spike_available },	/* MiB, by the kernel's estimate */

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: Apache-2.0
+/* The cache brick's side of the daemon. The cache goes on working without it. */
+
+#include <err.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cache.h"
+#include "module.h"
+#include "system.h"
+
+#define FILLING_LOOK_MS	200
+#define STEADY_LOOK_MS	1000
+#define OFF_LOOK_MS	60000
+#define CHUNK_BLOCKS	512
+#define STEP_CHUNKS	8
+
+static void sync_soon(struct cache_brick *cache)
+{
+	cache->is_in_step = false;
+	cache->syncing.retry_at_ms = cache->look_at_ms = 0;
+}
+
+void cache_apply(struct cache_brick *cache, const struct cache_offer *offer)
+{
+	struct memlego_cache_size size = { offer->fields.chunks, offer->fields.most_chunks };
+	int control = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
+
+	/* Now or never: chunks that are not taken are missing from the report, and so returned. */
+	if (control >= 0) {
+		if (ioctl(control, MEMLEGO_CACHE_RESIZE, &size) && size.chunks)
+			warn("resizing the cache");
+		close(control);
+	}
+	if (!cache->heard || !offer->fields.most_chunks != !cache->offer.fields.most_chunks ||
+	    memcmp(offer->disks, cache->offer.disks, sizeof(offer->disks)))
+		sync_soon(cache);
+	cache->heard = true;
+	cache->offer = *offer;
+	cache->look_at_ms = 0;
+}
+
+void cache_refresh(struct cache_brick *cache)
+{
+	struct stat file = { 0 };
+
+	if (!cache->heard)
+		return;
+	stat(CHOICES_PATH, &file);
+	if (memcmp(&file.st_ctim, &cache->choices_changed, sizeof(file.st_ctim)))
+		sync_soon(cache);
+	cache->choices_changed = file.st_ctim;
+}
+
+/* A quarter more than it has filled, and never less than it has. */
+static uint32_t want(const struct memlego_cache_state *state, uint32_t most_chunks)
+{
+	uint32_t used = state->stored_blocks / CHUNK_BLOCKS;
+	uint32_t ahead = roundup(used + MAX(used / 4, STEP_CHUNKS), STEP_CHUNKS);
+
+	return state->disks ? MIN(MAX(ahead, state->chunks), MIN(most_chunks, state->room_chunks)) : 0;
+}
+
+static void read_state(struct cache_brick *cache)
+{
+	/* Not kept open, which would stand in the way of rmmod. */
+	int control = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
+	struct memlego_cache_answer answer = { 0 };
+
+	if (control < 0 || ioctl(control, MEMLEGO_GET_CACHE, &answer))
+		answer = (struct memlego_cache_answer){ 0 };
+	if (control >= 0)
+		close(control);
+	/* Whoever has removed the module can stop us before it is back. */
+	if (cache->is_in_step && answer.state.disks < cache->report.state.disks) {
+		cache->is_in_step = false;
+		cache->syncing.retry_at_ms = now_ms() + 2 * STEADY_LOOK_MS;
+	}
+	cache->report.state = answer.state;
+	cache->disks = answer.disks;
+}
+
+void cache_maintain(struct cache_brick *cache)
+{
+	struct memlego_cache_report *fields = &cache->report.fields;
+	struct errand *syncing = &cache->syncing;
+	uint64_t misses = cache->report.state.misses;
+
+	if (errand_collect(syncing, MEMLEGO_CACHE_NO_DISK)) {
+		bool failed = syncing->outcome.status > MEMLEGO_CACHE_READY;
+
+		errand_judge(syncing, failed);
+		cache->is_in_step &= !failed;
+		fields->status = syncing->outcome.status;
+		fields->error = syncing->outcome.error;
+		cache->report.state.disks = 0;
+	} else if (now_ms() < cache->look_at_ms) {
+		return;
+	}
+	read_state(cache);
+	if (cache->heard && !cache->is_in_step && errand_may_start(syncing)) {
+		errand_start(syncing, disks_sync, &cache->offer);
+		cache->is_in_step = syncing->fd >= 0;
+	}
+	fields->want = want(&cache->report.state, cache->offer.fields.most_chunks);
+	cache->look_at_ms = now_ms() + (!cache->offer.fields.most_chunks ? OFF_LOOK_MS :
+					misses != cache->report.state.misses ? FILLING_LOOK_MS :
+					STEADY_LOOK_MS);
+}
+
+bool cache_is_news(const struct cache_brick *cache, const struct cache_report *told)
+{
+	const struct cache_report *now = &cache->report;
+
+	return memcmp(&now->fields, &told->fields, sizeof(told->fields)) ||
+	       now->state.disks != told->state.disks || now->state.chunks != told->state.chunks;
+}

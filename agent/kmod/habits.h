@@ -1,0 +1,63 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* When a disk's reads are better off without the cache. The caller does the locking. */
+#ifndef MEMLEGO_HABITS_H
+#define MEMLEGO_HABITS_H
+
+#include <linux/minmax.h>
+#include <linux/sizes.h>
+#include <linux/types.h>
+
+#define MEMLEGO_STREAMS		8
+#define MEMLEGO_STREAM_BYTES	SZ_256K
+#define MEMLEGO_MOST_VOTES	32
+
+struct memlego_streams {
+	struct memlego_stream {
+		u64 next_byte, length;
+	} all[MEMLEGO_STREAMS];
+	unsigned int oldest;
+};
+
+/* Whether this read goes on with one that has long been sequential. */
+static inline bool memlego_is_stream(struct memlego_streams *streams, u64 byte, u32 length)
+{
+	struct memlego_stream *stream;
+
+	for (stream = streams->all; stream < streams->all + MEMLEGO_STREAMS; stream++) {
+		if (stream->next_byte == byte) {
+			stream->next_byte += length;
+			stream->length += length;
+			return stream->length > MEMLEGO_STREAM_BYTES;
+		}
+	}
+	/* Random reads wear a stream down, and do not take its place at once. */
+	stream = &streams->all[streams->oldest++ % MEMLEGO_STREAMS];
+	if (stream->length > 2 * MEMLEGO_STREAM_BYTES)
+		stream->length = 2 * MEMLEGO_STREAM_BYTES;
+	else
+		*stream = (struct memlego_stream){ byte + length, length };
+	return false;
+}
+
+/* Hits vote, and are not averaged: one in which the host took the CPU away would tip that. */
+struct memlego_race {
+	u64 disk_ns;
+	int votes_against;
+	bool is_aside;
+};
+
+static inline void memlego_race_time_disk(struct memlego_race *race, u64 ns)
+{
+	race->disk_ns = race->disk_ns ? (7 * race->disk_ns + ns) / 8 : ns;
+}
+
+static inline void memlego_race_time_hit(struct memlego_race *race, u64 ns)
+{
+	int vote = race->disk_ns && ns > race->disk_ns ? 1 : -1;
+
+	race->votes_against = clamp(race->votes_against + vote, 0, MEMLEGO_MOST_VOTES);
+	if (!race->votes_against || race->votes_against == MEMLEGO_MOST_VOTES)
+		WRITE_ONCE(race->is_aside, race->votes_against);
+}
+
+#endif

@@ -1,0 +1,81 @@
+# SPDX-License-Identifier: Apache-2.0
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from memlego_plugin import flavor, tools
+from memlego_plugin.bundle.sources import SOURCES
+from memlego_plugin.errors import InvalidError
+from memlego_plugin.host import domain_xml
+from memlego_plugin.policy.cache import CacheWish, Record, divide
+from memlego_plugin.spec import Spec
+
+VOLUME, SHARED = "0a1b2c3d-0000-4000-8000-000000000001", "ffffffff-0000-4000-8000-000000000001"
+DISKS = {
+    "vda": ("disk", ""),
+    "vdb": ("disk.eph0", ""),
+    "vdc": ("disk.swap", ""),
+    "vdd": ("lun1", f"<serial>{VOLUME}</serial>"),
+    "vde": ("lun2", f"<serial>{SHARED}</serial><shareable/>"),
+    # virtio shows only the first 20 characters.
+    "vdf": ("lun3", f"<serial>{SHARED[:-1]}2</serial>"),
+    "vdg": ("lun4", "<shareable/>"),
+}
+XML = (
+    f"<domain><name>g</name><uuid>{VOLUME}</uuid><memory unit='M'>512</memory><devices>"
+    + "".join(
+        f"<disk device='disk'><source file='/x/{file}'/>"
+        f"<target dev='{dev}' bus='virtio'/>{more}</disk>"
+        for dev, (file, more) in DISKS.items()
+    )
+    + "<memballoon model='virtio'/></devices></domain>"
+)
+
+
+@pytest.mark.parametrize(
+    ("typed", "serials"),
+    [
+        ("", []),
+        (" Ephemeral ", ["memlego-vdb"]),
+        ("volumes", [VOLUME[:20]]),
+        (f"/dev/vda, {VOLUME.upper()}, vde, vdf, vdg", ["memlego-vda", VOLUME[:20]]),
+        ("ALL", ["memlego-vda", "memlego-vdb", VOLUME[:20]]),
+    ],
+)
+def test_an_image_names_disks_but_never_one_that_is_or_looks_shared(typed, serials):
+    spec = flavor.resolve(Spec(128, cache_mb=64), {"memlego_cache_disks": typed})
+    xml = domain_xml.with_spec(XML, spec)
+    domain = domain_xml.parse(xml)
+    assert (domain.spec, domain.window_mb) == (spec, 64)
+    assert [disk.serial for disk in domain.cacheable if disk.is_among(spec.cache_disks)] == serials
+    assert "memlego" not in domain_xml.with_spec(xml, None)
+
+
+def test_an_image_only_takes_away():
+    ceiling, named = Spec(128, cache_mb=64), {"memlego_cache_disks": "all"}
+    assert flavor.resolve(ceiling, named | {"memlego_disable": "cache"}) == Spec(128)
+    assert flavor.resolve(replace(ceiling, cache_mb=0), named) == Spec(128)
+    with pytest.raises(InvalidError, match="did you mean 'volumes'"):
+        flavor.resolve(ceiling, {"memlego_cache_disks": "volume"})
+
+
+def test_cache_goes_by_shares_and_by_hits_and_a_lie_is_worth_four_times_at_most():
+    def split(one, other, shares=1000):
+        wishes = {"a": CacheWish(500, one.weight(shares)), "b": CacheWish(500, other.weight(1000))}
+        return tuple(divide(100, wishes).values())
+
+    useful, useless = Record().after(1, 2**60, 0), Record().after(1, 0, 10_000)
+    assert split(useless, useless, shares=3000) == (75, 25)
+    assert split(useful, useless) == (80, 20)
+    assert split(Record().after(1, 10_000, 0).after(600, 0, 0), useless) == (50, 50)
+    assert divide(-5, {"a": CacheWish(9, 1)}) == {"a": 0}
+
+
+def test_the_module_tells_streams_and_steps_aside_from_a_faster_disk(tmp_path):
+    (tmp_path / "linux").mkdir()
+    for header in ("minmax", "sizes", "types"):
+        (tmp_path / f"linux/{header}.h").touch()
+    source, flags = Path(__file__).with_name("habits_test.c"), ("-Wall", "-Werror")
+    tools.run("cc", *flags, f"-I{tmp_path}", f"-I{SOURCES}/kmod", "-o", tmp_path / "test", source)
+    tools.run(str(tmp_path / "test"))
