@@ -15,6 +15,7 @@ from memlego_plugin.sandbox.up import ACCELERATORS, choose_accel
 
 BENCHMARKS = (
     "burst",
+    "cache",
     "demand",
     "density",
     "filter",

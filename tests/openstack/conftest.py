@@ -35,6 +35,8 @@ def image_files(request):
     for item in request.session.items:
         if "with_compiler" in item.name:
             builders["debian-compiler"] = lambda: images.debian(compiler=True)
+        elif "test_fio" in item.name:
+            builders["fio"] = lambda: images.tiny(with_fio=True)
         elif "test_debian" in item.nodeid:
             builders["debian"] = images.debian
     with ThreadPoolExecutor(1) as thread:

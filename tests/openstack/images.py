@@ -8,6 +8,7 @@ from pathlib import Path
 from memlego_plugin import tools
 from memlego_plugin.bundle import sources
 from memlego_plugin.sandbox import cache, image, kernels
+from tests import storage
 
 HERE = Path(__file__).parent
 # An emulator does not speculate, and a busy host can make its timers look broken.
@@ -24,22 +25,27 @@ def kernel():
     return kernels.fetch(kernels.default_series(), print)
 
 
-def tiny():
+def tiny(with_fio=False):
     """busybox with the daemon and module preinstalled, all in an initramfs. It boots in seconds."""
 
     def build(directory):
         root, tree = directory / "root", directory / "initramfs"
         _fill_initramfs(tree, directory)
-        root.mkdir()
+        if with_fio:
+            tools.run("cp", "--archive", "--link", storage.programs("fio") / "root", root)
+        root.mkdir(exist_ok=True)
         shutil.copy(kernel().vmlinuz, root / "vmlinuz")
         names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
         archive = f"--file={root / 'initrd.img'}"
         tools.run("cpio", "--create", "--format=newc", archive, cwd=tree, feed=names)
-        _make_bootable(root, 40, directory / "image.qcow2")
+        _make_bootable(root, 800 if with_fio else 40, directory / "image.qcow2")
 
     files = [Path(__file__), HERE / "tiny-init", *sources.SOURCES.rglob("*.[ch]")]
     files += Path(image.__file__).with_name("guest").rglob("*.[ch]")
-    return cache.built("tiny", cache.fingerprint([kernel().release], files), build) / "image.qcow2"
+    return (
+        cache.built("tiny" + "-fio" * with_fio, cache.fingerprint([kernel().release], files), build)
+        / "image.qcow2"
+    )
 
 
 def debian(compiler=False):

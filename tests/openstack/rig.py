@@ -65,10 +65,15 @@ class Rig(ExitStack):
     def hosts(self):
         return sorted(each.host for each in self.admin.compute.services(binary="nova-compute"))
 
-    def flavor(self, ram_mb, swap_disk_mb=0, disk_gb=1, extra_specs=None, **keys):
+    def flavor(self, ram_mb, swap_disk_mb=0, disk_gb=1, extra_specs=None, ephemeral_gb=0, **keys):
         compute = self.admin.compute
         flavor = compute.create_flavor(
-            name=_name("flavor"), ram=ram_mb, vcpus=1, disk=disk_gb, swap=swap_disk_mb
+            name=_name("flavor"),
+            ram=ram_mb,
+            vcpus=1,
+            disk=disk_gb,
+            swap=swap_disk_mb,
+            ephemeral=ephemeral_gb,
         )
         self.callback(compute.delete_flavor, flavor)
         if keys:
