@@ -106,7 +106,8 @@ void cache_maintain(struct cache_brick *cache)
 		errand_start(syncing, disks_sync, &cache->offer);
 		cache->is_in_step = syncing->fd >= 0;
 	}
-	fields->want = want(&cache->report.state, cache->offer.fields.most_chunks);
+	fields->want = cache->heard ? want(&cache->report.state, cache->offer.fields.most_chunks) :
+				      cache->report.state.chunks;
 	cache->look_at_ms = now_ms() + (!cache->offer.fields.most_chunks ? OFF_LOOK_MS :
 					misses != cache->report.state.misses ? FILLING_LOOK_MS :
 					STEADY_LOOK_MS);

@@ -159,7 +159,7 @@ def _make_database(programs, scratch):
         mount -t tmpfs none "$0/dev/shm"
         chroot "$0" install -d -o postgres -m 700 /mnt/data/pg
         chroot "$0" {_PG}/initdb -D /mnt/data/pg
-        chroot "$0" {_PG}/pg_ctl -D /mnt/data/pg -l /tmp/log -o '{_PG_OPTIONS} -c max_wal_size=32MB' start
+        chroot "$0" {_PG}/pg_ctl -D /mnt/data/pg -l /tmp/log -o '{_PG_OPTIONS}' start
         chroot "$0" {_PG}/pgbench -h /tmp -i -I dtGvp -s {PGBENCH_SCALE} postgres
         chroot "$0" {_PG}/pg_ctl -D /mnt/data/pg stop
     """

@@ -2,6 +2,7 @@
 """The cache brick, on a root disk that is in use and on disks that come and go."""
 
 import json
+import os
 
 import pytest
 
@@ -78,8 +79,8 @@ def test_a_stream_goes_past_and_one_reading_of_much_else_displaces_nothing(rig, 
 def test_blocks_that_vanish_unannounced_are_misses(rig, load):
     """As on memlegofs. Here the chunks stay, and only their bytes go."""
     with rig.window(rig.uuid("g")).open("r+b") as window:
-        window.seek(-FILE_MB << 20, 2)
-        window.write(bytes(FILE_MB << 20))
+        window.seek(-CACHE_MB << 20, os.SEEK_END)
+        window.write(bytes(CACHE_MB << 20))
     warm(rig, load)
     rig.until_guest("g", lambda guest: guest["cache"]["lost_blocks"] > BLOCKS / 4)
 

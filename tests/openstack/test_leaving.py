@@ -72,7 +72,7 @@ def test_drained_hosts_go_back_to_stock_nova_with_instances_intact_and_placement
     server.do("resume")
     check_intact()
     stopped.do("os-start")
-    assert "memlego:" not in first.virsh("dumpxml", stopped.id).stdout
+    assert "urn:memlego" not in first.virsh("dumpxml", stopped.id).stdout
     stopped.do("resize", "VERIFY_RESIZE", flavorRef=rig.flavor(192, 256).id)
     stopped.act("confirmResize")
     check_intact()
