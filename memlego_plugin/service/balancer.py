@@ -101,7 +101,7 @@ class Balancer:
         for guest in self._books.guests.values():
             if not (run := guest.run) or not guest.domain or guest.state is not State.RUNNING:
                 continue
-            if run.target_mb is None or self._books.holds_still(guest):
+            if run.target_mb is None or run.flagged or self._books.holds_still(guest):
                 _stand_still(guest, run, guest.domain.ram_mb, now, tuning)
             elif view := _view(guest, now, tuning):
                 yield view

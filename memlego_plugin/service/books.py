@@ -106,9 +106,14 @@ class Books:
     def capacity(self) -> Capacity:
         return replace(capacity(self.settings), pool_mb=self.pool_mb)
 
+    def pool_users(self) -> set[str]:
+        """Not one that was drained, to which nova has given its spec again for a moment."""
+        drained = self.orders.released
+        return {key for key, guest in self.guests.items() if guest.uses_pool and key not in drained}
+
     def fit_pool(self) -> None:
         """A pool that is to be larger grows only into what the balloons have freed."""
-        unused = self.orders.draining and not any(g.uses_pool for g in self.guests.values())
+        unused = self.orders.draining and not self.pool_users()
         self.pool_mb = 0 if unused or self.settings.observes else self.settings.pool_mb
         before, size = self.pool.size_chunks, self.pool_mb // CHUNK_MB
         if size > before:

@@ -150,7 +150,7 @@ class Drain:
             replace(books.capacity(), pool_mb=books.settings.pool_mb),
             promises,
             candidates={g.uuid for g in guests if g.terms and not self._obstacle(g)},
-            pooled={g.uuid for g in guests if g.uses_pool},
+            pooled=books.pool_users(),
         )
 
     async def _step(self) -> None:
@@ -166,11 +166,14 @@ class Drain:
         books, spec = self._books, guest.domain and guest.domain.spec
         if not spec:
             return False
+        was_drained = guest.uuid in books.orders.released
         books.orders.released[guest.uuid] = domain_xml.attributes(spec)
-        await books.save_orders()
         try:
+            await books.save_orders()
             await self._specs.replace(guest, None, checked=False)
         except (MemLegoError, OSError) as error:
+            if not was_drained:
+                books.orders.released.pop(guest.uuid, None)
             self._failures[guest.uuid] = time.monotonic() + _RETRY_S, str(error)
             return False
         books.events.tell(guest, "order", "the drain has taken its spec away")

@@ -11,10 +11,8 @@ NOT_OF_THE_MODULE = (
     "test_the_pool_goes_on_without_libvirtd",
 )
 SAME_ON_EACH_KERNEL = (
-    *NOT_OF_THE_MODULE,
     "test_the_share_grows_and_shrinks_with_use",
     "test_chunks_left_full_of_holes_are_compacted_and_given_back",
-    "test_a_window_that_is_taken_away_is_drained_first",
     "test_chunks_move_to_disk_when_the_host_asks",
     "test_if_the_disk_cannot_be_taken_over_plain_swap_stays_on",
 )
@@ -23,7 +21,9 @@ SAME_ON_EACH_KERNEL = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.originalname in SAME_ON_EACH_KERNEL and _kernel(item) != kernels.SERIES[0]:
+        is_same = item.originalname in SAME_ON_EACH_KERNEL and _kernel(item) != kernels.SERIES[0]
+        # The soak has these faults too.
+        if is_same or item.originalname in NOT_OF_THE_MODULE:
             item.add_marker(pytest.mark.long)
     items[:] = [
         item

@@ -54,6 +54,7 @@ def test_memory_follows_the_load_from_guest_to_guest_within_the_budget(rig):
     assert BUSY_MB + 3 * 100 < meter.peak_mb <= BUDGET_MB
 
 
+@pytest.mark.long
 def test_when_a_guest_deflates_by_itself_the_others_make_room(rig):
     before_mb = rig.guest("auto")["current_mb"]
     assert before_mb < BUSY_MB

@@ -146,6 +146,7 @@ def doorbell_server(rig):
     return next(filter(is_it, rig.namespace.members()))
 
 
+@pytest.mark.long
 def test_a_stream_stays_whole_through_a_hang_and_the_death_of_each_helper(rig):
     with Stream(rig, "a", "b") as stream:
         stalls = member(rig, "a")["stalls"]
@@ -264,8 +265,10 @@ def test_the_examples_work_and_a_channel_tells_of_a_dead_sender(rig):
         sent = rig.run("a", "relay send r </bin/busybox; md5sum </bin/busybox")
         assert received.result() == sent
 
-        orphan = threads.submit(rig.run, "b", "relay receive r 2>&1 || true")
-        rig.run("a", "(echo last; sleep 3) | timeout -s KILL 2 relay send r || true")
+        orphan = threads.submit(rig.run, "b", "relay receive r 2>&1 | tee /run/heard")
+        rig.run("a", "(echo last; exec sleep 999) 2>&1 | relay send r >/dev/null 2>&1 &")
+        rig.until(lambda: rig.run("b", "cat /run/heard || true"))
+        rig.run("a", "pkill -9 -x relay; pkill -fx 'sleep 999'")
         assert orphan.result() == "last\nrelay: receiving: Broken pipe\n"
     assert int(rig.run("a", f"memlego-net channel {B} 64 0.5").split()[1]) > 1000
     rig.run("a", "board 'back at ten' >/dev/null 2>&1 &")

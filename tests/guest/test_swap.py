@@ -217,6 +217,7 @@ def test_if_the_disk_cannot_be_taken_over_plain_swap_stays_on(rig, sabotage, rep
     rig.until_bricks("g", "balloon", "demand", "swap")
 
 
+@pytest.mark.long
 def test_a_window_that_is_taken_away_is_drained_first(rig, load):
     load.do("resize 270")
     rig.swap_until("g", load, 70)

@@ -51,6 +51,10 @@ def test_drained_hosts_go_back_to_stock_nova_with_instances_intact_and_placement
     # A drain that is cancelled leaves the floors counted, though no longer as allocations.
     first.run("memlego", "drain")
     assert FLOOR_CLASS not in rig.placement(first.name, "inventories")
+    stopped.do("os-start")
+    first.run("memlego", "drain")
+    assert stopped.guest()["min_mb"] is None
+    stopped.do("os-stop", "SHUTOFF")
     for flavor in (managed, rig.flavor(192)):
         rig.create(flavor, host=first.name).until("ERROR")
     assert f"{first.name}: it is being drained" in cloud.controller.log("n-sch")

@@ -310,6 +310,7 @@ def test_a_migration_whose_agents_cannot_agree_is_rolled_back(cloud, rig, flavor
     check_only_on(rig, server, source.name)
 
 
+@pytest.mark.long
 def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cloud, rig, flavor):
     # One has libvirt's hook, and the other has not.
     servers = [rig.boot(flavor, DAEMON, host=compute.name) for compute in cloud.computes]

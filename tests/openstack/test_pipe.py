@@ -63,6 +63,7 @@ def pair(rig, flavor, host=None):
     return streamer, listener
 
 
+@pytest.mark.long
 def test_a_group_is_drawn_together_and_its_stream_outlives_migrating_apart_and_back(rig):
     # With a window too, for which post-copy is off: a host may lack the userfaultfd that it needs.
     streamer, listener = pair(rig, rig.flavor(160, 16, min_mb=128, swap_mb=16, pipe="true"))
@@ -81,6 +82,7 @@ def test_a_group_is_drawn_together_and_its_stream_outlives_migrating_apart_and_b
     until(lambda: not rig.status(home)["host"]["pool_granted_mb"], "the old region to go")
 
 
+@pytest.mark.long
 @pytest.mark.long
 def test_a_stream_outlives_a_suspend_a_cold_snapshot_and_a_refused_migration(rig, flavor):
     # On the test cloud, this one suspends an instance to snapshot it.
