@@ -13,11 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-
 from memlego_plugin import conf, linux
 from memlego_plugin.host import procfs
-from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
@@ -25,11 +22,6 @@ from memlego_plugin.sandbox.up import up
 BIN = Path(sys.executable).parent
 KEPT_LOGS = Path(__file__).parents[2] / "build/test-logs"
 IDLE_CREDIT_MB = 8
-# lockdep turns itself off at its first finding, or when it runs out of room.
-SANITIZERS_ARE_ON = (
-    "grep -q ' kasan_report$' /proc/kallsyms && grep -q 'debug_locks: *1' /proc/lockdep_stats"
-)
-DEBUG_KERNEL = pytest.param(kernels.DEBUG, marks=[pytest.mark.long, pytest.mark.timeout(3600)])
 _COMPLAINTS = "BUG|WARNING|Oops|on swap-device|Killed process"
 
 

@@ -13,7 +13,8 @@ import pytest
 from memlego_plugin import tools
 from memlego_plugin.sandbox import kernels
 from tests import storage
-from tests.guest.rig import DEBUG_KERNEL, SANITIZERS_ARE_ON, running
+from tests.guest.debug_kernel import DEBUG_KERNEL, SANITIZERS_ARE_ON
+from tests.guest.rig import running
 
 pytestmark = pytest.mark.long
 

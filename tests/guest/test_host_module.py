@@ -9,7 +9,7 @@ from memlego_plugin import tools
 from memlego_plugin.bundle import sources
 from memlego_plugin.sandbox import kernels
 from tests import emulated_host, host_module
-from tests.guest.rig import SANITIZERS_ARE_ON
+from tests.guest.debug_kernel import SANITIZERS_ARE_ON
 
 pytestmark = pytest.mark.long
 

@@ -12,6 +12,7 @@ import pytest
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.meter import Meter
 from tests.guest import members
+from tests.guest.debug_kernel import DEBUG_KERNEL, SANITIZERS_ARE_ON
 from tests.guest.members import (
     GUESTS,
     REGION_MB,
@@ -24,7 +25,6 @@ from tests.guest.members import (
     regions_mapped,
     until_piped,
 )
-from tests.guest.rig import DEBUG_KERNEL, SANITIZERS_ARE_ON
 
 MB = 1 << 20
 # A login's answers, and a little ARP.

@@ -7,7 +7,8 @@ import pytest
 
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.load import Load
-from tests.guest.rig import DEBUG_KERNEL, IDLE_CREDIT_MB, SANITIZERS_ARE_ON, running
+from tests.guest.debug_kernel import DEBUG_KERNEL, SANITIZERS_ARE_ON
+from tests.guest.rig import IDLE_CREDIT_MB, running
 
 CEILING_MB = 128
 FITS_MB = 230
