@@ -190,19 +190,25 @@ static bool is_cacheable(struct request *request)
 	       !bio_has_crypt_ctx(request->bio);
 }
 
+static bool follow_streams(struct memlego_cached_disk *disk, struct request *request)
+{
+	unsigned long flags;
+	bool is_stream;
+
+	spin_lock_irqsave(&disk->lock, flags);
+	is_stream = memlego_is_stream(&disk->streams, (u64)blk_rq_pos(request) << SECTOR_SHIFT,
+				      blk_rq_bytes(request));
+	spin_unlock_irqrestore(&disk->lock, flags);
+	return is_stream;
+}
+
 static void miss(struct memlego_cached_disk *disk, struct request *request,
 		 const struct memlego_flight *blocks, u64 number)
 {
 	struct memlego_block block = { READ_ONCE(disk->owner), number };
 	enum memlego_admission admission;
-	unsigned long flags;
-	bool is_stream;
 
-	spin_lock_irqsave(&disk->lock, flags);
-	is_stream = memlego_is_stream(&disk->streams, blocks->first << PAGE_SHIFT,
-				      blk_rq_bytes(request));
-	spin_unlock_irqrestore(&disk->lock, flags);
-	if (is_stream) {
+	if (follow_streams(disk, request)) {
 		this_cpu_inc(counts.bypassed);
 		return;
 	}
@@ -222,6 +228,8 @@ static bool try_read(struct memlego_cached_disk *disk, struct request *request)
 	unsigned long flags;
 
 	if (!is_cacheable(request) || (is_aside && turn % ASIDE_TURN > 1)) {
+		/* A large read may be split, and its small end is no random read. */
+		follow_streams(disk, request);
 		this_cpu_inc(counts.bypassed);
 		return false;
 	}

@@ -62,8 +62,13 @@ class Guest:
         self.disk = storage.device(self.rig, "g", target)
         self.rig.run("g", f"echo none >/sys/block/{self.disk[5:]}/queue/scheduler")
         if self.arm is CACHE:
-            self.rig.cli("domain", "set", "g", f"--cache-disks={target}")
-            self.rig.until_guest("g", lambda guest: guest["cache"]["disks"] and guest["cache_mb"])
+            self.cache(True)
+
+    def cache(self, is_on):
+        self.rig.cli("domain", "set", "g", f"--cache-disks={self._target * is_on}")
+        self.rig.until_guest(
+            "g", lambda now: now["cache"]["disks"] == bool(now["cache_mb"]) == is_on
+        )
 
     def throttle(self, iops):
         self.rig.virsh("blkdeviotune", "g", self._target, f"--total-iops-sec={iops}", "--live")
@@ -119,12 +124,24 @@ def _run_fio(results, guests, scratch):
     for guest in guests:
         guest.throttle(0)
     _take_back(results, *(guest for guest in guests if guest.arm in (CACHE, RAM)))
-    pair = [guest for guest in guests if guest.arm in (CACHE, DISK)]
-    _measure(results, pair, "sequential", _timed_fio("--rw=read --bs=1M --direct=1"), 2 * ROUNDS)
-    writing = _timed_fio("--rw=randwrite --bs=4k --norandommap --direct=1", "write")
-    _measure(results, pair, "write", writing, 2 * ROUNDS)
+    _run_uncached_work(results, guests[0])
     for guest in guests:
         guest.rig.run("g", "pkill -x sleep")
+
+
+def _run_uncached_work(results, guest):
+    """One guest and disk, with the cache on it or off: copies of a file differ twofold here."""
+    works = {
+        "sequential": _timed_fio("--rw=read --bs=1M --direct=1"),
+        "write": _timed_fio("--rw=randwrite --bs=4k --norandommap --direct=1", "write"),
+    }
+    for turn in range(3 * ROUNDS):
+        for arm in (CACHE, DISK)[:: (-1) ** turn]:
+            guest.cache(arm is CACHE)
+            for work, action in works.items():
+                with Meter(guest.rig, 1) as meter:
+                    rate = action(guest)
+                results.add(work, arm.name, rate, guest.held_mb(meter))
 
 
 def _take_back(results, cached, ballooned):

@@ -115,6 +115,7 @@ def nova_compute(machine):
         machine,
         compute_driver="libvirt.LibvirtDriver",
         force_config_drive=True,
+        default_ephemeral_format="ext4",
         update_resources_interval=10,
         cpu_allocation_ratio=16,
         disk_allocation_ratio=16,
