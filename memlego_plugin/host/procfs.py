@@ -3,13 +3,13 @@
 
 import os
 import re
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 _PROC = Path("/proc")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 _SIZE = re.compile(rb"^([\w()]+):\s+([0-9]+) kB$", re.MULTILINE)
-_qemus: dict[str, int] = {}
 
 
 def _sizes_kb(path: Path) -> dict[str, int]:
@@ -40,14 +40,31 @@ def start_time(pid: int) -> int | None:
         return None
 
 
+class _Census:
+    """One look at all processes finds every guest's QEMU, for all who were waiting for it."""
+
+    def __init__(self) -> None:
+        self.pids: dict[str, int] = {}
+        self._begun = 0
+        self._turn = threading.Lock()
+
+    def renew(self) -> None:
+        begun = self._begun
+        with self._turn:
+            if self._begun == begun:
+                self._begun += 1
+                newest_first = sorted(pids(), reverse=True)
+                self.pids = {uuid: pid for pid in newest_first if (uuid := _uuid_of(pid))}
+
+
+_census = _Census()
+
+
 def find_qemu(uuid: str) -> int | None:
-    """One look at all processes finds every guest's, so the others need only be confirmed."""
-    if (pid := _qemus.get(uuid)) and _uuid_of(pid) == uuid:
+    if (pid := _census.pids.get(uuid)) and _uuid_of(pid) == uuid:
         return pid
-    found = {key: pid for pid in sorted(pids(), reverse=True) if (key := _uuid_of(pid))}
-    _qemus.clear()
-    _qemus.update(found)
-    return found.get(uuid)
+    _census.renew()
+    return _census.pids.get(uuid)
 
 
 def _uuid_of(pid: int) -> str | None:

@@ -25,7 +25,7 @@ _LEAST_GAP_S = 0.05
 _MOST_GAP_S = 1.0
 # More, for each step of the books' stretch.
 _MOVING_GAP_S = 0.1
-_CALM_GAP_S = 0.6
+_CALM_GAP_S = 1.0
 # However urgent the news, a decision is followed by this many times its length for other work.
 _REST_FACTOR = 3
 # Memory is handed over in many small steps, of which the log shows one in this long.

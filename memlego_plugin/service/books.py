@@ -25,7 +25,6 @@ LOG = logging.getLogger(__name__)
 # Longer than a boot takes to load the balloon driver.
 _NO_BALLOON_S = 120.0
 _FEW_GUESTS = 30
-# A quiet guest must still be looked at while its figures are fresh.
 _MOST_STRETCH = 5.0
 OBSERVING = "the agent only observes: set [host] mode = manage, and restart it"
 

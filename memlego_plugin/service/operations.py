@@ -6,10 +6,10 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from memlego_plugin.chunks import CHUNK_MB
-from memlego_plugin.errors import InvalidError, NoRoomError
+from memlego_plugin.errors import InvalidError, NoRoomError, UnavailableError
 from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.service import windows
 from memlego_plugin.service.books import Books
@@ -21,6 +21,8 @@ from memlego_plugin.service.windows import Windows
 LOG = logging.getLogger(__name__)
 
 _POLL_S = 0.05
+# Longer than the agent waits for a locked domain, once it has the listing.
+_INVENTORY_S = 8.0
 _RESTARTS = ("start", "reboot")
 
 
@@ -68,7 +70,10 @@ class Operations:
             self._books.pool.promise_burst(guest.account, 0)
             if domain.problem:
                 raise InvalidError(domain.problem)
-            await self._books.admit(guest)
+            if is_counted := await self._has_inventory():
+                await self._books.admit(guest)
+            elif domain.terms and not guest.spec:
+                raise UnavailableError("the agent is still starting: try again in a moment")
             if guest.refusal:
                 raise NoRoomError(guest.refusal)
 
@@ -80,7 +85,19 @@ class Operations:
             # What it had plugged comes back with it, even if that overfills the pool for a while.
             burst_mb = max(guest.account.entry.burst_mb, domain.burst_mb) if loads else 0
             await guest.change(guest.account.record_burst, burst_mb)
-            await self.make_room(guest, "start", domain.current_mb if loads else domain.ram_mb)
+            if is_counted:
+                await self.make_room(guest, "start", domain.current_mb if loads else domain.ram_mb)
+            else:
+                LOG.warning(
+                    "%r starts with no room made, as the agent has just started", guest.name
+                )
+
+    async def _has_inventory(self) -> bool:
+        """A new agent's first listing may be waiting for the very start that asks this."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_INVENTORY_S):
+                await self._books.complete.wait()
+        return self._books.complete.is_set()
 
     async def prepare_reboot(self, guest: Guest) -> None:
         """Its QEMU is to be replaced with no pause between, so make room while it still runs."""

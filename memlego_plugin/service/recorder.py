@@ -56,10 +56,11 @@ class Recorder:
     async def keep_looking(self) -> None:
         looked_at = time.monotonic()
         while True:
-            await asyncio.sleep(_LOOK_S)
+            pause_s = max(_LOOK_S, _LOOK_S * self._books.stretch / 2)
+            await asyncio.sleep(pause_s)
             now, minute = time.monotonic(), int(time.time() // 60)
             # An agent that was stopped has seen nothing meanwhile.
-            seconds, looked_at = min(now - looked_at, 2 * _LOOK_S), now
+            seconds, looked_at = min(now - looked_at, 2 * pause_s), now
             for guest in self._books.guests.values():
                 if guest.run and guest.state is State.RUNNING:
                     self._look(guest, guest.run, now, minute, seconds)

@@ -14,12 +14,15 @@ class Sampler:
 
     def __init__(self, now: float) -> None:
         self.started_at = now
+        self.period_s = 0.0
+        """Of the polls, where they are so far apart that figures must count for longer."""
         self._latest: Sample | None = None
         self._size_mb = 0
         self._stats: Mapping[str, int] | None = None
         self._stats_at = now
 
     def fresh(self, now: float, within_s: float = FRESH_S) -> Sample | None:
+        within_s += self.period_s
         return self._latest if self._latest and now - self._latest.taken_at < within_s else None
 
     def silent_s(self, now: float) -> float:

@@ -79,6 +79,7 @@ class Watcher:
                 pause_s, complaint = max(self._pause_s(), rest_s), None
                 if guest.run and guest.run.seen_at >= began:
                     guest.run.due_at = time.monotonic() + pause_s
+                    guest.run.sampler.period_s = pause_s * (self._books.stretch > 1)
             except UnavailableError:
                 guest.stale = True
             except (MemLegoError, OSError) as error:
@@ -110,7 +111,7 @@ class Watcher:
         watched = run.daemon.says(PressureFlag.HAS_TERMS, now)
         quiet = watched and guest.has_demand and not guest.account.frozen
         if quiet and not burst.is_moving(guest, run.plug):
-            return _QUIET_POLL_S * stretch
+            return _QUIET_POLL_S * (2 * stretch - 1)
         return min(_MANAGED_POLL_S * stretch, _MOST_MANAGED_POLL_S)
 
     def _is_settled(self, run: Run, now: float) -> bool:

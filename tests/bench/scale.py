@@ -17,7 +17,7 @@ SPIKE_MB = 3400
 SPIKE_EVERY_S = 10
 SPIKE_S = 30
 SCRAPE_EVERY_S = 15
-SETTLE_S = 15
+SETTLE_S = 10
 ARMS = {
     "200 guests": (200, True, 60),
     "2,000 guests": (2000, True, 30),
@@ -36,7 +36,6 @@ def _peak_rss_mb(pid):
 
 def measure(crowd, seconds, seed):
     """Now and then a guest needs more than it has, and Prometheus scrapes."""
-    time.sleep(SETTLE_S)
     spiking = random.Random(seed).sample(range(crowd.count), seconds // SPIKE_EVERY_S)
     before, pid = crowd.status()["host"]["decisions"], crowd.agent_pid
     began, cpu_s = time.monotonic(), _cpu_s(pid)
@@ -63,18 +62,20 @@ def measure(crowd, seconds, seed):
 
 def run(scratch, accel, kernel):
     results = Results(0)
-    for turn in range(ROUNDS):
-        for number, (arm, (count, with_daemons, seconds)) in enumerate(ARMS.items()):
-            with crowds.running(
-                scratch / f"{turn}-{number}", count, SIZE_MB, with_daemons
-            ) as crowd:
-                used_mb, measures = measure(crowd, seconds, turn)
+    small, large, stock = ARMS
+    # The large host takes minutes to bring up, so its rounds come together, between the others.
+    order = (small, 1), (stock, 1), (small, 1), (large, ROUNDS), (small, 1)
+    for number, (arm, rounds) in enumerate(order):
+        count, with_daemons, seconds = ARMS[arm]
+        with crowds.running(scratch / str(number), count, SIZE_MB, with_daemons) as crowd:
+            time.sleep(SETTLE_S)
+            for turn in range(rounds):
+                used_mb, measures = measure(crowd, seconds, f"{number} {turn}")
                 results.record("simulated", arm, used_mb, budget_mb=crowd.budget_mb, **measures)
 
     def of(arm, measure):
         return median(results.values("simulated", arm, measure))
 
-    small, large, stock = ARMS
     results.figure("agent_cpu_200", of(small, "cores"), [small], at_most=0.05)
     results.figure("agent_rss_mb_200", of(small, "rss_mb"), [small], at_most=150)
     growth = of(large, "decision_ms") / of(small, "decision_ms")

@@ -80,8 +80,13 @@ class Faults:
         with tenant.interrupted():
             self._rig.virsh("destroy", tenant.name)
             yield
-            self._rig.until(lambda: not self._rig.virsh("version", check=False).returncode)
-            self._rig.virsh("start", tenant.name)
+            self._rig.until(lambda: self._starts(tenant.name), 30)
+
+    def _starts(self, name):
+        """It has to be admitted again if its ledger was lost, and libvirtd may be starting."""
+        error = self._rig.virsh("start", name, check=False).stderr
+        assert not error or "still starting" in error or "failed to connect" in error, error
+        return not error
 
     @contextmanager
     def _reboot_guest(self):
