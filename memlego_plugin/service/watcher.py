@@ -14,10 +14,9 @@ from memlego_plugin.host import domain_xml, procfs
 from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import Figures, Presence, State
 from memlego_plugin.host.priority import Priority
-from memlego_plugin.host.protocol import PressureFlag
 from memlego_plugin.policy.confinement import Standing
 from memlego_plugin.policy.model import Grade
-from memlego_plugin.service import burst, warden
+from memlego_plugin.service import burst, pace, warden
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest, Run, wait_for
@@ -27,18 +26,9 @@ from memlego_plugin.service.windows import Windows
 
 LOG = logging.getLogger(__name__)
 
-_HURRIED_POLL_S = 0.02
-_MOVING_POLL_S = 0.1
-_MANAGED_POLL_S = 0.4
-# A little over the period of the statistics.
-_MOST_MANAGED_POLL_S = 1.1
 _GLANCES_S = 120.0
-# While its daemon will speak up if anything changes.
-_QUIET_POLL_S = 1.5
 _REST_FACTOR = 2
 _RETRY_S = 1.0
-_UNMANAGED_POLL_S = 5.0
-_STOPPED_POLL_S = 30.0
 # Someone else may have moved the balloon, with 'virsh setmem'.
 _REASSERT_S = 5.0
 
@@ -75,8 +65,8 @@ class Watcher:
                 elif not await self._look():
                     return
                 # On a host that is short of CPU, polling would slow what it waits for.
-                rest_s = min((time.monotonic() - began) * _REST_FACTOR, _MANAGED_POLL_S)
-                pause_s, complaint = max(self._pause_s(), rest_s), None
+                rest_s = min((time.monotonic() - began) * _REST_FACTOR, pace.MANAGED_S)
+                pause_s, complaint = max(pace.pause_s(guest, self._books, began), rest_s), None
                 if guest.run and guest.run.seen_at >= began:
                     guest.run.due_at = time.monotonic() + pause_s
                     guest.run.sampler.period_s = pause_s * (self._books.stretch > 1)
@@ -87,56 +77,17 @@ class Watcher:
                 # A call that meets a stopping domain fails once, and that is no news.
                 if complaint == str(error):
                     LOG.warning("Cannot look after %r: %s", guest.name, error)
-                    pause_s = _UNMANAGED_POLL_S
+                    pause_s = pace.UNMANAGED_S
                 complaint = str(error)
             except Exception:
                 LOG.exception("The watcher of %r failed", guest.name)
-                pause_s = _UNMANAGED_POLL_S
+                pause_s = pace.UNMANAGED_S
             await wait_for(guest.wake, pause_s)
-
-    def _pause_s(self) -> float:
-        guest, run = self._guest, self._guest.run
-        if guest.stale or guest.busy or guest.starting_mb:
-            return _MANAGED_POLL_S
-        if not run:
-            return _UNMANAGED_POLL_S if guest.refusal else _STOPPED_POLL_S
-        if not guest.in_ledger or self._books.settings.observes:
-            return _UNMANAGED_POLL_S
-        moving = guest.state is State.RUNNING and run.current_mb != run.target_mb
-        if moving:
-            return _HURRIED_POLL_S if run.hurried else _MOVING_POLL_S
-        now, stretch = time.monotonic(), self._books.stretch
-        if not self._is_settled(run, now):
-            stretch = 1
-        watched = run.daemon.says(PressureFlag.HAS_TERMS, now)
-        quiet = watched and guest.has_demand and not guest.account.frozen
-        if quiet and not burst.is_moving(guest, run.plug):
-            return _QUIET_POLL_S * (2 * stretch - 1)
-        return min(_MANAGED_POLL_S * stretch, _MOST_MANAGED_POLL_S)
-
-    def _is_settled(self, run: Run, now: float) -> bool:
-        """Nothing is under way that the watcher has a part in."""
-        guest, membership = self._guest, run.membership
-        if guest.stale or guest.busy or guest.starting_mb or guest.account.frozen:
-            return False
-        if self._owes_a_look or run.in_job or run.flagged or run.hurried or run.has_priority:
-            return False
-        if not guest.spec or not guest.domain or guest.domain.confinement:
-            return False
-        if membership.owed_since or bool(guest.spec.member_of) != bool(membership.seat):
-            return False
-        return (
-            guest.state is State.RUNNING
-            and run.current_mb == run.target_mb == run.applied_mb == run.reach_mb
-            and not burst.is_moving(guest, run.plug)
-            and run.plug.target_mb == run.plug.applied_mb
-            and bool(run.sampler.fresh(now))
-        )
 
     def _needs_only_a_glance(self, run: Run, now: float) -> bool:
         """Among many guests, events are trusted to tell of all but its figures."""
-        is_due = now > self._looked_at + _GLANCES_S
-        return self._books.stretch > 1 and not is_due and self._is_settled(run, now)
+        is_due = self._owes_a_look or now > self._looked_at + _GLANCES_S
+        return self._books.stretch > 1 and not is_due and pace.is_settled(self._guest, run, now)
 
     async def _glance(self, run: Run, domain: Domain) -> None:
         handle, pid, pooled_mb = self._guest.handle, run.pid, self._pooled_mb()
