@@ -42,7 +42,7 @@ class Broker(Protocol):
     bundles: Bundles
     on_pressure: Callable[[bool], None] | None
 
-    def split(self) -> None: ...
+    def split_unless_resting(self) -> bool: ...
 
     def note_freed(self) -> None: ...
 
@@ -54,6 +54,7 @@ class SwapLink(Link):
         """Without one, no chunks are offered."""
         self._broker = broker
         self._limit = 0
+        self._has_limit = False
         self._offer: Offer | None = None
         self._offered: Offer | None = None
         """Its terms alone."""
@@ -122,8 +123,8 @@ class SwapLink(Link):
         self.cache.hear(caching, time.monotonic())
 
     def set_limit(self, limit: int) -> None:
-        if limit != self._limit:
-            self._limit = limit
+        if limit != self._limit or not self._has_limit:
+            self._limit, self._has_limit = limit, True
             self._news.set()
 
     def _want(self, report: Report) -> int:
@@ -154,8 +155,11 @@ class SwapLink(Link):
         # Each decision splits the pool too, and that takes a look at every guest.
         wishes = self.wish(), self.cache_wish()
         if wishes != (self._wished, self._cache_wished) or self.is_short:
-            self._wished, self._cache_wished = wishes
-            self._broker.split()
+            if self._broker.split_unless_resting():
+                self._wished, self._cache_wished = wishes
+            elif not self._has_limit:
+                # The next split gives it one, and wakes it.
+                return False
         self.is_short = False
         if not self._offer or report.token != self._offer.token:
             # No token is a new daemon. An old one, for long, is a lost offer.

@@ -52,6 +52,7 @@ class Groups:
             with complaint.trying():
                 await self._check_server()
             self._update()
+            await asyncio.sleep(_POLL_S * (self._books.stretch - 1))
             await wait_for(self._changed, _CHECK_S * self._books.stretch)
 
     async def follow(self, guest: Guest, news: bool) -> None:

@@ -2,6 +2,7 @@
 """The pool's split between guests, and the links that carry it to them."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,8 @@ __all__ = ["FETCH_GAP_S", "QUARANTINE_S", "SILENCE_S", "SwapBroker", "SwapLink"]
 
 _DROP_S = 5.0
 _POLL_S = 0.02
+_FEW_LINKS = 30
+_REST_FACTOR = 10
 
 
 class SwapBroker:
@@ -34,6 +37,7 @@ class SwapBroker:
         self._bursting: list[Guest] = []
         self._burst_limits: Mapping[str, int] = {}
         self._split_of: object = None
+        self._rest_until = 0.0
 
     def connect(self, guest: Guest, path: Path, has_window: bool) -> None:
         self.links[guest.uuid] = SwapLink(self, guest, path, has_window)
@@ -48,6 +52,15 @@ class SwapBroker:
         self._bursting = list(bursts)
         self.split()
         return self._burst_limits
+
+    def split_unless_resting(self) -> bool:
+        """A split looks at every guest, so when all of them have news, most wait for the next."""
+        if (began := time.monotonic()) < self._rest_until:
+            return False
+        self.split()
+        if len(self.links) > _FEW_LINKS:
+            self._rest_until = began + (time.monotonic() - began) * _REST_FACTOR
+        return True
 
     def split(self) -> None:
         wishes = {key: wish for key, link in self.links.items() if (wish := link.wish())}

@@ -111,7 +111,11 @@ class Crowd(Rig):
         def has_bricks(guest):
             return not guest["missing_bricks"] if with_daemons else guest["bricks"]
 
-        self.until(lambda: all(map(has_bricks, self.status()["guests"])), 600, self.count / 400)
+        def is_ready():
+            with suppress(MemLegoError):
+                return all(map(has_bricks, self.status()["guests"]))
+
+        self.until(is_ready, 600, self.count / 200)
 
 
 @contextmanager
