@@ -126,7 +126,7 @@ def test_guests_that_peak_at_different_times_share_a_budget(path, memlego, tmp_p
     text = memlego("report")
     assert "Only" not in text
     assert "\x1b" not in text
-    assert "Only 61 min" in memlego("report", "--since", "1h")
+    assert "Only 61 min" in memlego("report", "--since", times.moment(NOW - 3600))
 
 
 def test_explain_finds_a_guest_by_any_name_and_says_what_is_wrong_with_a_question(path, memlego):
