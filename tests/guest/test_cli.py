@@ -208,7 +208,7 @@ def test_the_agent_outlives_sighup_and_ends_on_sigterm(rig):
     for count in (1, 2):
         os.kill(pid, signal.SIGHUP)
         rig.until(
-            lambda n=count: (rig.paths.logs / "agent.log").read_text().count("read again") == n
+            lambda n=count: (rig.paths.logs / "agent.log").read_text().count("has read its") == n
         )
     assert rig.guest("web")["state"] == "running"
     os.kill(pid, signal.SIGTERM)
