@@ -31,7 +31,7 @@ T = TypeVar("T")
 async def wait_for(event: asyncio.Event, timeout_s: float) -> None:
     """Return when the event is set or the time is up, and leave it clear."""
     if not event.is_set():
-        # A third of the cost of asyncio.timeout, and each guest has two of these.
+        # A plain timer, as asyncio.timeout would cancel the task and raise at each wait.
         timer = asyncio.get_running_loop().call_later(timeout_s, event.set)
         try:
             await event.wait()
