@@ -10,6 +10,7 @@ from tests.openstack.waiting import until
 
 # Between two nudges fio runs in spells, and a shell keeps the guest's TLB empty.
 SCRIPT = f"""{DAEMON}
+mount -t tmpfs over-the-config-drive /mnt
 mkdir -p {storage.PROGRAMS} /mnt/data
 mount -t ext4 -o ro /dev/vda1 {storage.PROGRAMS}
 for place in dev proc sys; do mount --rbind /$place {storage.PROGRAMS}/$place; done
@@ -18,7 +19,7 @@ mount --bind /mnt/data {storage.PROGRAMS}/mnt/data
 cat >/run/spell <<'SPELL'\n{storage.verifying(5)}\nSPELL
 while :; do /bin/true; done &
 until nudged; do
-    if sh -e /run/spell; then say verified; else say FAILED; fi
+    if sh -e /run/spell 2>/run/why; then say verified; else say FAILED $(cat /run/why /run/fio); fi
 done
 umount {storage.PROGRAMS}/mnt/data /mnt/data && sync && say unmounted
 """

@@ -8,6 +8,9 @@ PORTS = {"keystone": 5000, "placement": 8778, "glance": 9292, "neutron": 9696, "
 TRANSPORT_URL = f"rabbit://guest:guest@{ADDRESSES['controller']}:5672/"
 # Slow enough that a guest which swaps hard never finishes migrating by itself.
 MIGRATION_MB_S = 48
+# nova begins with a tenth of it. All that a calm guest dirties then fits in the last pass many
+# times over. If it only just does not, QEMU makes a pass so short that guest.sh's cure misses it.
+DOWNTIME_MS = 5000
 
 
 def url(service):
@@ -131,6 +134,7 @@ def nova_compute(machine):
             "live_migration_scheme": "tcp",
             "live_migration_inbound_addr": machine.address,
             "live_migration_bandwidth": MIGRATION_MB_S,
+            "live_migration_downtime": DOWNTIME_MS,
             # So that the tests show that it is off for a guest with a window.
             "live_migration_permit_post_copy": True,
         },
