@@ -89,7 +89,7 @@ class Agent:
             tasks.create_task(Warden(books, self._broker).run())
             if not self._settings.observes:
                 tasks.create_task(self._groups.run())
-            tasks.create_task(Alerts(books, self._broker, self._notify).run())
+            tasks.create_task(Alerts(books, self._broker, balancer, self._notify).run())
             tasks.create_task(handlers.drain.run())
             recorder = Recorder(books)
             tasks.create_task(recorder.keep_looking())

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 
+from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books, is_mute
 from memlego_plugin.service.groups import RELEASE_S
 from memlego_plugin.service.guest import Guest
@@ -22,9 +23,12 @@ Notify = Callable[[str, Mapping[str, object]], None]
 
 
 class Alerts:
-    def __init__(self, books: Books, broker: SwapBroker, notify: Notify | None) -> None:
+    def __init__(
+        self, books: Books, broker: SwapBroker, balancer: Balancer, notify: Notify | None
+    ) -> None:
         self._books = books
         self._broker = broker
+        self._balancer = balancer
         self._notify = notify
         self._sent_at: dict[tuple[str, str], float] = {}
 
@@ -36,7 +40,7 @@ class Alerts:
     def _look(self, now: float) -> None:
         books = self._books
         self._sent_at = {key: at for key, at in self._sent_at.items() if now - at < REPEAT_S}
-        starved = [books.guests[key] for key in books.starved if key in books.guests]
+        starved = [books.guests[key] for key in self._balancer.starved if key in books.guests]
         newly_starved = [guest for guest in starved if self._is_news(guest, OUT_OF_DONORS, now)]
         if newly_starved:
             LOG.warning("Out of donors for %r", [guest.name for guest in starved])

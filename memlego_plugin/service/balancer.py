@@ -14,10 +14,12 @@ from memlego_plugin.policy import balloon, burst, history, model
 from memlego_plugin.policy.pool import BurstWish
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.dispatcher import Dispatcher
-from memlego_plugin.service.guest import Guest, Run, wait_for
+from memlego_plugin.service.guest import RESPONSIVE_S, Guest, Run, wait_for
 from memlego_plugin.service.sampler import FRESH_S
 from memlego_plugin.service.swap import SwapBroker
 from memlego_plugin.spec import DEFAULT_SHARES
+
+__all__ = ["RESPONSIVE_S", "Balancer"]
 
 LOG = logging.getLogger(__name__)
 
@@ -40,6 +42,11 @@ class Balancer:
         self._books = books
         self._broker = broker
         self._dispatcher = Dispatcher(books)
+
+    @property
+    def starved(self) -> tuple[str, ...]:
+        """The guests whose demand the donors could not cover, at the last decision."""
+        return self._books.starved
 
     async def run(self) -> None:
         await self._books.complete.wait()

@@ -81,8 +81,6 @@ class Run:
     applied_at: float = 0.0
     reach_mb: int = 0
     seen_at: float = 0.0
-    due_at: float = 0.0
-    """When its watcher was to look at it next."""
     in_job: bool = False
     history: History | None = None
     grade: Grade | None = None
@@ -102,6 +100,8 @@ class Run:
     """Why no soft limit could be set."""
     short_for: str | None = None
     """Why its working set does not fit, as the journal was last told."""
+    due_at: float = 0.0
+    """When its watcher was to look at it next."""
 
     @property
     def flagged(self) -> bool:
@@ -160,12 +160,12 @@ class Guest:
     """The last generation that the watcher has acted on."""
     stale: bool = True
     """Its XML must be read again."""
-    totals: Totals = field(default_factory=Totals)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     plugging: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held while its region is put in or taken out."""
     ask: Worker = field(default_factory=lambda: Worker("libvirt"))
     change: Worker = field(default_factory=lambda: Worker("pool"))
+    totals: Totals = field(default_factory=Totals)
 
     @property
     def name(self) -> str:
