@@ -3,7 +3,8 @@
 
 import argparse
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from oslo_config import cfg
@@ -38,16 +39,23 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all-hosts", action="store_true", help="ask every agent, through the message broker"
     )
+    parser.add_argument(
+        "--dirty-rate",
+        action="store_true",
+        help="measure for a second how fast each guest writes to its RAM",
+    )
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
     if args.all_hosts:
         _run_for_all(args)
-    elif args.json:
-        print_json(agent(args).call("status"))
+        return
+    status = agent(args).call("status", dirty_rate=args.dirty_rate)
+    if args.json:
+        print_json(status)
     else:
-        _show(agent(args).call("status"))
+        _show(status, args.dirty_rate)
 
 
 def _run_for_all(args: argparse.Namespace) -> None:
@@ -58,13 +66,14 @@ def _run_for_all(args: argparse.Namespace) -> None:
         raise InvalidError("--all-hosts needs the message broker: set [DEFAULT] transport_url")
     # The error that we raise says it once, and shorter.
     logging.disable()
-    answers, silent = rpc.Caller(rpc.configuration(conf.files_read(read))).status_of_all()
+    caller = rpc.Caller(rpc.configuration(conf.files_read(read)))
+    answers, silent = caller.status_of_all(dirty_rate=args.dirty_rate)
     if args.json:
         print_json({"hosts": answers, "silent_hosts": silent})
     else:
         for status in answers:
             print(plain(f"Host {status['host']['name']}"))
-            _show(status)
+            _show(status, args.dirty_rate)
             print()
     if silent:
         raise UnavailableError("; ".join(silent.values()))
@@ -84,7 +93,7 @@ def notices(host: Mapping[str, Any]) -> Iterator[str]:
         yield f"The last reload was refused: {error}"
 
 
-def _show(status: Mapping[str, Any]) -> None:
+def _show(status: Mapping[str, Any], with_dirty_rates: bool) -> None:
     host = status["host"]
     print(
         f"Budget: {host['used_mb']} of {host['budget_mb']} MiB used.  "
@@ -115,6 +124,28 @@ def _show(status: Mapping[str, Any]) -> None:
                 else f"is held to {held['share_mb']} MiB"
             )
             print(plain(f"{guest['name']} does not give back, gets nothing more, and {how}"))
+    if with_dirty_rates:
+        _show_dirty_rates(status["guests"])
+
+
+def _show_dirty_rates(guests: Sequence[Mapping[str, Any]]) -> None:
+    if "dirty_rate" not in guests[0]:
+        print("This agent measures no dirty rates: upgrade it.")
+        return
+    rates, problems = [], []
+    for guest in filter(itemgetter("dirty_rate"), guests):
+        if reason := guest["dirty_rate"]["missing_because"]:
+            problems.append(f"{guest['name']} has no dirty rate: {reason}")
+        else:
+            held_mb = sum(guest[key] for key in ("current_mb", "burst_mb", "swap_mb"))
+            rates.append((guest["dirty_rate"]["mb_per_second"], held_mb, guest["name"]))
+    if rates:
+        table = new_table("cheapest to migrate first", numbers=("dirty MiB/s", "MiB held"))
+        for rate, held_mb, name in sorted(rates):
+            table.add_row(plain(name), str(rate), str(held_mb))
+        show(table)
+    for problem in problems:
+        print(plain(problem))
 
 
 def _show_back_end(status: Mapping[str, Any]) -> None:

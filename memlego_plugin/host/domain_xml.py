@@ -88,6 +88,10 @@ def window_link(uuid: str) -> Path:
     return Path("/dev/shm") / f"{_WINDOW_PREFIX}{uuid}"
 
 
+def has_dirty_ring(xml: str) -> bool:
+    return _read(xml).find("features/kvm/dirty-ring[@state='on']") is not None
+
+
 def parse(xml: str) -> Domain:
     root = _read(xml)
     try:

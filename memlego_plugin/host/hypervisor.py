@@ -155,6 +155,25 @@ class DomainHandle:
         with self._domain() as domain:
             domain.setMemoryStatsPeriod(_STATS_PERIOD_S, libvirt.VIR_DOMAIN_AFFECT_LIVE)
 
+    def start_dirty_rate(self, period_s: int, by_sampling: bool) -> None:
+        with self._domain() as domain:
+            if by_sampling:
+                mode = libvirt.VIR_DOMAIN_DIRTYRATE_MODE_PAGE_SAMPLING
+            elif domain_xml.has_dirty_ring(domain.XMLDesc()):
+                mode = libvirt.VIR_DOMAIN_DIRTYRATE_MODE_DIRTY_RING
+            else:
+                mode = libvirt.VIR_DOMAIN_DIRTYRATE_MODE_DIRTY_BITMAP
+            domain.startDirtyRateCalc(period_s, mode)
+
+    def dirty_rate(self) -> int | None:
+        """In MiB a second. None until it has been measured."""
+        with self._domain() as domain:
+            kind = libvirt.VIR_DOMAIN_STATS_DIRTYRATE
+            for _, stats in domain.connect().domainListGetStats([domain], kind):
+                if stats.get("dirtyrate.calc_status") == libvirt.VIR_DOMAIN_DIRTYRATE_MEASURED:
+                    return int(stats["dirtyrate.megabytes_per_second"])
+            return None
+
     def set_size(self, size_mb: int) -> None:
         with self._domain(afresh=False) as domain:
             domain.setMemoryFlags(size_mb << 10, libvirt.VIR_DOMAIN_AFFECT_LIVE)

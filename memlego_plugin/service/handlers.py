@@ -11,6 +11,7 @@ from memlego_plugin.host import domain_xml, hypervisor
 from memlego_plugin.service import pause, rpc, status
 from memlego_plugin.service.api import Handler, Request
 from memlego_plugin.service.books import Books
+from memlego_plugin.service.dirty_rates import DirtyRates
 from memlego_plugin.service.drain import Drain
 from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest
@@ -46,6 +47,7 @@ class Handlers:
         self._operations = Operations(books, broker, windows, groups)
         self._places = Places(books, self._operations, windows)
         self._specs = Specs(books, windows)
+        self._dirty_rates = DirtyRates()
         self.drain = Drain(books, broker, windows)
 
     def local(self) -> dict[str, Handler]:
@@ -80,8 +82,14 @@ class Handlers:
             "release": self._release,
         }
 
-    async def _status(self, _: Request) -> object:
-        return status.describe(self._books, self._broker)
+    async def _status(self, request: Request) -> object:
+        if not request.flag("dirty_rate"):
+            return status.describe(self._books, self._broker)
+        rates = await self._dirty_rates.measure(self._books.guests.values())
+        described = status.describe(self._books, self._broker)
+        for guest in described["guests"]:
+            guest["dirty_rate"] = rates.get(guest["uuid"])
+        return described
 
     async def _capacity(self, _: Request) -> object:
         self._check_complete()

@@ -87,12 +87,14 @@ class Caller:
                 "see that it runs, and check [DEFAULT] transport_url"
             ) from None
 
-    def status_of_all(self) -> tuple[list[Any], dict[str, str]]:
+    def status_of_all(self, **params: object) -> tuple[list[Any], dict[str, str]]:
         """Each agent's status, and the error of each that is known to the others but silent."""
         answers, silent = [], {}
         hosts = self.call(None, "hosts", _STATUS_S)
         with concurrent.futures.ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-            calls = {host: pool.submit(self.call, host, "status", _STATUS_S) for host in hosts}
+            calls = {
+                host: pool.submit(self.call, host, "status", _STATUS_S, **params) for host in hosts
+            }
         for host, call in calls.items():
             try:
                 answers.append(call.result())

@@ -10,6 +10,7 @@ from memlego_plugin.sandbox import layout
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from tests.emulated_host import SCRATCH
+from tests.guest import dirty_rate
 from tests.host import hardened
 from tests.host.windows import free_mb
 
@@ -61,6 +62,11 @@ def test_a_confined_qemu_swaps_into_memlegofs_and_can_open_only_its_own_window(r
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         assert (not result.returncode) == allowed, result.stderr
         assert allowed or "Permission denied" in result.stderr
+
+
+def test_kvm_tells_dirty_rates_and_no_window_is_read_for_that(rig):
+    dirty_rate.check(rig, "evil", "good")
+    assert [rig.guest(name)["window"]["stray_pages"] for name in GUESTS] == [0, 0]
 
 
 def test_confined_qemus_reach_their_groups_region_which_the_reserve_makes_way_for(rig):
