@@ -25,7 +25,8 @@ help:
 	@echo 'make test-openstack the tests on a real OpenStack: its own, or that of OS_CLOUD'
 	@echo 'make cloud          keep that OpenStack up, to run tests on again and again'
 	@echo 'make test-long      the slow tests'
-	@echo 'make bench B=NAME   a benchmark: burst, cache, demand, density, filter, fleet, hostfs, pipe, scale, shift, swap'
+	@echo 'make bench B=NAME   a benchmark: burst, cache, demand, density, dirty, filter, fleet, guard,'
+	@echo '                    hostfs, pipe, scale, shift, swap, vault'
 	@echo 'make sample-config  write etc/memlego.conf.sample again'
 
 setup: .venv/installed

@@ -11,6 +11,7 @@
 #include <unistd.h>
 #include <memlego/ioctl.h>
 
+#include "guard/segments.h"
 #include "memlego.h"
 #include "segment.h"
 
@@ -41,8 +42,7 @@ bool segment_open(struct segment *segment, const char *name, size_t size)
 		return false;
 	}
 	if (!ioctl(segment->fd, MEMLEGO_SHM_OPEN, &request))
-		segment->base = mmap(NULL, request.size, PROT_READ | PROT_WRITE, MAP_SHARED,
-				     segment->fd, 0);
+		segment->base = guard_map_segment(segment->fd, request.size, name);
 	segment->size = request.size;
 	if (segment->base == MAP_FAILED)
 		segment_close(segment);
@@ -54,7 +54,7 @@ void segment_close(struct segment *segment)
 	int error = errno;
 
 	if (segment->base != MAP_FAILED)
-		munmap(segment->base, segment->size);
+		guard_unmap_segment(segment->base, segment->size);
 	close(segment->fd);
 	errno = error;
 }

@@ -53,18 +53,23 @@ def lay_out(
         (units / "multi-user.target.wants" / unit).symlink_to(f"../{unit}")
     sources.build_daemon(root / "usr/sbin")
     sources.install_library(root, VERSION)
-    for_dkms = root / f"usr/src/memlego-{VERSION}"
-    sources.copy_module(for_dkms)
-    dkms_conf = (SOURCES / "install/dkms.conf").read_text()
-    (for_dkms / "dkms.conf").write_text(dkms_conf.replace("@VERSION@", VERSION))
+    for module in (sources.BRICKS, sources.VAULT):
+        lay_out_for_dkms(root / "usr/src", module)
     (root / _LIB / "version").write_text(f"{VERSION}\n")
     (root / _LIB / "source-id").write_text(f"{sources.module_id()}\n")
 
     for path in (root, *root.rglob("*")):
         if not path.is_symlink():
-            runs = path.is_dir() or path.name in (*_SCRIPTS, "memlego-guestd")
+            runs = path.is_dir() or path.name in (*_SCRIPTS, "memlego-guestd", "memlego-dirty")
             path.chmod(0o755 if runs else 0o644)
     return sorted(module.stem for module in modules.iterdir())
+
+
+def lay_out_for_dkms(directory: Path, module: sources.Module) -> None:
+    tree = directory / f"{module.name.replace('_', '-')}-{VERSION}"
+    sources.copy_module(tree, module)
+    dkms_conf = (SOURCES / module.dkms_conf).read_text()
+    (tree / "dkms.conf").write_text(dkms_conf.replace("@VERSION@", VERSION))
 
 
 def write(root: Path, bundle: Path) -> None:

@@ -13,7 +13,7 @@ _SUMMARY = "MemLego's daemon and kernel module, for memory on demand from the ho
 _START = "[ ! -d /run/systemd/system ] || /usr/sbin/memlego-guest start"
 _STOP = (
     "{ [ ! -d /run/systemd/system ] || /usr/sbin/memlego-guest stop; } "
-    "&& /usr/lib/memlego/module forget"
+    "&& /usr/lib/memlego/module forget && rm -f /etc/modules-load.d/memlego-vault.conf"
 )
 _CONTROL = f"""\
 Package: memlego-guest
@@ -53,16 +53,17 @@ cp -a %{{_topdir}}/root/. %{{buildroot}}
 
 %files
 /usr/include/memlego.h
-/usr/lib/libmemlego.*
+/usr/lib/libmemlego*
 /usr/lib/memlego
 /usr/lib/systemd/system/memlego-*
 /usr/lib/systemd/system/multi-user.target.wants/memlego-*
 /usr/lib/systemd/system-generators/memlego-*
 /usr/sbin/memlego-*
-/usr/share/man/man3/libmemlego.3
+/usr/share/man/man3/*memlego*
 /usr/share/memlego
 /usr/share/pkgconfig/memlego.pc
 /usr/src/memlego-{VERSION}
+/usr/src/memlego-vault-{VERSION}
 """
 
 

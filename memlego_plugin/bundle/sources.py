@@ -16,19 +16,33 @@ SOURCES = Path(__file__).with_name("agent").resolve()
 RELEASE = re.compile(r"[0-9]+\.[0-9]+[A-Za-z0-9._+~-]{0,60}")
 
 
-def module_files() -> list[Path]:
+@dataclass(frozen=True)
+class Module:
+    name: str
+    directory: str
+    dkms_conf: str
+    """Both are relative to SOURCES."""
+
+
+BRICKS = Module("memlego", "kmod", "install/dkms.conf")
+VAULT = Module("memlego_vault", "vault/kmod", "vault/dkms.conf")
+
+
+def module_files(module: Module = BRICKS) -> list[Path]:
     """Relative to SOURCES. What a build in place has left there is not among them."""
-    files = [SOURCES / "kmod/Kbuild", *SOURCES.glob("kmod/*.[ch]"), *SOURCES.glob("include/*/*.h")]
+    own = SOURCES / module.directory
+    files = [own / "Kbuild", *own.glob("*.[ch]"), *SOURCES.glob("include/*/*.h")]
     return sorted(file.relative_to(SOURCES) for file in files if ".mod." not in file.name)
 
 
 def module_id() -> str:
     """Differs whenever a module would."""
-    return hashlib.sha256(b"".join((SOURCES / f).read_bytes() for f in module_files())).hexdigest()
+    files = *module_files(), *module_files(VAULT)
+    return hashlib.sha256(b"".join((SOURCES / f).read_bytes() for f in files)).hexdigest()
 
 
-def copy_module(destination: Path) -> None:
-    for file in module_files():
+def copy_module(destination: Path, module: Module = BRICKS) -> None:
+    for file in module_files(module):
         (destination / file.parent).mkdir(parents=True, exist_ok=True)
         shutil.copyfile(SOURCES / file, destination / file)
 
@@ -43,7 +57,7 @@ def build_daemon(directory: Path) -> None:
 def install_library(root: Path, version: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         settings = f"O={scratch}", f"DESTDIR={scratch}/root", f"VERSION={version}"
-        tools.run("make", f"--directory={SOURCES / 'lib'}", *settings, "install")
+        tools.run("make", f"--directory={SOURCES / 'lib'}", *settings, "--jobs=2", "install")
         shutil.copytree(Path(scratch, "root"), root, symlinks=True, dirs_exist_ok=True)
 
 
@@ -87,11 +101,14 @@ class Headers:
             )
         return found[0]
 
-    def build_module(self, destination: Path, *make_arguments: str) -> None:
+    def build_module(
+        self, destination: Path, *make_arguments: str, module: Module = BRICKS
+    ) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            copy_module(Path(scratch))
-            self.build_in_place(Path(scratch, "kmod"), *make_arguments)
-            tools.run("strip", "--strip-debug", "-o", destination, f"{scratch}/kmod/memlego.ko")
+            copy_module(Path(scratch), module)
+            directory = Path(scratch, module.directory)
+            self.build_in_place(directory, *make_arguments)
+            tools.run("strip", "--strip-debug", "-o", destination, directory / f"{module.name}.ko")
 
     def build_in_place(self, directory: Path, *make_arguments: str) -> None:
         # Debian's tree refers to its common part by a path that holds only once installed.

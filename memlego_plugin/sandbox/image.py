@@ -11,7 +11,7 @@ from pathlib import Path
 
 from memlego_plugin import tools
 from memlego_plugin.bundle.archive import VERSION
-from memlego_plugin.bundle.sources import SOURCES, build_daemon, install_library
+from memlego_plugin.bundle.sources import SOURCES, VAULT, build_daemon, install_library
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.sandbox import cache, kernels
 from memlego_plugin.sandbox.kernels import Kernel
@@ -76,7 +76,8 @@ def build_load(directory: Path) -> None:
     flags = ("-O2", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-static")
     tools.run("cc", *flags, "-o", directory / "memlego-load", *_GUEST.glob("load/*.c"))
     includes = f"-I{SOURCES}/lib", f"-I{SOURCES}/include"
-    sources = *_GUEST.glob("net/*.c"), *SOURCES.glob("lib/*.c")
+    for_channels = *SOURCES.glob("lib/*.c"), SOURCES / "lib/guard/guard.c"
+    sources = *_GUEST.glob("net/*.c"), *for_channels, SOURCES / "lib/guard/segments.c"
     tools.run("cc", *flags, *includes, "-o", directory / "memlego-net", *sources)
 
 
@@ -120,6 +121,7 @@ def _add_kernel(root: Path, kernel: Kernel) -> None:
     modules.parent.mkdir(exist_ok=True)
     tools.run("cp", "--archive", "--link", kernel.modules, modules)
     kernel.headers.build_module(modules / "memlego.ko")
+    kernel.headers.build_module(modules / f"{VAULT.name}.ko", module=VAULT)
     tools.run("depmod", "--basedir", root, kernel.release)
 
 

@@ -18,13 +18,16 @@ BENCHMARKS = (
     "cache",
     "demand",
     "density",
+    "dirty",
     "filter",
     "fleet",
+    "guard",
     "hostfs",
     "pipe",
     "scale",
     "shift",
     "swap",
+    "vault",
 )
 WITHOUT_GUESTS = ("filter", "fleet", "scale")
 
@@ -36,6 +39,9 @@ def main():
     parser.add_argument("--kernel", choices=kernels.SERIES, default=kernels.default_series())
     args = parser.parse_args()
     accel = "tcg" if args.name == "hostfs" else choose_accel(args.accel)
+    if args.name == "dirty":
+        # Only it has both methods.
+        args.kernel = kernels.SERIES[-1]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     # Not /tmp, which may be in RAM: the uncached disks must be on a disk.

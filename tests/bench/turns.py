@@ -66,6 +66,13 @@ def running(setups, budget_mb, scratch, accel, kernel):
         yield sandboxes
 
 
+def shuffled(arms, rounds):
+    """Each arm once in each round, in a seeded order."""
+    dice = random.Random(0)
+    for _ in range(rounds):
+        yield from dice.sample(list(arms), len(arms))
+
+
 def measure(results, sandboxes, work, warm_up, command, afterwards=()):
     """`command` is one of memlego-load's that takes seconds."""
     with ExitStack() as stack:

@@ -32,7 +32,7 @@ def three_guests(scratch, kernel):
     flags = run("pkg-config", *query, env=environment).stdout.split()
     flags += ["-O2", "-Wall", "-Wextra", "-Werror", f"-I{sources.SOURCES}/include"]
     programs = [_HERE / "scribbler.c", _HERE / "shm_tool.c"]
-    programs += scratch.glob("usr/share/memlego/examples/*.c")
+    programs += (scratch / f"usr/share/memlego/examples/{name}.c" for name in ("board", "relay"))
     for source in programs:
         run("cc", source, *flags, "-o", scratch / source.stem)
     guests = []

@@ -13,11 +13,12 @@ from tests import host_module
 
 
 @pytest.mark.parametrize("series", kernels.SERIES)
-def test_both_modules_are_clean_under_extra_warnings_and_sparse(series, tmp_path):
+def test_the_modules_are_clean_under_extra_warnings_and_sparse(series, tmp_path):
     strict = "W=1", "C=1", f"CHECK={tools.find('sparse')}", "CF=-Wsparse-error"
     kernel = kernels.fetch(series, print)
     kernel.headers.build_module(tmp_path / "memlego.ko", *strict)
-    for module in (tmp_path / "memlego.ko", host_module.build(kernel, tmp_path / "host", *strict)):
+    kernel.headers.build_module(tmp_path / "vault.ko", *strict, module=sources.VAULT)
+    for module in (*tmp_path.glob("*.ko"), host_module.build(kernel, tmp_path / "host", *strict)):
         assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
 
 
@@ -41,12 +42,14 @@ def test_dkms_builds_the_host_module(series, tmp_path):
 
 
 def test_the_library_is_clean_under_the_analyzer_and_exports_only_its_header(tmp_path):
-    tools.run("make", "-C", SOURCES / "lib", f"O={tmp_path}", "CFLAGS=-O2 -fanalyzer")
+    def functions(pattern):
+        text = "".join(file.read_text() for file in SOURCES.glob(f"lib/{pattern}"))
+        return set(re.findall(r"(_*memlego_\w+)\((?!3)", text))
+
+    tools.run("make", "-j2", "-C", SOURCES / "lib", f"O={tmp_path}", "CFLAGS=-O2 -fanalyzer")
     symbols = tools.run("nm", "-D", "--defined-only", "-j", tmp_path / "libmemlego.so.0").split()
-    for text in ("memlego.h", "libmemlego.3"):
-        assert set(re.findall(r"(memlego_\w+)\(", (SOURCES / "lib" / text).read_text())) == {
-            *symbols
-        }
+    assert set(symbols) == functions("memlego.h") | functions("vault/abi.h")
+    assert functions("*.3") == functions("memlego.h")
 
 
 def test_the_daemon_is_clean_under_the_analyzer_and_is_static_and_small(tmp_path):

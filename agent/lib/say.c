@@ -1,0 +1,46 @@
+// SPDX-License-Identifier: Apache-2.0
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sysexits.h>
+#include <unistd.h>
+
+#include "say.h"
+
+static void say(const char *format, va_list arguments)
+{
+	char line[640] = "memlego: ";
+	size_t length = strlen(line);
+	int error = errno;
+
+	vsnprintf(line + length, sizeof(line) - length, format, arguments);
+	/* A name may be another guest's, and is not for a terminal to obey. */
+	for (length = 0; line[length]; length++)
+		if ((unsigned char)line[length] < ' ' || (unsigned char)line[length] > '~')
+			line[length] = '?';
+	line[length++] = '\n';
+	while (write(STDERR_FILENO, line, length) < 0 && errno == EINTR)
+		;
+	errno = error;
+}
+
+void memlego_say(const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	say(format, arguments);
+	va_end(arguments);
+}
+
+void memlego_stop(const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	say(format, arguments);
+	va_end(arguments);
+	_exit(EX_SOFTWARE);
+}
