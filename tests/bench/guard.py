@@ -11,7 +11,7 @@ from tests.bench import turns
 from tests.bench.results import Results
 from tests.guards import building
 
-BUDGET_MB = 600
+BUDGET_MB = 850
 ROUNDS = 3
 PLOT = Path("build/bench/guard.png")
 STOCK = "jemalloc"
@@ -31,8 +31,8 @@ redis-benchmark -s /run/redis.sock -t get,set -d 250 -r 20000 -n 20000 -P 16 -c 
     awk -F '"' '/[GS]ET/ { seconds += 1 / $4 } END { print 2 / seconds }'
 """
 _OVERFLOW = """
-rm -f /run/trials; kill -USR2 $(pidof redis-server)
-until [ -e /run/trials ]; do pidof redis-server >/dev/null; sleep 0.2; done; cat /run/trials
+rm -f /run/trials; redis=$(pidof redis-server); kill -USR2 $redis
+until [ -e /run/trials ]; do kill -0 $redis; sleep 0.5; done; cat /run/trials
 [ "$(redis-cli -s /run/redis.sock dbsize)" = 20000 ]
 """
 _STOP = """
@@ -42,7 +42,7 @@ while pidof redis-server >/dev/null; do sleep 0.1; done
 
 
 def run(scratch, accel, kernel):
-    results, setup = Results(BUDGET_MB), turns.Setup("guard", "ram_mb=512")
+    results, setup = Results(BUDGET_MB), turns.Setup("guard", "ram_mb=768")
     source = Path(__file__).with_name("guard_shim.c")
     shim = building.cc(scratch / "shim.so", "-shared", "-fPIC", "-fno-builtin", source)
     with turns.running([setup], BUDGET_MB, scratch, accel, kernel) as sandboxes:

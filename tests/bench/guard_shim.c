@@ -1,23 +1,24 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
  * Preloaded before an allocator, it keeps a sample of the live allocations. At SIGUSR2 it
- * overflows each of those, and writes how that went to /run/trials. A child that shares the
- * memory does the writing, and dies if it is caught. Then the bytes are put back.
+ * overflows each of those, and writes how that went to /run/trials. It jumps out of the
+ * allocator's abort(), and puts the bytes back.
  */
 
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <malloc.h>
+#include <setjmp.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#define ONE_IN 32
-#define PLACES (16 << 10)
+#define ONE_IN 16
+#define PLACES (64 << 10)
 #define REAL(name) ({ static __typeof__(name) *real; real = real ?: dlsym(RTLD_NEXT, #name); })
 
 enum ending { AT_ONCE, LATER, NEVER };
@@ -27,6 +28,8 @@ static struct sample {
 	size_t size;
 } samples[PLACES];
 
+static sigjmp_buf caught;
+static volatile bool is_trying;
 static volatile size_t overwritten;
 static char saved[16];
 
@@ -76,25 +79,40 @@ void free(void *start)
 	REAL(free)(forget(start));
 }
 
+/* Nobody reads the reports, and looking up their names would take most of the time. */
+int dladdr(const void *address, Dl_info *info)
+{
+	(void)address, (void)info;
+	return 0;
+}
+
+void abort(void)
+{
+	if (is_trying)
+		siglongjmp(caught, 1);
+	_exit(1);
+}
+
 static enum ending overflow(const struct sample *sample, size_t bytes)
 {
 	volatile char *end = sample->start + sample->size;
-	int status;
+	volatile enum ending ending = AT_ONCE;
 
 	overwritten = 0;
-	if (!vfork()) {
-		signal(SIGABRT, SIG_DFL);
-		close(STDERR_FILENO);
+	is_trying = true;
+	if (!sigsetjmp(caught, true)) {
 		for (; overwritten < bytes; overwritten++) {
 			saved[overwritten] = end[overwritten];
 			end[overwritten] = 'x';
 		}
+		ending = LATER;
 		/* That checks a canary, as free() would. */
-		_exit(malloc_usable_size(sample->start) < sample->size);
+		if (malloc_usable_size(sample->start) >= sample->size)
+			ending = NEVER;
 	}
-	wait(&status);
+	is_trying = false;
 	memcpy((char *)end, saved, overwritten);
-	return !WIFSIGNALED(status) ? NEVER : overwritten < bytes ? AT_ONCE : LATER;
+	return ending;
 }
 
 static void try_all(int number)

@@ -12,7 +12,7 @@ from tests.guards import building
 from tests.guest.rig import Rig
 
 BUDGET_MB = 400
-ROUNDS = 41
+ROUNDS = 11
 ARMS = "plain", "protected"
 # Debian's licence texts have 1.5 to 35 KB. The other file has a few bytes.
 WORKS = {
@@ -25,11 +25,17 @@ CALLS = {
     "sensitive": "sensitive_function_us",
     "getppid": "getppid_us",
 }
-_TIMED = """
+# Both at once on the one vCPU, which interleaves them far more finely than the machine's speed
+# drifts. Each counts its own CPU time, in the kernel too.
+_RACE = """
 for round in $(seq {times}); do for file in {files}; do echo file://$file; done; done >/run/urls
-set -- $(cat /run/urls); began=$(date +%s%N)
-/run/seal-{arm} /run/key "$@" >/run/tags
-echo $(($(date +%s%N) - began)) $# $(cksum </run/tags)
+set -- $(cat /run/urls); TIMEFORMAT='%3U %3S'
+for arm in {order}; do
+    (time /run/seal-$arm /run/key "$@" >/run/tags-$arm) 2>/run/time-$arm &
+done
+wait
+cmp /run/tags-plain /run/tags-protected
+wc -l </run/tags-plain; cat /run/time-plain /run/time-protected
 """
 
 
@@ -56,20 +62,20 @@ def run(scratch, accel, kernel):
 
         def measured(script):
             with Meter(rig, period_s=1) as meter:
-                words = rig.run("g", f"chroot {storage.PROGRAMS} sh -e <<'END'\n{script}\nEND")
-            return meter.peak_mb, *words.split()
+                words = rig.run("g", f"chroot {storage.PROGRAMS} bash -e <<'END'\n{script}\nEND")
+            return meter.peak_mb, *map(float, words.split())
 
         for work, (files, times) in WORKS.items():
-            outputs = set()
-            for arm in turns.shuffled(ARMS, ROUNDS):
-                script = _TIMED.format(times=times, files=files, arm=arm)
-                held_mb, ns, count, *tags = measured(script)
-                results.add(work, arm, int(count) * 1e9 / int(ns), held_mb)
-                outputs.add(tuple(tags))
-            assert len(outputs) == 1, "the two builds disagree"
+            for turn in range(ROUNDS):
+                order = " ".join(ARMS[:: (-1) ** turn])
+                held_mb, count, *seconds = measured(
+                    _RACE.format(times=times, files=files, order=order)
+                )
+                for arm, cpu_s in zip(ARMS, (sum(seconds[:2]), sum(seconds[2:])), strict=True):
+                    results.add(work, arm, count / cpu_s, held_mb)
         for kind, arm in turns.shuffled([(kind, arm) for kind in CALLS for arm in ARMS], 7):
             held_mb, us = measured(f"/run/calls-{arm} {kind}")
-            results.record(kind, arm, held_mb, us=float(us))
+            results.record(kind, arm, held_mb, us=us)
 
     results.figure("program_overhead", overhead(results, "documents"), ARMS, at_most=0.05)
     results.figure("tiny_files_overhead", overhead(results, "tiny files"), ARMS)

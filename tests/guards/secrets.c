@@ -164,6 +164,9 @@ static int hold_arguments(void)
 	errno = 41;
 	seen += spy_format(out, "%s %d %.1f %d %d %d %s", in, 1, 2.5, 3, 4, 5, far);
 	assert(errno == 42 && !strcmp(out, "text 1 2.5 3 4 5 ext"));
+	seen += spy_format(out, "%s%s%s%s%s%s", (char[]){ "a" }, (char[]){ "b" }, (char[]){ "c" },
+			   (char[]){ "d" }, (char[]){ "e" }, far);
+	assert(!strcmp(out, "abcdeext"));
 	big = spy_reverse(big, 2);
 	assert(big.values[1] == 8 && big.values[4] == 2);
 	return intact(secret, seen + big.values[0]);

@@ -7,18 +7,19 @@
 #include "../say.h"
 #include "internal.h"
 
+#define USUAL_SPANS 6
+
 struct call {
 	void (*function)(void *);
 	void *closure;
 	const struct vault_site *site;
-	/* The library's own frames end here, or the caller's if it asks by hand. */
-	uintptr_t top;
+	uintptr_t bottom, top;	/* of the caller's frame; the same unless it asks by hand */
 	int error;		/* errno, as the function is to find it */
 };
 
 struct spans {
-	struct memlego_vault_span *next;
-	const struct vault_given *given;
+	struct memlego_vault_span *list;
+	size_t count, room;
 };
 
 /* The end of the gap that begins at `start`, and where the next one may begin. */
@@ -38,65 +39,83 @@ static uintptr_t gap_end(const struct vault_given *given, uintptr_t start, uintp
 }
 
 /* All of that range but what is given. Returns whether anything was left. */
-static bool add(struct spans *spans, const void *first, size_t size)
+static bool add(struct spans *spans, const struct vault_given *given, const void *first, size_t size)
 {
 	uintptr_t start = (uintptr_t)first, end = start + size, next;
-	const struct memlego_vault_span *before = spans->next;
+	size_t before = spans->count;
 
 	for (; start < end; start = next) {
-		uintptr_t stop = gap_end(spans->given, start, end, &next);
+		uintptr_t stop = gap_end(given, start, end, &next);
 
-		if (stop > start)
-			*spans->next++ = (struct memlego_vault_span){ start, stop - start };
+		if (stop > start && spans->count++ < spans->room)
+			spans->list[spans->count - 1] = (struct memlego_vault_span){ start, stop - start };
 	}
-	return spans->next > before;
+	return spans->count > before;
 }
 
-static void add_secrets(struct spans *spans, struct vault_thread *thread, uint32_t level)
+static void add_secrets(struct spans *spans, const struct vault_given *given,
+			struct vault_thread *thread)
 {
 	struct vault_buffer *buffer;
 	struct vault_frame *frame;
 
 	/* With its marker blank, a callback or a signal handler knows that a thing is hidden. */
-	add(spans, &thread->now.visible, sizeof(thread->now.visible));
+	add(spans, given, &thread->now.visible, sizeof(thread->now.visible));
 	vault_for_each_visible(frame, thread) {
 		if (*frame->return_slot != frame->return_address)
 			vault_stop_for_stray_frame();
-		add(spans, (void *)frame->bottom, vault_top(frame) - frame->bottom);
+		add(spans, given, (void *)frame->bottom, vault_top(frame) - frame->bottom);
 	}
 	vault_for_each_buffer(buffer, thread) {
-		if (buffer->is_visible && add(spans, buffer->start, buffer->size)) {
-			add(spans, &buffer->is_visible, sizeof(buffer->is_visible));
-			buffer->level = level;
+		if (buffer->is_visible && add(spans, given, buffer->start, buffer->size)) {
+			add(spans, given, &buffer->is_visible, sizeof(buffer->is_visible));
+			buffer->level = thread->now.level + 1;
 		}
 	}
+}
+
+/*
+ * Returns how many spans it takes, which may be more than there is room for, or zero if too much
+ * is given. It is apart so that its large frame is gone before the hide, which would copy it.
+ */
+__attribute__((noinline))
+static size_t plan(struct vault_thread *thread, const struct call *call, struct spans *spans)
+{
+	struct vault_given given;
+
+	vault_find_given(thread, call->closure, call->site, &given);
+	if (given.is_too_much)
+		return 0;
+	/* The first ends where the caller's frame begins, and the gate finds its start. */
+	spans->list[spans->count++].size = call->bottom;
+	add(spans, &given, (void *)call->bottom, call->top - call->bottom);
+	add_secrets(spans, &given, thread);
+	return spans->count;
 }
 
 /* Returns as vault_gate() does. */
 static long hide_and_call(struct vault_thread *thread, const struct call *call, int device)
 {
-	struct vault_given given;
-	long result;
+	size_t room = USUAL_SPANS + thread->now.visible + 2 * thread->buffer_count;
 
-	vault_find_given(thread, call->closure, call->site, &given);
-	if (given.is_too_much)
-		return -E2BIG;
+	for (;;) {
+		struct memlego_vault_span list[room];
+		size_t count = plan(thread, call, &(struct spans){ list, 0, room });
+		struct memlego_vault_hide request = { (uintptr_t)list, count, thread->now.level + 1 };
+		long result;
 
-	/* What is given splits a frame, a buffer, or the caller's frame, which may all overlap. */
-	struct memlego_vault_span list[3 + thread->now.visible + 2 * thread->buffer_count +
-				       3 * given.count];
-	struct memlego_vault_hide request = { (uintptr_t)list, .level = thread->now.level + 1 };
-	struct spans spans = { list + 1, &given };
-
-	list[0].size = vault_caller_sp();
-	add(&spans, (void *)vault_caller_sp(), call->top - vault_caller_sp());
-	add_secrets(&spans, thread, request.level);
-	request.count = spans.next - list;
-	errno = call->error;
-	thread->now.level++;
-	result = vault_gate(device, &request, call->function, call->closure);
-	thread->now.level--;
-	return result;
+		if (!count)
+			return -E2BIG;
+		if (count > room) {
+			room = count;
+			continue;
+		}
+		errno = call->error;
+		thread->now.level++;
+		result = vault_gate(device, &request, call->function, call->closure);
+		thread->now.level--;
+		return result;
+	}
 }
 
 /* Fails only before the function has run. */
@@ -162,7 +181,9 @@ int __memlego_vault_needed(const void *callee)
 
 void __memlego_vault_call(void (*thunk)(void *), void *closure, const struct vault_site *site)
 {
-	if (!run_hidden(&(struct call){ thunk, closure, site, vault_caller_sp(), errno }))
+	uintptr_t sp = vault_caller_sp();
+
+	if (!run_hidden(&(struct call){ thunk, closure, site, sp, sp, errno }))
 		return;
 	if (errno == EDQUOT)
 		memlego_stop("there is more to hide than the vault's quota allows: raise 'ulimit -l' "
@@ -177,12 +198,12 @@ void __memlego_vault_call(void (*thunk)(void *), void *closure, const struct vau
 
 int memlego_vault_call(void (*function)(void *), void *argument, size_t size, const void *frame)
 {
-	uintptr_t top = (uintptr_t)frame > vault_caller_sp() ? (uintptr_t)frame : vault_caller_sp();
+	uintptr_t sp = vault_caller_sp(), top = (uintptr_t)frame > sp ? (uintptr_t)frame : sp;
 	const struct vault_site site = { .size = size };
 
 	if (!function || size != site.size || (size && !argument)) {
 		errno = EINVAL;
 		return -1;
 	}
-	return run_hidden(&(struct call){ function, argument, &site, top, errno });
+	return run_hidden(&(struct call){ function, argument, &site, sp, top, errno });
 }
