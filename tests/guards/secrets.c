@@ -418,11 +418,18 @@ static int hold_catching_plainly(void)
 	return plain_catch(hold_and_throw_plainly);
 }
 
+/* The vault's descriptor then belongs to the program, and must be left alone. */
 static int hold_closing(void)
 {
 	SECRET(secret);
+	pid_t child;
 
 	closefrom(3);
+	assert(dup(STDOUT_FILENO) == 3);
+	child = fork();
+	if (!child)
+		_exit(write(3, "", 0));
+	assert(!status_of(child));
 	return intact(secret, spy_look());
 }
 

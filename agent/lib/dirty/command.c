@@ -164,8 +164,14 @@ static void report(const struct options *options, struct memlego_dirty *dirty)
 
 	if (last < 0 && !options->interval)
 		FAIL(EXIT_FAILURE, "cannot note the time in $XDG_RUNTIME_DIR or /run: use --interval");
-	if (memlego_dirty_collect(dirty, &pages))
+	if (memlego_dirty_collect(dirty, &pages)) {
+		int error = errno;
+
+		/* The bits are as they were. */
+		swap_stamp(options->pid, last);
+		errno = error;
 		fail_for(options->pid);
+	}
 	/* A stamp from before the process began is that of another with its id. */
 	if (!options->interval && began - last < pages.seconds) {
 		pages.seconds = began - last;

@@ -3,9 +3,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "../say.h"
@@ -29,12 +31,13 @@ static int device = -1;
 /* A file of the child's own, so that what it has hidden is freed when it dies. */
 static void after_fork(void)
 {
-	int inherited = device, error = errno;
-	int own = open(DEVICE, O_RDWR | O_CLOEXEC);
+	int error = errno;
+	/* That drops nothing. It shows that the program has not reused the descriptor. */
+	int own = ioctl(device, MEMLEGO_VAULT_DROP, ULONG_MAX) ? -1 : open(DEVICE, O_RDWR | O_CLOEXEC);
 
 	if (own >= 0) {
-		device = own;
-		close(inherited);
+		dup3(own, device, O_CLOEXEC);
+		close(own);
 	}
 	vault_lock_again();
 	errno = error;
