@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* libmemlego: memory that a trust group shares, and tools to guard a program's. See libmemlego(3). */
+/* libmemlego: memory that a trust group shares, and guards for a program. See libmemlego(3). */
 #ifndef MEMLEGO_H
 #define MEMLEGO_H
 

@@ -25,7 +25,8 @@ static double now(void)
 
 int main(int argc, char **argv)
 {
-	char *area = mmap(NULL, PAGES * PAGE, PROT_WRITE | PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *area = mmap(NULL, PAGES * PAGE, PROT_WRITE | PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS,
+			  -1, 0);
 	int method = argc == 3 ? atoi(argv[1]) : 0, step = argc == 3 ? atoi(argv[2]) : 1;
 	double writing = 0, collecting = 0;
 	struct memlego_dirty_pages pages;

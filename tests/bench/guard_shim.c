@@ -119,15 +119,14 @@ static void try_all(int number)
 {
 	int fd = open("/run/trials.new", O_WRONLY | O_CREAT | O_TRUNC, 0600);
 
-	for (size_t bytes = 1; number == SIGUSR2 && bytes <= sizeof(saved); bytes *= sizeof(saved)) {
+	for (size_t bytes = 1; number == SIGUSR2 && bytes <= sizeof(saved);
+	     bytes *= sizeof(saved)) {
 		int counts[3] = { 0 };
-		char line[80];
 
 		for (const struct sample *sample = samples; sample < samples + PLACES; sample++)
 			if (sample->start)
 				counts[overflow(sample, bytes)]++;
-		if (write(fd, line, sprintf(line, "%d %d %d\n", counts[0], counts[1], counts[2])) < 0)
-			abort();
+		dprintf(fd, "%d %d %d\n", counts[AT_ONCE], counts[LATER], counts[NEVER]);
 	}
 	close(fd);
 	rename("/run/trials.new", "/run/trials");

@@ -43,14 +43,17 @@ static void *churn(void *seed)
 
 	for (int round = 0; round < 20000; round++) {
 		unsigned char **slot = &held[rand_r(&state) % 64], mark = slot - held + 1;
-		size_t size = rand_r(&state) % (1 << rand_r(&state) % 19), old = malloc_usable_size(*slot);
+		size_t size = rand_r(&state) % (1 << rand_r(&state) % 19),
+		       old = malloc_usable_size(*slot);
 		size_t alignment = 8 << rand_r(&state) % 12, kept = old < size ? old : size;
 		int way = rand_r(&state) % 3;
 
 		assert(!old || (**slot == mark && !memcmp(*slot, *slot + 1, old - 1)));
 		if (way)
 			free(*slot);
-		*slot = !way ? realloc(*slot, size) : way == 1 ? calloc(size, 1) : memalign(alignment, size);
+		*slot = !way	 ? realloc(*slot, size) :
+			way == 1 ? calloc(size, 1) :
+				   memalign(alignment, size);
 		assert(malloc_usable_size(*slot) == size && (uintptr_t)*slot % 16 == 0);
 		assert(way || !kept || ((*slot)[0] == mark && (*slot)[kept - 1] == mark));
 		assert(way != 1 || !size || (!**slot && !memcmp(*slot, *slot + 1, size - 1)));
@@ -97,8 +100,10 @@ static int count_guarded(int count)
 
 int main(int argc, char **argv)
 {
-	size_t size = argc > 2 ? atol(argv[2]) : 0, written = argc > 3 ? (size_t)atol(argv[3]) : size;
-	char *volatile buffer = IS("segment") ? memlego_shm_malloc("ledger\033", size) : make_buffer(size);
+	size_t size = argc > 2 ? atol(argv[2]) : 0,
+	       written = argc > 3 ? (size_t)atol(argv[3]) : size;
+	char *volatile buffer =
+		IS("segment") ? memlego_shm_malloc("ledger\033", size) : make_buffer(size);
 
 	assert(buffer);
 	setvbuf(stdout, NULL, _IONBF, 0);

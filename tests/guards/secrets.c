@@ -201,7 +201,8 @@ static int hold_deep(int depth)
 {
 	SECRET(secret);
 
-	return intact(secret, depth ? hold_deep(depth - 1) + (depth % 200 ? 0 : spy_look()) : spy_look());
+	return intact(secret,
+		      depth ? hold_deep(depth - 1) + (depth % 200 ? 0 : spy_look()) : spy_look());
 }
 
 static int recursion(void)
@@ -293,7 +294,9 @@ APART static int hold_briefly(void)
 
 static void on_tick(int number)
 {
-	handled += number == SIGALRM && hold_briefly();
+	handled += hold_briefly();
+	if (handled == 1000)
+		signal(number, SIG_IGN);
 }
 
 /* Signals at any instruction, on a stack of their own, whose handler uses the vault too. */
@@ -304,11 +307,11 @@ static int hold_in_a_storm(void)
 	SECRET(secret);
 
 	sigaltstack(&(stack_t){ stack, 0, sizeof(stack) }, NULL);
-	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_tick, .sa_flags = SA_ONSTACK }, NULL);
+	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_tick, .sa_flags = SA_ONSTACK },
+		  NULL);
 	setitimer(ITIMER_REAL, &often, NULL);
 	while (handled < 1000)
 		hold_briefly();
-	signal(SIGALRM, SIG_IGN);
 	return intact(secret, spy_look());
 }
 
@@ -517,14 +520,40 @@ int main(int argc, char **argv)
 	} ways[] = {
 #define WAY(name) { #name, name }
 #define HELD(name) { #name, hold_##name }
-		HELD(direct), WAY(inlined), HELD(chain), WAY(pointer), WAY(looked_up),
-		HELD(trusted_pointer), HELD(sorting), HELD(registers), HELD(dead_stack),
-		HELD(arguments), WAY(kept), WAY(not_kept), WAY(recursion), HELD(callback),
-		WAY(after_return), WAY(threads), WAY(thread_exit), HELD(signalled), HELD(in_a_storm),
-		HELD(forking), HELD(spy_forking), WAY(own_jump), WAY(jump_from_the_spy),
-		WAY(jump_under_a_frame), WAY(jump_loses_a_frame), WAY(jump_within_a_call),
-		HELD(catching), HELD(catching_plainly), HELD(closing),
-		WAY(restore), HELD(too_much), WAY(heap), WAY(by_hand_and_wiped), HELD(waiting),
+		HELD(direct),
+		WAY(inlined),
+		HELD(chain),
+		WAY(pointer),
+		WAY(looked_up),
+		HELD(trusted_pointer),
+		HELD(sorting),
+		HELD(registers),
+		HELD(dead_stack),
+		HELD(arguments),
+		WAY(kept),
+		WAY(not_kept),
+		WAY(recursion),
+		HELD(callback),
+		WAY(after_return),
+		WAY(threads),
+		WAY(thread_exit),
+		HELD(signalled),
+		HELD(in_a_storm),
+		HELD(forking),
+		HELD(spy_forking),
+		WAY(own_jump),
+		WAY(jump_from_the_spy),
+		WAY(jump_under_a_frame),
+		WAY(jump_loses_a_frame),
+		WAY(jump_within_a_call),
+		HELD(catching),
+		HELD(catching_plainly),
+		HELD(closing),
+		WAY(restore),
+		HELD(too_much),
+		WAY(heap),
+		WAY(by_hand_and_wiped),
+		HELD(waiting),
 	};
 
 	for (size_t i = 0; argc == 2 && i < sizeof(ways) / sizeof(*ways); i++)

@@ -120,7 +120,8 @@ int spy_restore(void)
 		char link[32], target[32] = "";
 
 		sprintf(link, "/proc/self/fd/%d", fd);
-		if (readlink(link, target, sizeof(target) - 1) > 0 && strstr(target, MEMLEGO_VAULT_NAME))
+		if (readlink(link, target, sizeof(target) - 1) > 0 &&
+		    strstr(target, MEMLEGO_VAULT_NAME))
 			return ioctl(fd, MEMLEGO_VAULT_RESTORE) < 0 && !spy_look() ? errno : 0;
 	}
 	return 0;

@@ -26,7 +26,7 @@ STOPPED = os.EX_SOFTWARE
 
 @pytest.fixture
 def rig(host):
-    host.run("g", "modprobe memlego_vault")
+    host.run("g", "memlego-guest vault add")
     return host
 
 
@@ -90,7 +90,7 @@ def test_what_cannot_go_on_is_stopped_with_the_reason(rig):
 def test_it_works_without_root_and_not_without_the_module(rig):
     nobody = "/usr/bin/setpriv --reuid=65534 protected-O2 recursion"
     assert outcome(rig, nobody) == Outcome(0, "0", "")
-    rig.run("g", "rmmod memlego_vault")
+    rig.run("g", "memlego-guest vault remove")
     missing = outcome(rig, nobody)
     assert (missing.status, missing.output) == (STOPPED, "")
     assert "run 'sudo memlego-guest vault add'" in missing.errors

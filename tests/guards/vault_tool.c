@@ -34,7 +34,8 @@ __attribute__((noipa)) static long ask(int site, unsigned long command, const vo
 
 static long hide(int site, const void *start, uint64_t size, const void *second)
 {
-	struct memlego_vault_span spans[] = { { (uintptr_t)start, size }, { (uintptr_t)second, 1 } };
+	struct memlego_vault_span spans[] = { { (uintptr_t)start, size },
+					      { (uintptr_t)second, 1 } };
 	struct memlego_vault_hide request = { (uintptr_t)spans, second ? 2 : 1, site + 1 };
 
 	return ask(site, MEMLEGO_VAULT_HIDE, &request);
@@ -61,7 +62,8 @@ static void only_the_last_comes_back_and_only_to_its_site(void)
 	assert(restore(0) == -EPERM && restore(2) == -EPERM);
 	assert(restore(1) == MEMLEGO_VAULT_RESTORED && !memcmp(text, "\0\0\0def", 6));
 	assert(ioctl(vault, MEMLEGO_VAULT_RESTORE) && errno == EPERM);
-	assert(!pthread_create(&thread, NULL, restore_in_thread, NULL) && !pthread_join(thread, NULL));
+	assert(!pthread_create(&thread, NULL, restore_in_thread, NULL) &&
+	       !pthread_join(thread, NULL));
 	if (!fork())
 		_exit(restore(0) != -ENOENT);
 	assert(wait(&status) > 0 && !status);
@@ -78,7 +80,8 @@ static void a_bad_request_changes_nothing(void)
 	assert(hide(0, text, 6, (void *)-4096L) == -EFAULT);
 	assert(hide(0, text, UINT64_MAX, text) == -EDQUOT);
 	assert(ask(0, MEMLEGO_VAULT_HIDE, &countless) == -EDQUOT);
-	assert(ask(0, MEMLEGO_VAULT_HIDE, NULL) == -EFAULT && ask(0, _IO('M', 0x7f), NULL) == -ENOTTY);
+	assert(ask(0, MEMLEGO_VAULT_HIDE, NULL) == -EFAULT &&
+	       ask(0, _IO('M', 0x7f), NULL) == -ENOTTY);
 	assert(!strcmp(text, "abcdef") && restore(0) == -ENOENT);
 }
 

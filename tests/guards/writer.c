@@ -49,7 +49,8 @@ static void write_every(volatile char *area, int step)
 static const struct memlego_dirty_range *range_of(const char *page)
 {
 	for (size_t i = 0; i < found.count; i++)
-		if ((uintptr_t)page >= found.ranges[i].start && (uintptr_t)page < found.ranges[i].end)
+		if ((uintptr_t)page >= found.ranges[i].start &&
+		    (uintptr_t)page < found.ranges[i].end)
 			return &found.ranges[i];
 	return NULL;
 }

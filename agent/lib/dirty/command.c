@@ -53,9 +53,12 @@ static double number(const char *what, const char *text, double least, double mo
 static struct options parse(int argc, char **argv)
 {
 	static const struct option known[] = {
-		{ "interval", required_argument, NULL, 'i' }, { "count", required_argument, NULL, 'c' },
-		{ "ranges", no_argument, NULL, 'r' }, { "json", no_argument, NULL, 'j' },
-		{ "help", no_argument, NULL, 'h' }, { 0 },
+		{ "interval", required_argument, NULL, 'i' },
+		{ "count", required_argument, NULL, 'c' },
+		{ "ranges", no_argument, NULL, 'r' },
+		{ "json", no_argument, NULL, 'j' },
+		{ "help", no_argument, NULL, 'h' },
+		{ 0 },
 	};
 	struct options options = { 0 };
 	int letter;
@@ -84,11 +87,12 @@ static struct options parse(int argc, char **argv)
 
 __attribute__((noreturn)) static void fail_for(pid_t pid)
 {
-	const char *why = errno == ESRCH ? "there is none, or it has no memory: see 'ps'" :
-			  errno == EPERM ? "that needs root, and no debugger on it" :
-			  errno == EBUSY ? "something else is tracking it: end that first" :
+	const char *why = errno == ESRCH     ? "there is none, or it has no memory: see 'ps'" :
+			  errno == EPERM     ? "that needs root, and no debugger on it" :
+			  errno == EBUSY     ? "something else is tracking it: end that first" :
 			  errno == ETIMEDOUT ? "one of its threads does not stop: try again" :
-			  errno == ENOTSUP ? "this kernel lacks CONFIG_MEM_SOFT_DIRTY" : strerror(errno);
+			  errno == ENOTSUP   ? "this kernel lacks CONFIG_MEM_SOFT_DIRTY" :
+					       strerror(errno);
 
 	FAIL(EXIT_FAILURE, "cannot track process %d: %s", pid, why);
 }
@@ -128,7 +132,8 @@ static void show_json(const struct options *options, const struct memlego_dirty_
 	if (options->ranges) {
 		printf(", \"ranges\": [");
 		for (size_t i = 0; i < pages->count; i++)
-			printf("%s{\"start\": %" PRIuPTR ", \"end\": %" PRIuPTR ", \"assumed\": %s}",
+			printf("%s{\"start\": %" PRIuPTR ", \"end\": %" PRIuPTR
+			       ", \"assumed\": %s}",
 			       i ? ", " : "", pages->ranges[i].start, pages->ranges[i].end,
 			       pages->ranges[i].is_assumed ? "true" : "false");
 		printf("]");
@@ -163,7 +168,8 @@ static void report(const struct options *options, struct memlego_dirty *dirty)
 	struct memlego_dirty_pages pages;
 
 	if (last < 0 && !options->interval)
-		FAIL(EXIT_FAILURE, "cannot note the time in $XDG_RUNTIME_DIR or /run: use --interval");
+		FAIL(EXIT_FAILURE,
+		     "cannot note the time in $XDG_RUNTIME_DIR or /run: use --interval");
 	if (memlego_dirty_collect(dirty, &pages)) {
 		int error = errno;
 
@@ -185,7 +191,8 @@ static void report(const struct options *options, struct memlego_dirty *dirty)
 int main(int argc, char **argv)
 {
 	struct options options = parse(argc, argv);
-	struct timespec pause = { options.interval, (options.interval - (long)options.interval) * 1e9 };
+	struct timespec pause = { options.interval,
+				  (options.interval - (long)options.interval) * 1e9 };
 	unsigned int flags = MEMLEGO_DIRTY_SOFT | (options.interval ? 0 : MEMLEGO_DIRTY_BACKLOG);
 	struct memlego_dirty *dirty = memlego_dirty_open(options.pid, flags);
 

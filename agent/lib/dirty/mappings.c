@@ -15,8 +15,9 @@ static int make_room(struct ranges *ranges)
 {
 	size_t old = ranges->room * sizeof(*ranges->items);
 	size_t room = ranges->room ? 2 * ranges->room : PAGE, size = room * sizeof(*ranges->items);
-	void *items = old ? mremap(ranges->items, old, size, MREMAP_MAYMOVE) :
-			    mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	void *items =
+		old ? mremap(ranges->items, old, size, MREMAP_MAYMOVE) :
+		      mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (items == MAP_FAILED)
 		return errno;
@@ -43,7 +44,8 @@ int dirty_add(struct ranges *ranges, uintptr_t start, uintptr_t end, bool is_ass
 	}
 	error = ranges->count < ranges->room ? 0 : make_room(ranges);
 	if (!error)
-		ranges->items[ranges->count++] = (struct memlego_dirty_range){ start, end, is_assumed };
+		ranges->items[ranges->count++] =
+			(struct memlego_dirty_range){ start, end, is_assumed };
 	return error;
 }
 

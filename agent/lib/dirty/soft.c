@@ -45,8 +45,10 @@ static int visit(struct memlego_dirty *dirty, const struct mapping *mapping, int
 	uintptr_t address = mapping->start;
 	int error = 0;
 
+	if (mapping->is_shared && !mapping->is_writable)
+		return 0;
 	if (mapping->is_shared || mapping->hides_writes)
-		return mapping->is_writable ? dirty_add(&dirty->ranges, address, mapping->end, true) : 0;
+		return dirty_add(&dirty->ranges, address, mapping->end, true);
 	while (mapping->has_own_pages && address < mapping->end && !error) {
 		size_t left = place_of(mapping->end - address);
 		ssize_t got = pread(pagemap, dirty->entries,

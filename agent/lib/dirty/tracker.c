@@ -84,7 +84,8 @@ struct memlego_dirty *memlego_dirty_open(pid_t pid, unsigned int flags)
 		errno = EINVAL;
 		return NULL;
 	}
-	dirty = mmap(NULL, sizeof(*dirty), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	dirty = mmap(NULL, sizeof(*dirty), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1,
+		     0);
 	if (dirty == MAP_FAILED)
 		return NULL;
 	dirty->opener = getpid();

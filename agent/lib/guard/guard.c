@@ -28,8 +28,10 @@ long guard_setting(void)
 		return GUARD_UNSET;
 	n = strtol(text, &end, 10);
 	if (end[strspn(end, BLANKS)] || n < 0 || n > MOST_N)
-		memlego_stop("MEMLEGO_GUARD is '%.80s': give N, up to %d, to guard one allocation in N, "
-			     "or 0 for canaries alone", setting, MOST_N);
+		memlego_stop(
+			"MEMLEGO_GUARD is '%.80s': give N, up to %d, to guard one allocation in N, "
+			"or 0 for canaries alone",
+			setting, MOST_N);
 	return n;
 }
 
@@ -85,7 +87,7 @@ void guard_pass_on(const struct sigaction *theirs, siginfo_t *info, void *contex
 	if (theirs->sa_handler == SIG_IGN && was_sent)
 		return;
 	if (theirs->sa_handler == SIG_DFL || theirs->sa_handler == SIG_IGN) {
-		/* Not signal(), which the heap's library replaces. A fault comes again by itself. */
+		/* The heap's library replaces signal(). A fault comes again by itself. */
 		ssignal(SIGSEGV, SIG_DFL);
 		if (was_sent)
 			raise(SIGSEGV);

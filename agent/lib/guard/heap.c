@@ -100,7 +100,7 @@ static void unlock(const struct slot *slot)
 
 static bool take(struct slot *slot, size_t size, size_t alignment, uint64_t number)
 {
-	/* At random, as a program's allocations repeat, and every Nth might never be the faulty one. */
+	/* At random: allocations repeat, and every Nth might never be the faulty one. */
 	if (one_in && alignment <= PAGE && seed_for(~number) % one_in == 0 &&
 	    slot_take(slots_bin(size + !size, alignment, true), slot))
 		return true;

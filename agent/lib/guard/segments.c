@@ -145,8 +145,9 @@ void *guard_map_segment(int fd, size_t size, const char *name)
 	if (base == MAP_FAILED)
 		return base;
 	pthread_mutex_lock(&lock);
-	is_mapped = mmap(base, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == base &&
-		    remember(base, size, name);
+	is_mapped =
+		mmap(base, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == base &&
+		remember(base, size, name);
 	pthread_mutex_unlock(&lock);
 	if (!is_mapped)
 		munmap(base, size + PAGE);

@@ -39,7 +39,8 @@ static void reserve(void)
 	unsigned char *start = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (start == MAP_FAILED)
-		memlego_stop("the guarded heap needs %zu TiB of addresses: lift 'ulimit -v'", size >> 40);
+		memlego_stop("the guarded heap needs %zu TiB of addresses: lift 'ulimit -v'",
+			     size >> 40);
 	madvise(start, size, MADV_DONTDUMP);
 	start += -(uintptr_t)start % RANGE;
 	for (unsigned int i = 0; i < BINS; i++) {
@@ -106,7 +107,8 @@ static bool may_guard(void)
 	long left = __atomic_fetch_sub(&guards_left, 1, __ATOMIC_RELAXED);
 
 	if (!left)
-		memlego_say("no more guard pages, so the rest get canaries: raise vm.max_map_count");
+		memlego_say(
+			"no more guard pages, so the rest get canaries: raise vm.max_map_count");
 	return left > 0;
 }
 

@@ -28,7 +28,8 @@ static uintptr_t gap_end(const struct vault_given *given, uintptr_t start, uintp
 {
 	*next = end;
 	for (unsigned int i = 0; i < given->count; i++) {
-		uintptr_t from = (uintptr_t)given->objects[i].start, to = from + given->objects[i].size;
+		uintptr_t from = (uintptr_t)given->objects[i].start,
+			  to = from + given->objects[i].size;
 
 		if (from < to && to > start && from < end) {
 			end = from;
@@ -39,7 +40,8 @@ static uintptr_t gap_end(const struct vault_given *given, uintptr_t start, uintp
 }
 
 /* All of that range but what is given. Returns whether anything was left. */
-static bool add(struct spans *spans, const struct vault_given *given, const void *first, size_t size)
+static bool add(struct spans *spans, const struct vault_given *given, const void *first,
+		size_t size)
 {
 	uintptr_t start = (uintptr_t)first, end = start + size, next;
 	size_t before = spans->count;
@@ -48,7 +50,8 @@ static bool add(struct spans *spans, const struct vault_given *given, const void
 		uintptr_t stop = gap_end(given, start, end, &next);
 
 		if (stop > start && spans->count++ < spans->room)
-			spans->list[spans->count - 1] = (struct memlego_vault_span){ start, stop - start };
+			spans->list[spans->count - 1] =
+				(struct memlego_vault_span){ start, stop - start };
 	}
 	return spans->count > before;
 }
@@ -101,7 +104,8 @@ static long hide_and_call(struct vault_thread *thread, const struct call *call, 
 	for (;;) {
 		struct memlego_vault_span list[room];
 		size_t count = plan(thread, call, &(struct spans){ list, 0, room });
-		struct memlego_vault_hide request = { (uintptr_t)list, count, thread->now.level + 1 };
+		struct memlego_vault_hide request = { (uintptr_t)list, count,
+						      thread->now.level + 1 };
 		long result;
 
 		if (!count)
@@ -136,8 +140,9 @@ static int run_hidden(const struct call *call)
 		result = hide_and_call(thread, call, device);
 	}
 	if (result == MEMLEGO_VAULT_OVERWRITTEN)
-		memlego_stop("hidden memory was written to during an untrusted call: if a library "
-			     "remembers a pointer that it was given, list that function under 'keeps'");
+		memlego_stop(
+			"hidden memory was written to during an untrusted call: if a library "
+			"remembers a pointer that it was given, list that function under 'keeps'");
 	if (result > 0)
 		return 0;
 	errno = -result;
@@ -157,8 +162,9 @@ void vault_run(void (*function)(void *), void *argument)
 void vault_stop_for_restore(long result)
 {
 	if (result == -ENOENT)
-		memlego_stop("the vault has nothing to restore: the child of a fork() in an untrusted "
-			     "function must exit or exec, and not return");
+		memlego_stop(
+			"the vault has nothing to restore: the child of a fork() in an untrusted "
+			"function must exit or exec, and not return");
 	memlego_stop("the vault cannot restore after an untrusted call (%s): that must not close "
 		     "its descriptor, unmap a registered buffer or switch stacks",
 		     strerrordesc_np(-result));
@@ -186,8 +192,9 @@ void __memlego_vault_call(void (*thunk)(void *), void *closure, const struct vau
 	if (!run_hidden(&(struct call){ thunk, closure, site, sp, sp, errno }))
 		return;
 	if (errno == EDQUOT)
-		memlego_stop("there is more to hide than the vault's quota allows: raise 'ulimit -l' "
-			     "or /sys/module/memlego_vault/parameters/quota_kb");
+		memlego_stop(
+			"there is more to hide than the vault's quota allows: raise 'ulimit -l' "
+			"or /sys/module/memlego_vault/parameters/quota_kb");
 	if (errno == E2BIG)
 		memlego_stop("an untrusted call is given more than %d locals and buffers: "
 			     "move some out of the sensitive function", VAULT_MOST_GIVEN - 1);

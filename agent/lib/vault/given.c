@@ -116,6 +116,7 @@ void vault_find_given(struct vault_thread *thread, void *closure, const struct v
 	vault_for_each_visible(frame, thread)
 		for (uint32_t i = 0; i < frame->layout->count; i++)
 			if (frame->area[i])
-				follow(&search, (uintptr_t)frame->area + frame->layout->locals[i].offset);
+				follow(&search,
+				       (uintptr_t)frame->area + frame->layout->locals[i].offset);
 	follow_objects(&search, followed);
 }

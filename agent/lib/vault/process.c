@@ -33,7 +33,8 @@ static void after_fork(void)
 {
 	int error = errno;
 	/* That drops nothing. It shows that the program has not reused the descriptor. */
-	int own = ioctl(device, MEMLEGO_VAULT_DROP, ULONG_MAX) ? -1 : open(DEVICE, O_RDWR | O_CLOEXEC);
+	bool is_ours = !ioctl(device, MEMLEGO_VAULT_DROP, ULONG_MAX);
+	int own = is_ours ? open(DEVICE, O_RDWR | O_CLOEXEC) : -1;
 
 	if (own >= 0) {
 		dup3(own, device, O_CLOEXEC);
@@ -127,8 +128,8 @@ bool vault_trusts(const void *function)
 	uintptr_t key = (uintptr_t)function;
 
 	for (; table; table = table->next)
-		if (bsearch(&key, table->functions, __atomic_load_n(&table->count, __ATOMIC_RELAXED),
-			    sizeof(key), compare))
+		if (bsearch(&key, table->functions,
+			    __atomic_load_n(&table->count, __ATOMIC_RELAXED), sizeof(key), compare))
 			return true;
 	return false;
 }

@@ -104,7 +104,8 @@ void vault_lock_again(void)
 		lock_frame(thread, frame->bottom, vault_top(frame));
 	vault_for_each_buffer(buffer, thread)
 		if (mlock(buffer->start, buffer->size))
-			memlego_stop("cannot lock a registered buffer in RAM (%m): raise 'ulimit -l'");
+			memlego_stop(
+				"cannot lock a registered buffer in RAM (%m): raise 'ulimit -l'");
 }
 
 void __memlego_vault_enter(uintptr_t *return_slot, char *area, const struct vault_layout *layout)
@@ -169,8 +170,9 @@ static void drop_calls(struct vault_thread *thread, union vault_mark mark)
 	vault_for_each_buffer(buffer, thread)
 		is_lost |= !buffer->is_visible && buffer->level > mark.level;
 	if (is_lost)
-		memlego_stop("a longjmp() out of an untrusted function has lost a hidden frame or "
-			     "buffer that is still in use: call setjmp() inside an untrusted function");
+		memlego_stop(
+			"a longjmp() out of an untrusted function has lost a hidden frame or "
+			"buffer that is still in use: call setjmp() inside an untrusted function");
 }
 
 /* All but the margin below sp, where this function's own frame is. */

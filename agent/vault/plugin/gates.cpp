@@ -109,7 +109,8 @@ private:
 
 static void gate(CallInst &Call, bool Keeps) {
   IRBuilder<> B(&Call);
-  Value *Callee = namedCallee(Call) ? Constant::getNullValue(B.getInt8PtrTy()) : Call.getCalledOperand();
+  Value *Callee =
+      namedCallee(Call) ? Constant::getNullValue(B.getInt8PtrTy()) : Call.getCalledOperand();
   Value *Needed = B.CreateIsNotNull(callRuntime(B, "needed", B.getInt32Ty(), Callee));
   Instruction *Gated, *Plain;
   SplitBlockAndInsertIfThenElse(Needed, &Call, &Gated, &Plain);
@@ -200,7 +201,8 @@ void wrapAddress(Function &Untrusted) {
   Untrusted.replaceUsesWithIf(Wrapper,
                               [](Use &U) { return !isa<BlockAddress, GlobalAlias>(U.getUser()); });
   for (CallBase *Call : Direct)
-    Call->setCalledOperand(ConstantExpr::getBitCast(&Untrusted, Call->getCalledOperand()->getType()));
+    Call->setCalledOperand(
+        ConstantExpr::getBitCast(&Untrusted, Call->getCalledOperand()->getType()));
   IRBuilder<> B(BasicBlock::Create(M.getContext(), "", Wrapper));
   returnResult(B, forward(B, Untrusted));
 }

@@ -12,7 +12,8 @@ namespace memlego {
 
 void refuse(const Function &F, const Twine &Why, const Instruction *At) {
   std::string Message = ("memlego-vault: '" + F.getName() + "' " + Why).str();
-  F.getContext().diagnose(DiagnosticInfoUnsupported(F, Message, At ? At->getDebugLoc() : DebugLoc()));
+  F.getContext().diagnose(
+      DiagnosticInfoUnsupported(F, Message, At ? At->getDebugLoc() : DebugLoc()));
 }
 
 CallInst *callRuntime(IRBuilder<> &B, StringRef Name, Type *Result, ArrayRef<Value *> Arguments) {

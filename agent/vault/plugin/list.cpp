@@ -73,7 +73,8 @@ Error List::parseLine(StringRef Line) {
   if (Words[0].equals_insensitive("version"))
     return Words.size() == 2 && Words[1] == "1"
                ? Error::success()
-               : failure(quoted(Line.trim()) + " is not known to this plugin, which reads version 1");
+               : failure(quoted(Line.trim()) +
+                         " is not known to this plugin, which reads version 1");
 
   Role R = StringSwitch<Role>(Words[0])
                .CaseLower("sensitive", Role::Sensitive)

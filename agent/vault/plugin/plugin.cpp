@@ -82,7 +82,8 @@ private:
     if (!L)
       M.getContext().emitError("memlego-vault: " + toString(L.takeError()));
     else if (Target.getArch() != Triple::x86_64 || !Target.isOSLinux() || Target.isX32())
-      M.getContext().emitError("memlego-vault: " + Target.str() + " is not served: build for x86-64 Linux");
+      M.getContext().emitError("memlego-vault: " + Target.str() +
+                               " is not served: build for x86-64 Linux");
     else
       return *L;
     return None;
