@@ -111,14 +111,14 @@ def test_with_compiler_it_survives_reboots_and_a_kernel_upgrade_and_says_what_is
     steps = (
         operators := "cloud-init status --wait >/dev/null; ls /run/the-operator-was-here",
         FAILED_UNITS,
+        vault := "memlego-guest vault add >&2; ls /dev/memlego-vault",
         secure_boot := "memlego-guest stop; echo 1 >/sys/module/module/parameters/sig_enforce; "
         "memlego-guest start",
         SWAPS,
-        vault := "memlego-guest vault add >&2; ls /dev/memlego-vault",
         upgrade := f"apt-get install -y linux-image-{newer} >&2; mv /srv/mirror /srv/away",
         SWAPS,
         mend := "mv /srv/away /srv/mirror; memlego-guest start",
-        built := "uname -r; dkms status",
+        built := "uname -r; dkms status | grep ^memlego/",
         vault_again := "until ls /dev/memlego-vault 2>/dev/null; do sleep 1; done",
         fill := "load resize 340; load verify; load resize 0",
         remove := "memlego-guest remove >&2; dkms status; find /lib/modules -name 'memlego*'",
@@ -130,12 +130,12 @@ def test_with_compiler_it_survives_reboots_and_a_kernel_upgrade_and_says_what_is
     debian.reboot()
     debian.until_swapping()
     assert debian.run(FAILED_UNITS) == ""
+    assert debian.run(vault) == "/dev/memlego-vault"
 
     debian.run(secure_boot)
     server.until_missing("swap", "takes only signed modules")
     assert debian.run(SWAPS) == "/dev/vdb"
 
-    assert debian.run(vault) == "/dev/memlego-vault"
     debian.run(upgrade)
     debian.reboot()
     server.until_missing("swap", "could not get DKMS and headers", SLOW_S)
