@@ -37,7 +37,7 @@ def check_ways(rig, plain, protected):
     assert {way: o for way, o in in_protected.items() if o != Outcome(0, "0", "")} == {}
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", [pytest.param("O0", marks=pytest.mark.long), "O2"])
 def test_the_spy_finds_the_secret_in_a_plain_build_and_not_in_a_protected_one(rig, level):
     check_ways(rig, f"plain-{level}", f"protected-{level}")
 

@@ -69,6 +69,7 @@ def test_when_a_guest_deflates_by_itself_the_others_make_room(rig):
         load.do("resize 0")
 
 
+@pytest.mark.long
 def test_a_hung_qemu_delays_no_other_guest(rig):
     # Leave the slack with the guest that will go on answering.
     with Load(rig, "third") as load:
@@ -104,6 +105,7 @@ def test_a_balloon_moved_by_hand_is_put_back(rig):
     rig.until(lambda: actual_mb() >= FLOOR_MB)
 
 
+@pytest.mark.long
 def test_a_guest_that_unloads_its_balloon_is_charged_and_the_others_keep_their_floors(rig):
     rig.run("third", "rmmod virtio_balloon")
     with Load(rig, "third") as load:

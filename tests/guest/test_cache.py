@@ -85,6 +85,7 @@ def test_blocks_that_vanish_unannounced_are_misses(rig, load):
     rig.until_guest("g", lambda guest: guest["cache"]["lost_blocks"] > BLOCKS / 4)
 
 
+@pytest.mark.long
 def test_it_outlives_the_agent_and_the_daemon_and_is_dropped_for_a_save(rig, load):
     rig.run("g", "pkill -9 -x memlego-guestd")
     rig.restart_agent()
@@ -95,6 +96,7 @@ def test_it_outlives_the_agent_and_the_daemon_and_is_dropped_for_a_save(rig, loa
     warm(rig, load)
 
 
+@pytest.mark.long
 def test_swap_wins(rig, load):
     with Load(rig, "g") as hoard:
         hoard.do("resize 200")

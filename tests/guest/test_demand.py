@@ -117,6 +117,7 @@ def test_both_sides_are_hurried_while_a_request_is_open_even_if_the_agent_dies(r
 
 
 @pytest.mark.parametrize("name", EACH)
+@pytest.mark.long
 def test_cold_memory_and_cache_are_taken_and_the_working_set_is_left(rig, name):
     def estimated(guest):
         found = guest["working_set"]["anon_mb"], guest["working_set"]["file_mb"]
@@ -154,6 +155,7 @@ def test_swapped_pages_come_home_untouched_when_ram_does_and_free_their_chunks(r
         assert load.do("verify").count == 200 * 256
 
 
+@pytest.mark.long
 def test_an_idle_guest_reports_rarely_and_keeps_its_bricks(rig):
     rig.until_guest("pooled", lambda guest: guest["demand"]["quiet_s"] > 6)
     assert rig.guest("pooled")["bricks"] == ["balloon", "demand", "swap"]
@@ -177,6 +179,7 @@ def lying(rig, name):
     rig.run(name, "rm /etc/memlego-guestd.off")
 
 
+@pytest.mark.long
 def test_a_guest_that_lies_without_end_is_throttled_and_wins_only_its_share(rig):
     def share_mb(weight):
         return FLOOR_MB + (ROOM_MB - 2 * FLOOR_MB) * weight / 4000

@@ -124,6 +124,7 @@ def test_chunks_that_one_guest_filled_read_as_zeros_in_the_next(rig, neighbour):
         rig.until(lambda: rig.backed_mb("evil") == 0)
 
 
+@pytest.mark.long
 def test_asking_for_everything_wins_only_a_fair_share(rig, neighbour):
     neighbour.do("touch 2")
     neighbour.begin("touch 6")
@@ -169,6 +170,7 @@ def test_a_guest_that_keeps_its_chunks_is_flagged_and_gets_no_more_but_loses_non
     ],
     ids=["garbage", "oversized", "flood", "absurd", "greedy", "false claim"],
 )
+@pytest.mark.long
 def test_abusing_the_channel_costs_only_that_guest_its_brick(rig, attack, complaint):
     with daemon(rig) as evil:
         evil.obtain(1)

@@ -66,6 +66,7 @@ def test_managedsave_while_swapping_keeps_the_data_and_leaves_nothing_inflated(r
     check_restored(rig, swapped)
 
 
+@pytest.mark.long
 def test_managedsave_and_start_work_without_the_agent(rig, swapped):
     rig.kill(rig.paths.agent_pid)
     rig.virsh("managedsave", "g")
@@ -74,6 +75,7 @@ def test_managedsave_and_start_work_without_the_agent(rig, swapped):
     check_restored(rig, swapped)
 
 
+@pytest.mark.long
 def test_a_save_for_which_there_is_no_room_is_refused_and_the_guest_goes_on(rig, swapped):
     roomy = rig.paths.config.read_text()
     rig.paths.config.write_text(roomy.replace("budget_mb = 640", "budget_mb = 540"))
@@ -89,6 +91,7 @@ def test_a_save_for_which_there_is_no_room_is_refused_and_the_guest_goes_on(rig,
         rig.kill(rig.paths.agent_pid)
 
 
+@pytest.mark.long
 def test_a_save_to_a_file_works_under_freeze_and_restores_from_the_image_alone(rig, swapped):
     image = "/run/guests/g/image"
     rig.cli("domain", "freeze", "g", "--", "virsh", "-c", rig.paths.uri, "save", "g", image)
@@ -97,6 +100,7 @@ def test_a_save_to_a_file_works_under_freeze_and_restores_from_the_image_alone(r
     check_restored(rig, swapped)
 
 
+@pytest.mark.long
 def test_a_pause_keeps_the_chunks_and_the_quota_returns_after_it(rig, swapped):
     rig.virsh("suspend", "g")
     rig.until_guest("g", lambda guest: guest["state"] == "paused")
@@ -107,6 +111,7 @@ def test_a_pause_keeps_the_chunks_and_the_quota_returns_after_it(rig, swapped):
 
 
 @pytest.mark.parametrize("how", ["reboot", "reset"])
+@pytest.mark.long
 def test_after_a_reboot_the_old_chunks_go_and_the_bricks_return(rig, swapped, how):
     before = boot_id(rig)
     rig.virsh(how, "g")
