@@ -7,11 +7,11 @@ from contextlib import suppress
 from oslo_service import backend
 from oslo_service.backend.exceptions import BackendAlreadySelected
 
-# In some releases the import binds oslo.service's back end, and to eventlet unless one is chosen.
-with suppress(BackendAlreadySelected):
-    backend.init_backend(backend.BackendType.THREADING)
-# It imports eventlet wherever that is installed, which warns at length of its own end.
+# Both import eventlet wherever that is installed, which warns at length of its own end.
 with warnings.catch_warnings(action="ignore"):
+    # Some releases of oslo.messaging bind the back end, and to eventlet unless one is chosen.
+    with suppress(BackendAlreadySelected):
+        backend.init_backend(backend.BackendType.THREADING)
     import oslo_messaging
 
 __all__ = ["oslo_messaging"]

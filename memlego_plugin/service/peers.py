@@ -88,8 +88,8 @@ class _Endpoint:
     def hosts(self, _: object) -> object:
         return {"result": self._peers.hosts()}
 
-    def status(self, _: object) -> object:
-        return self._handle("status", {})
+    def status(self, _: object, **params: object) -> object:
+        return self._handle("status", params)
 
     def reserve(self, _: object, **params: object) -> object:
         return self._handle("reserve", params)

@@ -4,6 +4,7 @@
 Versions of the interface:
 
     1.0  announce, hosts, status, reserve, receive and release
+    1.1  status takes dirty_rate
 """
 
 import concurrent.futures
@@ -20,7 +21,7 @@ from memlego_plugin.service.client import result_of
 from memlego_plugin.service.messaging import oslo_messaging
 
 TOPIC = "memlego"
-VERSION = "1.0"
+VERSION = "1.1"
 TIMEOUT_S = 20.0
 # For reaching the broker, beyond the wait for an answer.
 _GRACE_S = 3.0
@@ -63,13 +64,31 @@ class Caller:
         # By default it would come back up to half a minute after the broker.
         with suppress(cfg.NoSuchGroupError):
             conf.set_default("rabbit_interval_max", _MOST_RECONNECT_S, "oslo_messaging_rabbit")
-        target = oslo_messaging.Target(topic=TOPIC, version=VERSION)
+        target = oslo_messaging.Target(topic=TOPIC, version="1.0")
         self._client = oslo_messaging.get_rpc_client(self.transport, target, retry=1)
 
     def call(self, host: str | None, method: str, timeout_s: float, /, **params: object) -> Any:
         """With no `host`, whichever agent is first answers."""
         client = self._client.prepare(server=host, timeout=timeout_s)
-        future = in_thread(lambda: client.call({}, method, **params))
+        return self._wait(lambda: client.call({}, method, **params), host, timeout_s)
+
+    def status_of(self, host: str, dirty_rate: bool = False) -> Any:
+        """An agent of version 1.0 gives no dirty rates."""
+        client = self._client.prepare(server=host, timeout=_STATUS_S)
+
+        def call() -> Any:
+            try:
+                if dirty_rate:
+                    return client.prepare(version="1.1").call({}, "status", dirty_rate=True)
+            except oslo_messaging.RemoteError as error:
+                if error.exc_type != "UnsupportedVersion":
+                    raise
+            return client.call({}, "status")
+
+        return self._wait(call, host, _STATUS_S)
+
+    def _wait(self, call: Callable[[], Any], host: str | None, timeout_s: float) -> Any:
+        future = in_thread(call)
         try:
             return result_of(future.result(timeout_s + _GRACE_S))
         except MemLegoError:
@@ -87,14 +106,12 @@ class Caller:
                 "see that it runs, and check [DEFAULT] transport_url"
             ) from None
 
-    def status_of_all(self, **params: object) -> tuple[list[Any], dict[str, str]]:
+    def status_of_all(self, dirty_rate: bool = False) -> tuple[list[Any], dict[str, str]]:
         """Each agent's status, and the error of each that is known to the others but silent."""
         answers, silent = [], {}
         hosts = self.call(None, "hosts", _STATUS_S)
         with concurrent.futures.ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-            calls = {
-                host: pool.submit(self.call, host, "status", _STATUS_S, **params) for host in hosts
-            }
+            calls = {host: pool.submit(self.status_of, host, dirty_rate) for host in hosts}
         for host, call in calls.items():
             try:
                 answers.append(call.result())

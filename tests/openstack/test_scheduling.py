@@ -135,6 +135,28 @@ def test_two_instances_trade_memory_and_the_operator_hears_when_that_is_not_enou
     hosts = json.loads(rig.memlego("status", "--all-hosts", "--json").stdout)["hosts"]
     assert [each["host"]["name"] for each in hosts] == rig.hosts()
     assert {guest["uuid"] for guest in hosts[0]["guests"]} == {first.id, second.id}
+    rated = rig.memlego("status", "--all-hosts", "--dirty-rate")
+    assert ("dirty MiB/s" in rated.stdout, rated.stderr) == (True, ""), rated.stdout
+
+
+def test_an_agent_of_the_first_rpc_version_is_asked_without_dirty_rates(rig):
+    class Older:
+        target = oslo_messaging.Target(version="1.0")
+
+        def status(self, _):
+            return {"result": "no rates"}
+
+    caller = rpc.Caller(rpc.configuration([rig.config]))
+    # A server also takes its turn at the calls for any host, so this test makes none.
+    target = oslo_messaging.Target(topic=rpc.TOPIC, server="older")
+    server = oslo_messaging.get_rpc_server(caller.transport, target, [Older()])
+    server.start()
+    try:
+        assert caller.status_of("older") == caller.status_of("older", True) == "no rates"
+    finally:
+        server.stop()
+        server.wait()
+        caller.transport.cleanup()
 
 
 def test_the_operator_hears_of_a_guest_that_stops_cooperating(rig):
