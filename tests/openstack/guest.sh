@@ -2,7 +2,7 @@
 # SPDX-License-Identifier: Apache-2.0
 # What a test's script can use. Tests cannot reach guests by network: they speak on the
 # console, and hear nova's "trigger crash dump", which is an NMI.
-said=0 heard=0 pause=0.3
+said=0 heard=0
 
 say() {
 	said=$((said + 1))
@@ -14,13 +14,7 @@ nudged() {
 }
 
 wait_for_nudge() {
-	until nudged; do sleep $pause; done
-}
-
-# When it emulates, QEMU 7.2 misses a migrating guest's writes through TLB
-# entries older than its last look. Each switch of process empties the TLB.
-expect_migration() {
-	pause=0
+	until nudged; do sleep 0.3; done
 }
 
 # One memlego-load, which checks every byte that it reads, takes all the commands.

@@ -7,7 +7,6 @@ from tests.openstack.rig import DAEMON
 KEEPER = f"""{DAEMON}
 until grep -q memlego /proc/swaps; do sleep 0.2; done
 load resize 170
-expect_migration
 while say calm; do
     wait_for_nudge
     until load touch 1; load verify; say verified; nudged; do :; done

@@ -8,7 +8,7 @@ from tests import storage
 from tests.openstack.rig import DAEMON
 from tests.openstack.waiting import until
 
-# Between two nudges fio runs in spells, and a shell keeps the guest's TLB empty.
+# fio runs in spells until the nudge.
 SCRIPT = f"""{DAEMON}
 mount -t tmpfs over-the-config-drive /mnt
 mkdir -p {storage.PROGRAMS} /mnt/data
@@ -17,7 +17,6 @@ for place in dev proc sys; do mount --rbind /$place {storage.PROGRAMS}/$place; d
 mount -t ext4 -o discard /dev/vdb /mnt/data
 mount --bind /mnt/data {storage.PROGRAMS}/mnt/data
 cat >/run/spell <<'SPELL'\n{storage.verifying(5)}\nSPELL
-while :; do /bin/true; done &
 until nudged; do
     if sh -e /run/spell 2>/run/why; then say verified; else say FAILED $(cat /run/why /run/fio); fi
 done

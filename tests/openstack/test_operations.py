@@ -165,7 +165,6 @@ for mb in $(seq 10 10 200); do
     load resize $mb
 done
 say loaded
-expect_migration
 for round in 1 2 3; do wait_for_nudge; load verify; say verified; done
 load resize 0
 """
@@ -210,7 +209,7 @@ def test_a_window_too_large_for_the_budget_refuses_a_suspend_and_a_migration(rig
 @pytest.mark.long
 def test_ballooned_paused_and_ordinary_instances_migrate_and_others_make_room(rig):
     here, there = rig.hosts()
-    script = """expect_migration; load resize 60; say loaded
+    script = """load resize 60; say loaded
     while wait_for_nudge; do load verify; say verified; done"""
     flavor = rig.flavor(448, 128, min_mb=160, swap_mb=32)
     moving, stays = (rig.boot(flavor, DAEMON + script, host=here) for _ in range(2))

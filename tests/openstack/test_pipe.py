@@ -12,7 +12,6 @@ FIRST, SECOND = "10.79.0.21", "10.79.0.22"
 MEMBER = f"""{DAEMON}
 ip link set lo up; ip address add {{}}/24 dev eth0; ip link set eth0 up
 memlego-net serve
-expect_migration
 """
 LISTENS = MEMBER.format(SECOND) + "say serving; wait_for_nudge"
 # One connection, whose every byte is checked, for as long as the instance lives.

@@ -5,6 +5,7 @@ import json
 import shutil
 import uuid
 from contextlib import contextmanager
+from pathlib import Path
 
 from memlego_plugin import tools
 from memlego_plugin.sandbox import layout
@@ -127,7 +128,10 @@ class Compute(Machine):
             f'listen_tls = 0\nlisten_tcp = 1\nlisten_addr = "{self.address}"\n'
             f'host_uuid = "{uuid.uuid5(uuid.NAMESPACE_DNS, self.name)}"\n',
         )
-        self.start("libvirtd", "libvirtd --listen")
+        source, library = Path(__file__).with_name("flush_tlbs.c"), "/run/flush_tlbs.so"
+        self.run("cc", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", library, source)
+        # libvirt passes it on to QEMU.
+        self.start("libvirtd", f"env LD_PRELOAD={library} libvirtd --listen")
 
     def _start_sshd(self):
         """nova copies disks with scp."""

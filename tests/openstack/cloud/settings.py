@@ -8,8 +8,7 @@ PORTS = {"keystone": 5000, "placement": 8778, "glance": 9292, "neutron": 9696, "
 TRANSPORT_URL = f"rabbit://guest:guest@{ADDRESSES['controller']}:5672/"
 # Slow enough that a guest which swaps hard never finishes migrating by itself.
 MIGRATION_MB_S = 48
-# nova begins with a tenth of it. All that a calm guest dirties then fits in the last pass many
-# times over. If it only just does not, QEMU makes a pass so short that guest.sh's cure misses it.
+# nova begins with a tenth of it. All that a calm guest dirties then fits in the last pass.
 DOWNTIME_MS = 5000
 
 
