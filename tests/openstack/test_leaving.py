@@ -8,6 +8,7 @@ import pytest
 from memlego_plugin.flavor import FLOOR_CLASS, trait
 from memlego_plugin.spec import BRICKS
 from tests.openstack.keeper import keeper, swap_hard
+from tests.openstack.test_operations import check_only_on, finish_migration, start_migration
 from tests.openstack.waiting import until
 
 
@@ -31,6 +32,31 @@ def test_the_doctor_and_the_journal_know_a_compute_and_its_instances(cloud, rig)
         lambda: "is admitted" in compute.run("memlego", "explain", title, check=False).stdout,
         "the journal",
     )
+
+
+@pytest.mark.long
+def test_a_drained_instance_migrates_and_is_managed_again_after_a_hard_reboot(cloud, rig):
+    first, second = cloud.computes
+    server = keeper(rig, rig.flavor(192, 256, min_mb=160, swap_mb=64), host=first.name)
+    first.run("memlego", "drain")
+    try:
+        # Running, it would use post-copy, for which the test cloud's QEMU has no userfaultfd.
+        server.do("pause", "PAUSED")
+        start_migration(server)
+        finish_migration(server, "PAUSED")
+        check_only_on(rig, server, second.name)
+    finally:
+        first.run("memlego", "drain", "--cancel")
+    server.do("unpause")
+    swap_hard(server)
+    assert (server.guest()["current_mb"], server.guest()["min_mb"]) == (192, None)
+
+    server.do("reboot", type="HARD")
+    # Its daemon is started from its config drive, which nova 34 leaves blank in a block migration.
+    server.until_guest(lambda guest: guest["min_mb"] == 160 and guest["window"], "its spec")
+    server.until_bricks("balloon")
+    until(lambda: FLOOR_CLASS in rig.placement(first.name, "inventories"), "Placement")
+    assert rig.placement(second.name, "usages")[FLOOR_CLASS] == 160
 
 
 @pytest.mark.long
