@@ -38,11 +38,12 @@ def test_and_do_so_under_kasan_and_lockdep():
 
 
 @pytest.mark.timeout(1800)
-def test_a_kvm_guests_cache_is_taken_unasked():
+@pytest.mark.parametrize("tests", ["cache", "units"])
+def test_with_one_kvm_guest(tests):
     series = kernels.default_series()
     settings = {"ram_mb": 1536, "swap_mb": 1, "guest_kernels": [series]}
     with host_module.booted(emulated_host.kernel(series), **settings) as host:
-        run_inside(host, "tests/host/test_cache.py", timeout_s=1500)
+        run_inside(host, f"tests/host/test_{tests}.py", timeout_s=1500)
 
 
 @pytest.mark.timeout(3600)

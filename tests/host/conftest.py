@@ -4,6 +4,7 @@
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -14,6 +15,13 @@ from tests.emulated_host import is_inside
 def pytest_sessionstart():
     if not is_inside():
         pytest.exit("this is no emulated host: run tests/guest/test_host_module.py")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patience():
+    """In here, libvirt's first look at QEMU can take minutes."""
+    with mock.patch.multiple("memlego_plugin.sandbox.up", _DAEMON_S=300, _BOOT_S=600):
+        yield
 
 
 @pytest.fixture
