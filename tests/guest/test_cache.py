@@ -87,6 +87,7 @@ def test_blocks_that_vanish_unannounced_are_misses(rig, load):
 
 @pytest.mark.long
 def test_it_outlives_the_agent_and_the_daemon_and_is_dropped_for_a_save(rig, load):
+    warm(rig, load)
     rig.run("g", "pkill -9 -x memlego-guestd")
     rig.restart_agent()
     assert missed(rig, load) < 0.05
