@@ -20,6 +20,8 @@ from tests.guest.rig import Rig
 
 RAM_MB, DATA_MB, MORE_MB = 256, 768, 816
 BUDGET_MB = RAM_MB + MORE_MB + 96
+# With one, pgbench itself takes the CPU that the server needs.
+VCPUS = 2
 BACK_MB = 256
 THROTTLED_IOPS = 500
 ROUNDS = 5
@@ -90,8 +92,8 @@ class Guest:
                 return
 
     def pgbench(self):
-        options = f"-h /tmp -n -S -M prepared -c 4 -T {PGBENCH_S} --random-seed=time postgres"
-        output = self.rig.run("g", f"{_IN_GUEST} {_PG}/pgbench {options} 2>&1")
+        options = f"-h /tmp -n -S -M prepared -c 4 -j {VCPUS} -T {PGBENCH_S} --random-seed=time"
+        output = self.rig.run("g", f"{_IN_GUEST} {_PG}/pgbench {options} postgres 2>&1")
         return float(output.split("tps = ")[1].split()[0])
 
 
@@ -138,6 +140,8 @@ def _run_uncached_work(results, guest):
     for turn in range(3 * ROUNDS):
         for arm in (CACHE, DISK)[:: (-1) ** turn]:
             guest.cache(arm is CACHE)
+            # A write to an empty cache has nothing to look up.
+            guest.fio(f"--filename={guest.disk} --rw=randread --bs=64k --direct=1 --io_size=32M")
             for work, action in works.items():
                 with Meter(guest.rig, 1) as meter:
                     rate = action(guest)
@@ -199,7 +203,7 @@ def _run_pgbench(results, guests, database):
     _measure(results, guests, "pgbench", Guest.pgbench, rounds=3)
     for guest in guests:
         guest.throttle(THROTTLED_IOPS)
-    _measure(results, guests, "pgbench, throttled", Guest.pgbench, rounds=3)
+    _measure(results, guests, "pgbench, throttled", Guest.pgbench)
 
 
 def run(scratch, accel, kernel):
@@ -209,7 +213,7 @@ def run(scratch, accel, kernel):
         guests = [Guest(arm, Rig(scratch / str(number))) for number, arm in enumerate(ARMS)]
         for guest in guests:
             stack.callback(guest.rig.down)
-            keys = f"g:{guest.arm.keys},kernel={kernel}"
+            keys = f"g:{guest.arm.keys},vcpus={VCPUS},kernel={kernel}"
             up(guest.rig, Plan.checked(BUDGET_MB, guest.arm.pool_mb, [keys]), accel)
             storage.plug(guest.rig, "g", "vdc", programs / "disk.raw")
             storage.mount_programs(guest.rig, "g", "vdc")
