@@ -22,6 +22,7 @@ one that is about to swap.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from memlego_plugin.policy import history
 from memlego_plugin.policy.history import History
@@ -44,8 +45,7 @@ class Decision:
     """Where the moves are heading."""
 
 
-@dataclass(frozen=True)
-class _Needs:
+class _Needs(NamedTuple):
     guest: Guest
     grade: Grade
     demand_mb: int

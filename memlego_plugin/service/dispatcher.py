@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """After each decision: whose requests are open, who is hurried, and what the daemons are told."""
 
+import functools
 import logging
 import math
 from collections.abc import Mapping
@@ -55,19 +56,22 @@ class Dispatcher:
                 run.daemon.set_terms(self._terms(guest, run, guest.domain.ram_mb, now))
 
     def _terms(self, guest: Guest, run: Run, ram_mb: int, now: float) -> Terms:
-        settings = self._books.settings
-        flags = TermsFlag.BURST if guest.most_burst_mb else TermsFlag(0)
-        if guest.has_demand:
-            flags |= TermsFlag.DEMAND
-            flags |= TermsFlag.PREFETCH * settings.prefetch | TermsFlag.HURRY * run.hurried
+        settings, spec = self._books.settings, guest.spec
         return Terms(
-            flags,
+            _flags(bool(guest.most_burst_mb), guest.has_demand, settings.prefetch, run.hurried),
             ram_mb,
             scan_ms=PRESSED_SCAN_MS if now < self._pressed_until else CALM_SCAN_MS,
             low_percent=round(settings.tuning.critical_free * 100),
             spare_percent=round(settings.tuning.cushion_free * 100),
-            min_mb=guest.spec.min_mb if guest.spec else ram_mb,
+            min_mb=spec.min_mb if spec else ram_mb,
         )
+
+
+@functools.cache
+def _flags(has_burst: bool, has_demand: bool, prefetch: bool, hurried: bool) -> TermsFlag:
+    """Cached, as arithmetic on flags is slow."""
+    demand = TermsFlag.DEMAND | TermsFlag.PREFETCH * prefetch | TermsFlag.HURRY * hurried
+    return TermsFlag(TermsFlag.BURST * has_burst | demand * has_demand)
 
 
 def _size_mb(guest: Guest, run: Run, now: float) -> int:

@@ -191,8 +191,8 @@ class Guest:
     @property
     def spec(self) -> Spec | None:
         """Its spec, once admitted."""
-        admitted = self.domain and self.terms == self.account.entry.admitted
-        return self.domain.spec if self.domain and admitted else None
+        domain = self.domain
+        return domain.spec if domain and domain.terms == self.account.entry.admitted else None
 
     @property
     def has_demand(self) -> bool:

@@ -3,6 +3,7 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import resource
 import signal
@@ -28,6 +29,7 @@ from memlego_plugin.service.agent import Agent
 LOG = log.getLogger(__name__)
 
 _SIGNAL_CHECK_S = 0.5
+_GC_THRESHOLDS = 50_000, 2, 2
 
 
 class AgentService(ServiceBase):  # type: ignore[misc]
@@ -109,6 +111,11 @@ def _serve(
 
         backend.init_backend(backend.BackendType.THREADING)
         from oslo_service import service  # noqa: PLC0415 - it binds the back end on import
+
+        # A decision makes a few short-lived objects for each guest. By default those would be
+        # collected in mid-decision and promoted, until the whole heap is scanned for them.
+        gc.freeze()
+        gc.set_threshold(*_GC_THRESHOLDS)
 
         # One process, so that its pid is the agent's and nothing is forked under libvirt.
         service.launch(

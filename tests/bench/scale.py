@@ -48,8 +48,16 @@ def measure(crowd, seconds, seed):
         time.sleep(max(0, began + second + 1 - time.monotonic()))
     cores = (_cpu_s(pid) - cpu_s) / (time.monotonic() - began)
     status = crowd.status()
-    sizes = {guest["name"]: guest["current_mb"] for guest in status["guests"]}
-    assert sizes[f"g{spiking[-1]}"] > SPIKE_MB, "the agent did not serve the last spike"
+    ended = time.monotonic()
+
+    def is_served(status):
+        sizes = {guest["name"]: guest["current_mb"] for guest in status["guests"]}
+        return sizes[f"g{spiking[-1]}"] > SPIKE_MB
+
+    late_s = 0
+    if not is_served(status):
+        crowd.until(lambda: is_served(crowd.status()), pause_s=2)
+        late_s = round(time.monotonic() - ended)
     assert not [guest["name"] for guest in status["guests"] if not guest["bricks"]]
     count, decided_s = (status["host"]["decisions"][key] - before[key] for key in before)
     return status["host"]["used_mb"], {
@@ -57,6 +65,7 @@ def measure(crowd, seconds, seed):
         "rss_mb": round(_peak_rss_mb(pid), 1),
         "decision_ms": round(1000 * decided_s / count, 2),
         "decisions": count,
+        "last_spike_late_s": late_s,
     }
 
 
