@@ -70,8 +70,10 @@ class Dispatcher:
 @functools.cache
 def _flags(has_burst: bool, has_demand: bool, prefetch: bool, hurried: bool) -> TermsFlag:
     """Cached, as arithmetic on flags is slow."""
-    demand = TermsFlag.DEMAND | TermsFlag.PREFETCH * prefetch | TermsFlag.HURRY * hurried
-    return TermsFlag(TermsFlag.BURST * has_burst | demand * has_demand)
+    flags = TermsFlag.BURST if has_burst else TermsFlag(0)
+    if has_demand:
+        flags |= TermsFlag.DEMAND | TermsFlag.PREFETCH * prefetch | TermsFlag.HURRY * hurried
+    return flags
 
 
 def _size_mb(guest: Guest, run: Run, now: float) -> int:

@@ -6,7 +6,7 @@ import pytest
 from memlego_plugin import tools
 from tests import storage
 from tests.openstack.rig import DAEMON
-from tests.openstack.waiting import until
+from tests.openstack.test_operations import finish_migration, start_migration
 
 # fio runs in spells until the nudge.
 SCRIPT = f"""{DAEMON}
@@ -47,9 +47,8 @@ def test_fio_finds_no_wrong_byte_and_the_disk_is_clean(cloud, rig, tmp_path):
     goes_on()
 
     home = server.host
-    server.act("os-migrateLive", as_admin=True, host=None, block_migration="auto")
-    server.until("ACTIVE")
-    until(lambda: server.migration().status == "completed", "its end", context=server.migration)
+    start_migration(server)
+    finish_migration(server)
     assert server.host != home
     goes_on()
 
