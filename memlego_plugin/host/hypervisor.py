@@ -10,6 +10,7 @@ import libvirt
 
 from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError, suggest
 from memlego_plugin.host import domain_xml, soft_limit, stale_watches
+from memlego_plugin.host.connections import Connections, is_out_of_reach
 from memlego_plugin.spec import Spec
 
 _STATS_PERIOD_S = 1
@@ -62,7 +63,7 @@ def translated_errors() -> Iterator[None]:
     except libvirt.libvirtError as error:
         if error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN:
             raise NotFoundError(str(error)) from error
-        if error.get_error_domain() in (libvirt.VIR_FROM_RPC, libvirt.VIR_FROM_REMOTE):
+        if is_out_of_reach(error):
             raise UnavailableError(f"cannot reach libvirt: {error}") from error
         raise MemLegoError(f"libvirt: {error}") from error
 
@@ -105,19 +106,13 @@ def set_spec(domain: libvirt.virDomain, spec: Spec | None, flags: int) -> None:
 
 
 class DomainHandle:
-    """Has a connection of its own, as libvirtd serves only five calls at once on each."""
-
-    def __init__(self, uri: str, uuid: str) -> None:
-        self._uri = uri
+    def __init__(self, uri: str, uuid: str, connections: Connections | None = None) -> None:
+        """A program with many handles gives them the same `connections` to `uri`."""
         self._uuid = uuid
-        self._connection: libvirt.virConnect | None = None
-        self._found: libvirt.virDomain | None = None
+        self._connections = connections or Connections(uri)
 
     def close(self) -> None:
-        connection, self._connection, self._found = self._connection, None, None
-        if connection:
-            with suppress(libvirt.libvirtError):
-                connection.close()
+        self._connections.close_idle()
 
     def presence(self) -> Presence:
         with self._domain() as domain:
@@ -213,15 +208,5 @@ class DomainHandle:
 
     @contextmanager
     def _domain(self, afresh: bool = True) -> Iterator[libvirt.virDomain]:
-        """Only one that is looked up `afresh` has the right ID."""
-        try:
-            with translated_errors():
-                if self._connection and not self._connection.isAlive():
-                    self.close()
-                self._connection = self._connection or libvirt.open(self._uri)
-                if afresh or not self._found:
-                    self._found = self._connection.lookupByUUIDString(self._uuid)
-                yield self._found
-        except UnavailableError:
-            self.close()
-            raise
+        with translated_errors(), self._connections.domain(self._uuid, afresh) as domain:
+            yield domain

@@ -15,6 +15,7 @@ from typing import Any
 from memlego_plugin.conf import Settings
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.host import hypervisor
+from memlego_plugin.host.connections import Connections
 from memlego_plugin.host.events import Event, EventFeed
 from memlego_plugin.pool.ledger import Entry
 from memlego_plugin.pool.pool import Pool
@@ -51,6 +52,7 @@ class Agent:
         self._settings = settings
         self._pool = pool
         self._config_files = config_files
+        self._connections = Connections(settings.libvirt_uri)
         self._feed = EventFeed(settings.libvirt_uri, self._on_event, self._on_listing)
         self._books = Books(settings, pool, self._feed)
         self._broker = SwapBroker(pool, Bundles(settings.bundle_dir), self._books.note_change)
@@ -105,7 +107,7 @@ class Agent:
     def _guest(self, uuid: str) -> Guest:
         """The guest, watched from now on if it is new."""
         if uuid not in self._books.guests:
-            handle = hypervisor.DomainHandle(self._settings.libvirt_uri, uuid)
+            handle = hypervisor.DomainHandle(self._settings.libvirt_uri, uuid, self._connections)
             self._books.guests[uuid] = Guest(uuid, handle, self._pool.open(Entry(uuid)))
             self._tasks.create_task(self._watch(self._books.guests[uuid]))
         return self._books.guests[uuid]

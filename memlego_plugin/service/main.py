@@ -75,7 +75,7 @@ def main() -> int:
     args, rest = files.parse_known_args()
     os.umask(state.UMASK)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    # Each guest takes four descriptors.
+    # Each guest takes a descriptor, and each hung one three more.
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     options = cfg.ConfigOpts()
 
