@@ -148,20 +148,18 @@ def _by_shares(
     needs: Sequence[_Needs], sizes: Mapping[str, int], room_mb: int, rung: Callable[[_Needs], int]
 ) -> dict[str, int]:
     """Raise sizes towards a rung. Shares weigh what guests have above their floors."""
-    whole = {n.guest.id: max(sizes[n.guest.id], min(rung(n), n.guest.ram_mb)) for n in needs}
+    tops = ((need.guest, min(rung(need), need.guest.ram_mb)) for need in needs)
+    short = [(guest, top_mb) for guest, top_mb in tops if top_mb > sizes[guest.id]]
+    whole = {**sizes, **{guest.id: top_mb for guest, top_mb in short}}
     if sum(whole.values()) <= room_mb:
         return whole
-    floors = {need.guest.id: need.guest.min_mb for need in needs}
     claims = {
-        need.guest.id: Claim(
-            least=sizes[need.guest.id] - need.guest.min_mb,
-            most=min(rung(need), need.guest.ram_mb) - need.guest.min_mb,
-            weight=need.guest.shares,
-        )
-        for need in needs
+        guest.id: Claim(sizes[guest.id] - guest.min_mb, top_mb - guest.min_mb, guest.shares)
+        for guest, top_mb in short
     }
-    above = split(room_mb - sum(floors.values()), claims)
-    return {key: floors[key] + mb for key, mb in above.items()}
+    free_mb = room_mb - sum(sizes.values())
+    above = split(free_mb + sum(claim.least for claim in claims.values()), claims)
+    return whole | {guest.id: guest.min_mb + above[guest.id] for guest, _ in short}
 
 
 def _by_slack(
@@ -169,8 +167,9 @@ def _by_slack(
 ) -> dict[str, int]:
     """Raise sizes towards a rung, each by the same fraction of the way."""
     slack = {need.guest.id: rung(need) - sizes[need.guest.id] for need in needs}
-    kept = split(room_mb - sum(sizes.values()), {k: Claim(0, mb, mb) for k, mb in slack.items()})
-    return {key: sizes[key] + mb for key, mb in kept.items()}
+    claims = {key: Claim(0, mb, mb) for key, mb in slack.items() if mb > 0}
+    kept = split(room_mb - sum(sizes.values()), claims)
+    return {key: mb + kept.get(key, 0) for key, mb in sizes.items()}
 
 
 def _evenly(
@@ -221,13 +220,10 @@ def _move(needs: Sequence[_Needs], plan: Mapping[str, int], room_mb: int) -> tup
     sizes = {need.guest.id: need.guest.charged_mb for need in needs}
     sizes = _by_slack(needs, sizes, room_mb, lambda need: need.guest.min_mb)
     sizes = _by_shares(needs, sizes, room_mb, lambda need: plan[need.guest.id])
-    moves = [(min(plan[need.guest.id], sizes[need.guest.id]), need) for need in needs]
+    targets = ((min(plan[need.guest.id], sizes[need.guest.id]), need) for need in needs)
+    moves = [(mb, need) for mb, need in targets if mb != need.guest.target_mb]
     moves.sort(key=lambda move: move[0] - move[1].guest.target_mb)
-    return tuple(
-        _resize(need, target_mb, plan[need.guest.id], room_mb)
-        for target_mb, need in moves
-        if target_mb != need.guest.target_mb
-    )
+    return tuple(_resize(need, mb, plan[need.guest.id], room_mb) for mb, need in moves)
 
 
 def _resize(need: _Needs, target_mb: int, planned_mb: int, room_mb: int) -> Resize:

@@ -16,6 +16,7 @@ _MOST_MANAGED_S = 1.1
 # While its daemon will speak up if anything changes.
 _QUIET_S = 1.5
 _STOPPED_S = 30.0
+_BEATS = 10
 
 
 def pause_s(guest: Guest, books: Books, now: float) -> float:
@@ -34,6 +35,11 @@ def pause_s(guest: Guest, books: Books, now: float) -> float:
     if quiet and not burst.is_moving(guest, run.plug):
         return _QUIET_S * (2 * stretch - 1)
     return min(MANAGED_S * stretch, _MOST_MANAGED_S)
+
+
+def in_step(pause_s: float, now: float) -> float:
+    """Up to a tenth less, so that watchers wake together: waking costs as much as looking."""
+    return pause_s - (now + pause_s) % (pause_s / _BEATS)
 
 
 def is_settled(guest: Guest, run: Run, now: float) -> bool:

@@ -82,6 +82,8 @@ class Watcher:
             except Exception:
                 LOG.exception("The watcher of %r failed", guest.name)
                 pause_s = pace.UNMANAGED_S
+            if self._books.stretch > 1:
+                pause_s = pace.in_step(pause_s, time.monotonic())
             await wait_for(guest.wake, pause_s)
 
     def _needs_only_a_glance(self, run: Run, now: float) -> bool:
