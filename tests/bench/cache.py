@@ -2,8 +2,6 @@
 """fio and pgbench on three times a guest's RAM, with more memory spent in each of several ways."""
 
 import json
-import os
-import signal
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -150,18 +148,16 @@ def _run_uncached_work(results, guest):
 
 def _take_back(results, cached, ballooned):
     """From a full cache by a smaller pool, and from a full page cache by the balloon."""
-    rig, config = cached.rig, cached.rig.paths.config
-    text, window = config.read_text(), rig.window(rig.uuid("g"))
-    agent = int(rig.paths.agent_pid.read_text())
+    rig = cached.rig
+    window = rig.window(rig.uuid("g"))
     for _ in range(3):
         left_mb = int(rig.backed_mb("g")) - BACK_MB
-        config.write_text(text.replace(f"size_mb = {MORE_MB}", f"size_mb = {left_mb}"))
+        rig.write_pool_size(left_mb)
         began = time.monotonic()
-        os.kill(agent, signal.SIGHUP)
+        rig.reload()
         hands.until(lambda mb=left_mb: window.stat().st_blocks >> 11 <= mb, 0.002)
         results.record("take back", CACHE.name, 0, ms=round(1000 * (time.monotonic() - began)))
-        config.write_text(text)
-        os.kill(agent, signal.SIGHUP)
+        rig.resize_pool(MORE_MB)
         cached.warm(f"--filename={cached.disk}")
 
         with hands.handle(ballooned.rig, "g") as handle:

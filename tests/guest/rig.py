@@ -2,6 +2,7 @@
 """A sandbox with the handles that tests need."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -45,6 +46,17 @@ class Rig(Sandbox):
             yield
         finally:
             self.paths.config.write_text(before)
+
+    def write_pool_size(self, size_mb):
+        config = self.paths.config
+        config.write_text(re.sub("(?m)^size_mb .*", f"size_mb = {size_mb}", config.read_text()))
+
+    def reload(self):
+        os.kill(int(self.paths.agent_pid.read_text()), signal.SIGHUP)
+
+    def resize_pool(self, size_mb):
+        self.write_pool_size(size_mb)
+        self.reload()
 
     def start_agent(self):
         """Unlike `mend`, this waits for nothing."""

@@ -3,7 +3,6 @@
 
 import os
 import random
-import signal
 import subprocess
 import time
 from contextlib import contextmanager
@@ -59,17 +58,10 @@ def verifying(rig, seconds):
             process.kill()
 
 
-def resize_pool(rig, size_mb):
-    text = rig.paths.config.read_text()
-    size = next(line for line in text.splitlines() if line.startswith("size_mb"))
-    rig.paths.config.write_text(text.replace(size, f"size_mb = {size_mb}"))
-    os.kill(int(rig.paths.agent_pid.read_text()), signal.SIGHUP)
-
-
 def disturb(rig, dice):
     """It asks for chunks back, or wipes one as memlegofs would."""
     if dice.random() < 0.4:
-        resize_pool(rig, dice.choice((2, 6, POOL_MB, POOL_MB)))
+        rig.resize_pool(dice.choice((2, 6, POOL_MB, POOL_MB)))
     else:
         # The last chunk is never asked for.
         with rig.window(rig.uuid("g")).open("r+b") as window:
@@ -102,7 +94,7 @@ def test_no_byte_is_wrong_and_the_file_system_is_clean_after_a_power_loss(rig, r
     )
     rig.check_logs("g")
 
-    resize_pool(rig, POOL_MB)
+    rig.resize_pool(POOL_MB)
     rig.run("g", "head -c 4M /dev/urandom >/mnt/data/kept; cd /mnt/data; md5sum kept >sums; sync")
     with verifying(rig, 600):
         rig.until_guest("g", lambda now: now["cache"]["hits"] > guest["cache"]["hits"] + hits, 300)

@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import re
-import signal
 import subprocess
 from contextlib import suppress
 
@@ -54,10 +53,6 @@ def sizes(rig):
 def after_decisions(rig, count):
     first = rig.status()["host"]["decisions"]["count"]
     rig.until(lambda: rig.status()["host"]["decisions"]["count"] > first + count)
-
-
-def reload(rig):
-    os.kill(int(rig.paths.agent_pid.read_text()), signal.SIGHUP)
 
 
 def test_a_tenant_sees_its_floor_size_and_bricks(rig, prometheus):
@@ -122,21 +117,21 @@ def test_sighup_takes_up_the_pool_and_the_policy_and_a_bad_file_changes_nothing(
     agent, text = rig.paths.agent_pid.read_text(), rig.paths.config.read_text()
     smaller = text.replace(f"size_mb = {POOL_MB}", "size_mb = 40")
     rig.paths.config.write_text(f"{smaller}[policy]\r\npreset = Dense\r\n")
-    reload(rig)
+    rig.reload()
     rig.until(lambda: (host()["pool_mb"], host()["preset"]) == (40, "dense"))
     rig.until(lambda: host()["pool_granted_mb"] <= 40)
 
     too_large = text.replace(f"size_mb = {POOL_MB}", "size_mb = 400")
     for bad, complaint in ((f"{text}[policy\n", "line "), (too_large, "is too small for")):
         rig.paths.config.write_text(bad)
-        reload(rig)
+        rig.reload()
         rig.until(lambda words=complaint: words in (host()["reload_error"] or ""))
         assert (host()["pool_mb"], host()["preset"]) == (40, "dense")
     rig.until(lambda: "MemLegoReloadFailed" in prometheus.alerts())
     assert "its last reload failed" in rig.cli("doctor", check=False).stdout
 
     rig.paths.config.write_text(text)
-    reload(rig)
+    rig.reload()
     rig.until(lambda: (host()["pool_mb"], host()["reload_error"]) == (POOL_MB, None))
     assert rig.paths.agent_pid.read_text() == agent
 

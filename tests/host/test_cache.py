@@ -1,9 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """On memlegofs a KVM guest's cache is taken unasked, in the middle of its reads."""
 
-import os
-import signal
-
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.up import up
@@ -23,9 +20,7 @@ def test_a_guest_whose_daemon_is_frozen_loses_its_cache_and_no_byte():
             rig.until(lambda: load.do("file-direct 500") and rig.guest("g")["cache"]["hits"] > 500)
             rig.run("g", "pkill -STOP -x memlego-guestd")
             load.begin("file-direct 4000")
-            config = rig.paths.config
-            config.write_text(config.read_text().replace("size_mb = 16", "size_mb = 0"))
-            os.kill(int(rig.paths.agent_pid.read_text()), signal.SIGHUP)
+            rig.resize_pool(0)
             rig.until_guest("g", lambda guest: not guest["cache_mb"])
             load.finish()
             load.do("file-direct 500")

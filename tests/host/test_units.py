@@ -95,8 +95,7 @@ def test_the_agent_is_confined_and_fills_the_mount_units_reserve(rig, load):
 
 
 def test_a_reload_changes_the_pool(rig):
-    config = rig.paths.config
-    config.write_text(config.read_text().replace(f"size_mb = {POOL_MB}", "size_mb = 112"))
+    rig.write_pool_size(112)
     systemctl(rig, "reload", SERVICE)
     rig.until(lambda: rig.status()["host"]["pool_reserved_mb"] == 112)
 
