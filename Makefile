@@ -14,7 +14,7 @@ CLOUD := tests/openstack/cloud
 CONSTRAINTS := $(CLOUD)/constraints-$(NOVA).txt
 CLOUD_VENV := $(CURDIR)/build/openstack-$(NOVA)
 
-.PHONY: help setup demo dist check lint test test-openstack test-long cloud bench sample-config clean
+.PHONY: help setup demo dist check lint images test test-openstack test-long cloud bench sample-config clean
 
 help:
 	@echo 'make setup          install the system packages, then $(BIN)/memlego'
@@ -62,9 +62,13 @@ lint: setup
 check: lint
 	$(BIN)/pytest tests/unit
 
+images: build/openstack-$(NOVA)/installed
+	$(BIN)/python -m tests.prebuild
+
 # The soak needs RabbitMQ, which comes with the cloud.
-test: lint build/openstack-$(NOVA)/installed
-	$(BIN)/pytest --durations=10
+test: build/openstack-$(NOVA)/installed
+	$(MAKE) --jobs=2 check images
+	$(BIN)/pytest --durations=10 tests/guest tests/guards tests/soak
 	OS_CLOUD= $(MAKE) test-openstack
 
 test-openstack: build/openstack-$(NOVA)/installed
