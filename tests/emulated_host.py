@@ -37,9 +37,9 @@ SWAP_DISK = Path("/dev/vdb")
 """Inside: uncached, and ready for swapon."""
 
 _HERE = Path(__file__).resolve().parent
-# Without erms and fsrm, for the reason given in sandbox/domain.py.
+# Without erms and fsrm, and booting on one CPU, for the reasons given in sandbox/domain.py.
 _CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+rdrand,+svm,+npt"
-_COMMAND_LINE = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable"
+_COMMAND_LINE = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable maxcpus=1"
 _MARK = "memlego_emulated_host=1"
 _BOOT_MODULES = (
     *("virtio_pci", "virtio_blk", "virtio_console", "virtio_rng"),

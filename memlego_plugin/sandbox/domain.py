@@ -33,6 +33,9 @@ def build(guest: GuestPlan, index: int, accel: str) -> str:
         features.append(E.tcg(E("tb-cache", str(_CODE_CACHE_MB), unit="MiB")))
         # An emulator does not speculate, and a busy host can make its timers look broken.
         command_line += " mitigations=off no_timer_check tsc=reliable"
+        # Before 8.1, QEMU can keep code that one vCPU translates while another patches it, and a
+        # booting kernel patches much. The guest's rcS starts the other vCPUs.
+        command_line += " maxcpus=1" * (guest.vcpus > 1)
 
     disks = [("root", home / "root.qcow2", {"type": "qcow2"})]
     if guest.swap_disk_mb and guest.swap_disk_in_ram:

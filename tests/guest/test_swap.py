@@ -63,6 +63,10 @@ def test_the_daemon_is_small_and_locked_and_the_disk_is_held_exclusively(rig):
     assert "busy" in rig.run("g", "! swapon /dev/vdb 2>&1")
 
 
+def test_both_vcpus_are_up_for_the_races(rig):
+    assert rig.run("g", "cat /sys/devices/system/cpu/online").strip() == "0-1"
+
+
 def test_the_window_is_mapped_write_back(rig):
     start = rig.run("g", "grep memlego /proc/iomem").split("-")[0].strip()
     types = rig.run("g", "mount -t debugfs d /mnt; cat /mnt/x86/pat_memtype_list; umount /mnt")
