@@ -7,7 +7,8 @@ import pytest
 
 from tests.openstack import images
 
-SLOW_S = 900
+# An emulated guest on a busy machine can take over 15 minutes to compile the module.
+SLOW_S = 1800
 # memlego-load's part, for an image that has only Python.
 LOAD = """#!/usr/bin/python3 -u
 import os, sys, zlib
@@ -103,7 +104,7 @@ def test_a_tenant_boots_a_stock_image_which_installs_swaps_to_the_pool_and_can_l
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(7200)
 def test_with_compiler_it_survives_reboots_and_a_kernel_upgrade_and_says_what_is_missing(
     cloud, rig
 ):
