@@ -29,6 +29,17 @@ GUESTS = {"pooled": f"swap_mb={POOL_MB}", "plain": "kernel=6.12,psi=off"}
 OTHER = {"pooled": "plain", "plain": "pooled"}
 EACH = ["pooled", pytest.param("plain", marks=pytest.mark.long)]
 HURRIED_WORKERS = "ps -eo ni,comm | grep -c '^ *-7 kworker' || true"
+# A hurry is over sooner than a login can take, so this watches from before it, and starts no
+# process. It also keeps the CPU busy: an idle donor's workers are left as they are.
+AWAIT_HURRY = """
+workers=$(pgrep '^kworker/0:')
+echo watching
+while :; do
+    for pid in $workers; do
+        read -r stat 2>/dev/null </proc/$pid/stat && set -- $stat && [ "${19}" = -7 ] && exit
+    done
+done
+"""
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +86,16 @@ def meanwhile(step):
             repeats.result()
 
 
+@contextmanager
+def hurried(rig, name):
+    """Fail unless its workers are hurried meanwhile."""
+    command = rig.command(name, ["timeout", "120", "sh", "-c", AWAIT_HURRY])
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as witness:
+        assert witness.stdout.readline() == b"watching\n"
+        yield
+    assert witness.returncode == 0, f"the workers of {name} were never hurried"
+
+
 def repeating(load, *commands):
     return meanwhile(lambda: [load.do(command) for command in commands])
 
@@ -102,14 +123,14 @@ def test_both_sides_are_hurried_while_a_request_is_open_even_if_the_agent_dies(r
     rig.until(lambda: not any(map(niceness, GUESTS)))
     asker = min(GUESTS, key=lambda name: rig.guest(name)["current_mb"])
     with Load(rig, asker) as load, Load(rig, OTHER[asker]) as donor:
-        # An idle donor's workers are left as they are.
-        donor.do("resize 1")
-        donor.do("touch 3")
-        donor.begin("touch 3")
-        load.begin("grab 330")
-        rig.until(lambda: all(niceness(name) < 0 for name in GUESTS), pause_s=0.005)
-        rig.kill(rig.paths.agent_pid)
-        assert int(rig.run(OTHER[asker], HURRIED_WORKERS))
+        with hurried(rig, OTHER[asker]):
+            # Its daemon judges how busy it is by the last two seconds or so.
+            donor.do("resize 1")
+            donor.do("touch 3")
+            load.begin("grab 330")
+            rig.until(lambda: all(niceness(name) < 0 for name in GUESTS), pause_s=0.005)
+            rig.kill(rig.paths.agent_pid)
+        rig.until(lambda: not int(rig.run(OTHER[asker], HURRIED_WORKERS)))
         rig.mend()
         load.finish()
     rig.until(lambda: not any(map(niceness, GUESTS)))
