@@ -14,7 +14,6 @@ SAME_ON_EACH_KERNEL = (
     "test_the_share_grows_and_shrinks_with_use",
     "test_chunks_left_full_of_holes_are_compacted_and_given_back",
     "test_near_the_ceiling_old_chunks_move_to_disk_while_two_loads_race_with_that",
-    "test_chunks_move_to_disk_when_the_host_asks",
     "test_if_the_disk_cannot_be_taken_over_plain_swap_stays_on",
 )
 

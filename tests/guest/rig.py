@@ -151,8 +151,10 @@ class Rig(Sandbox):
 
     def check_logs(self, *names):
         assert "Traceback" not in (self.paths.logs / "agent.log").read_text()
-        for name in names:
-            assert self.run(name, f"dmesg | grep -E -A 40 '{_COMPLAINTS}' || true") == ""
+        script = f"dmesg | grep -E -A 40 '{_COMPLAINTS}' || true"
+        with ThreadPoolExecutor() as threads:
+            for complaints in threads.map(lambda name: self.run(name, script), names):
+                assert complaints == ""
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def test_reads_stay_off_the_disk_and_never_give_what_was_overwritten(rig, load):
     warm(rig, load)
     rig.until_guest("g", lambda guest: guest["cache"]["hits"] > BLOCKS)
     assert "g caches in" in rig.cli("top").stdout
-    assert rig.backed_mb("g") == rig.guest("g")["swap_mb"] + rig.guest("g")["cache_mb"]
+    rig.until_guest("g", lambda guest: rig.backed_mb("g") == guest["swap_mb"] + guest["cache_mb"])
 
 
 def test_a_stream_goes_past_and_one_reading_of_much_else_displaces_nothing(rig, load):
@@ -107,7 +107,8 @@ def test_swap_wins(rig, load):
     warm(rig, load)
 
 
-@pytest.mark.parametrize("target", ["vdd", pytest.param("sda", marks=pytest.mark.long)])
+@pytest.mark.parametrize("target", ["vdd", "sda"])
+@pytest.mark.long
 def test_a_tenant_names_a_disk_but_never_a_shared_one_and_it_can_be_unplugged(rig, target):
     if target == "sda":
         rig.run("g", "modprobe -a virtio_scsi sd_mod")

@@ -27,7 +27,6 @@ BUDGET_MB = ROOM_MB + POOL_MB + 2 * 64
 # The second has no module, no PSI, and only its disk.
 GUESTS = {"pooled": f"swap_mb={POOL_MB}", "plain": "kernel=6.12,psi=off"}
 OTHER = {"pooled": "plain", "plain": "pooled"}
-EACH = ["pooled", pytest.param("plain", marks=pytest.mark.long)]
 HURRIED_WORKERS = "ps -eo ni,comm | grep -c '^ *-7 kworker' || true"
 # A hurry is over sooner than a login can take, so this watches from before it, and starts no
 # process. It also keeps the CPU busy: an idle donor's workers are left as they are.
@@ -137,7 +136,7 @@ def test_both_sides_are_hurried_while_a_request_is_open_even_if_the_agent_dies(r
     rig.until(lambda: not any(int(rig.run(name, HURRIED_WORKERS)) for name in GUESTS))
 
 
-@pytest.mark.parametrize("name", EACH)
+@pytest.mark.parametrize("name", GUESTS)
 @pytest.mark.long
 def test_cold_memory_and_cache_are_taken_and_the_working_set_is_left(rig, name):
     def estimated(guest):
@@ -160,7 +159,8 @@ def test_cold_memory_and_cache_are_taken_and_the_working_set_is_left(rig, name):
         assert load.do("verify").count == 160 * 256
 
 
-@pytest.mark.parametrize("name", EACH)
+@pytest.mark.parametrize("name", GUESTS)
+@pytest.mark.long
 def test_swapped_pages_come_home_untouched_when_ram_does_and_free_their_chunks(rig, name):
     with Load(rig, name) as load:
         load.do("resize 200")

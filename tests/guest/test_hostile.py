@@ -180,6 +180,7 @@ def test_abusing_the_channel_costs_only_that_guest_its_brick(rig, attack, compla
     assert rig.guest("evil")["state"] == "running"
 
 
+@pytest.mark.long
 def test_a_guest_that_writes_all_over_its_window_harms_only_itself(rig):
     with daemon(rig) as evil:
         evil.obtain(4)

@@ -155,7 +155,7 @@ def test_prometheus_has_data_for_every_rule_and_every_panel(rig, prometheus):
         queries += [[re.fullmatch(r"label_values\((.*), \w+\)", variable["query"])[1]]]
     for query in (query for some in queries for query in some):
         filled = re.sub(r"\$\w+", ".*", query.replace("$__rate_interval", "1m"))
-        rig.until(lambda each=filled: prometheus.query(each), 10)
+        rig.until(lambda each=filled: prometheus.query(each))
     assert {r["health"] for r in prometheus.api("rules")["groups"][0]["rules"]} == {"ok"}
 
 

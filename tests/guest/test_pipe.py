@@ -79,6 +79,7 @@ def test_tcp_udp_and_icmp_skip_the_nic_and_lose_nothing(rig, source, target, ver
     assert member(rig, source)["tx_bytes"] > MB
 
 
+@pytest.mark.long
 def test_the_guests_own_firewalls_see_it_all(rig):
     ping = f"ping -c 1 -W 1 {B} >/dev/null && echo yes || echo no"
     for name, family, hook, rule in (
@@ -122,6 +123,7 @@ def test_an_outsider_maps_none_of_it_and_a_region_ends_with_its_last_member(rig)
     assert (refused.returncode, "add --pipe true" in refused.stderr) == (2, True)
 
 
+@pytest.mark.long
 def test_qemu_idles_without_its_region_and_takes_another_in_any_slot(rig):
     def cpu_ticks():
         return sum(map(int, Path(f"/proc/{rig.qemu('c')}/stat").read_text().split()[13:15]))

@@ -104,6 +104,7 @@ def test_near_the_ceiling_old_chunks_move_to_disk_while_two_loads_race_with_that
     assert counter(rig, "demoted_mb") > demoted_mb + 30
 
 
+@pytest.mark.long
 def test_huge_pages_are_split_between_the_window_and_the_disk(rig, load):
     def swapped_whole():
         return int(rig.run("g", "awk '$1 == \"thp_swpout\" { print $2 }' /proc/vmstat"))
@@ -127,6 +128,7 @@ def test_huge_pages_are_split_between_the_window_and_the_disk(rig, load):
         rig.run("g", "echo never >/sys/kernel/mm/transparent_hugepage/enabled")
 
 
+@pytest.mark.long
 def test_chunks_move_to_disk_when_the_host_asks(rig, load):
     load.do("resize 270")
     rig.swap_until("g", load, 70)

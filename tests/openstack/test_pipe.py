@@ -82,7 +82,6 @@ def test_a_group_is_drawn_together_and_its_stream_outlives_migrating_apart_and_b
 
 
 @pytest.mark.long
-@pytest.mark.long
 def test_a_stream_outlives_a_suspend_a_cold_snapshot_and_a_refused_migration(rig, flavor):
     # On the test cloud, this one suspends an instance to snapshot it.
     streamer, listener = pair(rig, flavor, rig.hosts()[1])
