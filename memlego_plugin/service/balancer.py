@@ -34,6 +34,8 @@ _REST_FACTOR = 3
 _LOG_GAP_S = 1.0
 # Their statistics come at whatever period the domain has, which under nova is 10 s.
 _UNMANAGED_FRESH_S = 90.0
+# A guest's first sample takes two of its reports, which are a second apart.
+_ROLL_CALL_S = 3.0
 
 
 class Balancer:
@@ -42,6 +44,7 @@ class Balancer:
         self._books = books
         self._broker = broker
         self._dispatcher = Dispatcher(books)
+        self._roll_call_until = -math.inf
 
     @property
     def starved(self) -> tuple[str, ...]:
@@ -50,6 +53,7 @@ class Balancer:
 
     async def run(self) -> None:
         await self._books.complete.wait()
+        self._roll_call_until = time.monotonic() + _ROLL_CALL_S
         while True:
             self._books.changed.clear()
             self._books.urgent.clear()
@@ -76,6 +80,8 @@ class Balancer:
         guests, tuning = self._books.guests, self._books.settings.tuning
         self._books.fit_pool()
         views = tuple(self._movable(now))
+        if self._awaits_reports(now):
+            views = ()
         runs = {view.id: run for view in views if (run := guests[view.id].run)}
         # Guests that cannot be moved just now stay charged, and so out of the room.
         room_mb = self._books.free_mb() + sum(view.charged_mb for view in views)
@@ -101,6 +107,17 @@ class Balancer:
         bursts = self._aim_bursts(views, decision, now)
         planned = {key: mb + bursts.get(key, 0) for key, mb in decision.plan.items()}
         self._dispatcher.follow(planned, time.monotonic())
+
+    def _awaits_reports(self, now: float) -> bool:
+        """A new agent does, or the first guest to report would pay the host's whole debt."""
+        if now < self._roll_call_until and any(
+            guest.in_ledger and guest.run and not guest.run.sampler.fresh(now)
+            for guest in self._books.guests.values()
+            if guest.state is State.RUNNING
+        ):
+            return True
+        self._roll_call_until = -math.inf
+        return False
 
     def _movable(self, now: float) -> Iterator[model.Guest]:
         """The demand of the others is followed too, for the journal."""
