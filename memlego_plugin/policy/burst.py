@@ -5,7 +5,10 @@ import math
 from dataclasses import dataclass
 
 from memlego_plugin.policy.history import History
-from memlego_plugin.policy.model import Guest, Tuning
+from memlego_plugin.policy.model import Guest, Sample, Tuning
+
+_LEAST_LEFT_MB = 24
+_LEFT_ONE_IN = 16
 
 
 @dataclass(frozen=True)
@@ -43,3 +46,9 @@ def wish(guest: Guest, past: History, planned_mb: int, now: float, tuning: Tunin
         whole_mb = min(whole_mb, beyond_ram(past.demand_mb))
     whole_mb = min(whole_mb, guest.most_burst_mb)
     return Wish(min(whole_mb, beyond_ram(past.hot_mb)), whole_mb)
+
+
+def vital_mb(sample: Sample, own_mb: int, swap_free_mb: int) -> int:
+    """What a guest with `own_mb` of RAM has nowhere else to put, and a little to live on."""
+    left_mb = max(_LEAST_LEFT_MB, sample.size_mb // _LEFT_ONE_IN)
+    return max(0, sample.size_mb - sample.available_mb + left_mb - own_mb - swap_free_mb)

@@ -9,7 +9,10 @@ import time
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.host.burst_xml import Device
-from memlego_plugin.service.guest import Guest, Plug
+from memlego_plugin.policy import burst
+from memlego_plugin.policy.model import Tuning
+from memlego_plugin.service.guest import Guest, Plug, Run
+from memlego_plugin.service.sampler import FRESH_S
 
 # Longer than QEMU holds back the news of what a guest has plugged.
 _NEWS_S = 2.0
@@ -17,9 +20,9 @@ _NEWS_S = 2.0
 _RETRY_S = 5.0
 
 
-async def drive(guest: Guest, plug: Plug, device: Device) -> None:
+async def drive(guest: Guest, run: Run, ram_mb: int, device: Device, tuning: Tuning) -> None:
     """`device` is from the XML as it was last read."""
-    account, now = guest.account, time.monotonic()
+    account, plug, now = guest.account, run.plug, time.monotonic()
     if plug.target_mb is None or plug.applied_mb is None:
         # A definition that came with a migration asks for burst at every boot.
         plug.target_mb = min(device.requested_mb, max(account.entry.burst_mb, device.plugged_mb))
@@ -32,18 +35,34 @@ async def drive(guest: Guest, plug: Plug, device: Device) -> None:
     if guest.busy or target_mb != plug.target_mb:
         return
 
-    owed = device.plugged_mb > target_mb
-    if target_mb != plug.applied_mb:
-        await guest.ask(guest.handle.update_device, device.requesting(target_mb))
-        plug.applied_mb, plug.applied_at = target_mb, time.monotonic()
-    elif owed and now - plug.applied_at > _RETRY_S:
+    is_recent = now - plug.applied_at <= _NEWS_S
+    has_mb = max(device.plugged_mb, plug.applied_mb * is_recent)
+    asked_mb = target_mb
+    if has_mb > target_mb:
+        asked_mb = max(target_mb, min(_kept_mb(guest, run, ram_mb, now, tuning), has_mb))
+    if asked_mb != plug.applied_mb:
+        await guest.ask(guest.handle.update_device, device.requesting(asked_mb))
+        plug.applied_mb, plug.applied_at = asked_mb, time.monotonic()
+    elif device.plugged_mb > asked_mb and now - plug.applied_at > _RETRY_S:
         # libvirt passes on only a change.
-        plug.applied_mb = target_mb + CHUNK_MB
+        plug.applied_mb = asked_mb + CHUNK_MB
         await guest.ask(guest.handle.update_device, device.requesting(plug.applied_mb))
         guest.wake.set()
-    elif held_mb < account.entry.burst_mb and now - plug.applied_at > _NEWS_S:
+    elif held_mb < account.entry.burst_mb and not is_recent:
         await guest.change(account.record_burst, held_mb)
-    plug.owed_since = (plug.owed_since or now) if owed else None
+    plug.owed_since = (plug.owed_since or now) if device.plugged_mb > target_mb else None
+
+
+def _kept_mb(guest: Guest, run: Run, ram_mb: int, now: float, tuning: Tuning) -> int:
+    """What it is not asked for. Its kernel would unplug until nothing is free, and then kill."""
+    sample = run.sampler.fresh(now)
+    if not sample:
+        is_awaited = run.sampler.silent_s(now) < FRESH_S
+        return (run.plug.applied_mb or 0) * is_awaited
+    sample = run.daemon.sample(now, ram_mb, guest.account.burst_mb, sample, tuning)
+    pressure = run.daemon.pressure(now)
+    vital_mb = burst.vital_mb(sample, run.current_mb, pressure.swap_free_mb if pressure else 0)
+    return -(-vital_mb // CHUNK_MB) * CHUNK_MB
 
 
 def is_moving(guest: Guest, plug: Plug) -> bool:

@@ -57,8 +57,9 @@ class Dispatcher:
 
     def _terms(self, guest: Guest, run: Run, ram_mb: int, now: float) -> Terms:
         settings, spec = self._books.settings, guest.spec
+        has_burst = bool(guest.most_burst_mb or guest.plugged_mb)
         return Terms(
-            _flags(bool(guest.most_burst_mb), guest.has_demand, settings.prefetch, run.hurried),
+            _flags(has_burst, guest.has_demand, settings.prefetch, run.hurried),
             ram_mb,
             scan_ms=PRESSED_SCAN_MS if now < self._pressed_until else CALM_SCAN_MS,
             low_percent=round(settings.tuning.critical_free * 100),

@@ -205,7 +205,7 @@ class Watcher:
             await warden.enforce(guest, run, domain, self._books.settings.overhead_mb)
         if is_ours and domain.burst and not run.in_job:
             charged_mb = guest.account.burst_mb
-            await burst.drive(guest, run.plug, domain.burst)
+            await burst.drive(guest, run, domain.ram_mb, domain.burst, self._books.settings.tuning)
             if guest.account.burst_mb != charged_mb:
                 self._books.note_change()
 

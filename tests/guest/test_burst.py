@@ -90,6 +90,7 @@ def test_what_will_not_unplug_stays_charged_until_it_does(rig):
         set_keys(rig, "g", burst_mb=0)
         rig.until(lambda: DATA_MB - RAM_MB < rig.guest("g")["burst_mb"] < before_mb)
         assert rig.guest("g")["burst_mb"] >= plugged_mb(rig, "g")
+        assert rig.meminfo_mb("g", "MemAvailable") >= 16, "it was left with nothing to live on"
         assert load.do("verify").count == DATA_MB * 256
     rig.until_guest("g", lambda guest: guest["burst_mb"] == 0)
     set_keys(rig, "g", burst_mb=BURST_MB)
