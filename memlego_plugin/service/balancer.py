@@ -190,9 +190,9 @@ def _view(guest: Guest, now: float, tuning: model.Tuning) -> model.Guest | None:
         return None
     if run.flagged or not run.answers(now):
         return None
-    sample = run.sampler.fresh(now)
-    if not sample and run.sampler.silent_s(now) < FRESH_S:
+    if run.sampler.is_awaited(now):
         return None
+    sample = run.sampler.fresh(now)
     if sample and guest.has_demand:
         sample = run.daemon.sample(now, domain.ram_mb, guest.account.burst_mb, sample, tuning)
     burst_mb = run.plug.target_mb or 0

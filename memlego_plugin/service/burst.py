@@ -12,7 +12,6 @@ from memlego_plugin.host.burst_xml import Device
 from memlego_plugin.policy import burst
 from memlego_plugin.policy.model import Tuning
 from memlego_plugin.service.guest import Guest, Plug, Run
-from memlego_plugin.service.sampler import FRESH_S
 
 # Longer than QEMU holds back the news of what a guest has plugged.
 _NEWS_S = 2.0
@@ -55,10 +54,11 @@ async def drive(guest: Guest, run: Run, ram_mb: int, device: Device, tuning: Tun
 
 def _kept_mb(guest: Guest, run: Run, ram_mb: int, now: float, tuning: Tuning) -> int:
     """What it is not asked for. Its kernel would unplug until nothing is free, and then kill."""
+    if run.sampler.is_awaited(now):
+        return run.plug.applied_mb or 0
     sample = run.sampler.fresh(now)
     if not sample:
-        is_awaited = run.sampler.silent_s(now) < FRESH_S
-        return (run.plug.applied_mb or 0) * is_awaited
+        return 0
     sample = run.daemon.sample(now, ram_mb, guest.account.burst_mb, sample, tuning)
     pressure = run.daemon.pressure(now)
     vital_mb = burst.vital_mb(sample, run.current_mb, pressure.swap_free_mb if pressure else 0)
