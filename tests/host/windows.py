@@ -43,7 +43,15 @@ def start(action, user=None):
 
 def free_mb():
     """With the pages that each CPU keeps at hand, and those that could be had at once."""
-    at_hand = [line.split() for line in Path("/proc/zoneinfo").read_text().splitlines()]
-    sizes = {line.split()[0]: line.split()[1] for line in Path("/proc/meminfo").open()}  # noqa: SIM115
-    kb = sum(int(sizes[key]) for key in ("MemFree:", "Active(file):", "Inactive(file):"))
-    return (kb >> 10) + (sum(int(line[1]) for line in at_hand if line[0] == "count:") >> 8)
+    while True:
+        at_hand_mb = _at_hand_mb()
+        sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        # Pages that a CPU gave up between the two files would be counted twice.
+        if _at_hand_mb() == at_hand_mb:
+            kb = sum(int(sizes[key]) for key in ("MemFree:", "Active(file):", "Inactive(file):"))
+            return (kb >> 10) + at_hand_mb
+
+
+def _at_hand_mb():
+    lines = map(str.split, Path("/proc/zoneinfo").read_text().splitlines())
+    return sum(int(line[1]) for line in lines if line[0] == "count:") >> 8
