@@ -16,16 +16,20 @@ def _sizes_kb(path: Path) -> dict[str, int]:
     return {name.decode(): int(size) for name, size in _SIZE.findall(path.read_bytes())}
 
 
+def meminfo_kb() -> dict[str, int]:
+    return _sizes_kb(_PROC / "meminfo")
+
+
 def ram_mb() -> int:
-    return _sizes_kb(_PROC / "meminfo")["MemTotal"] >> 10
+    return meminfo_kb()["MemTotal"] >> 10
 
 
 def swap_mb() -> int:
-    return _sizes_kb(_PROC / "meminfo")["SwapTotal"] >> 10
+    return meminfo_kb()["SwapTotal"] >> 10
 
 
 def hugetlb_mb() -> int:
-    return _sizes_kb(_PROC / "meminfo").get("Hugetlb", 0) >> 10
+    return meminfo_kb().get("Hugetlb", 0) >> 10
 
 
 def pids() -> Iterator[int]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from memlego_plugin.chunks import CHUNK_BYTES, CHUNK_MB
+from memlego_plugin.host import procfs
 
 QEMU = (64055, 64055)
 WINDOW_CHUNKS = 16
@@ -45,10 +46,10 @@ def free_mb():
     """With the pages that each CPU keeps at hand, and those that could be had at once."""
     while True:
         at_hand_mb = _at_hand_mb()
-        sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        sizes = procfs.meminfo_kb()
         # Pages that a CPU gave up between the two files would be counted twice.
         if _at_hand_mb() == at_hand_mb:
-            kb = sum(int(sizes[key]) for key in ("MemFree:", "Active(file):", "Inactive(file):"))
+            kb = sum(sizes[key] for key in ("MemFree", "Active(file)", "Inactive(file)"))
             return (kb >> 10) + at_hand_mb
 
 
