@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Mapping, reading and writing a window. None of that changes what it has been granted. */
+/*
+ * Mapping, reading and writing a window. A fault never fails for want of a grant, as QEMU
+ * reads all of a window to save it, and writes what it loads before the agent can know of it.
+ */
 
 #include <linux/module.h>
 #include <linux/pagemap.h>
@@ -38,15 +41,32 @@ static vm_fault_t window_fault(struct vm_fault *vmf)
 	} else if (chunk) {
 		err = map_chunk(vmf, chunk);
 	} else {
-		err = vm_insert_page(vmf->vma, vmf->address, window->scratch);
+		err = vm_insert_page(vmf->vma, vmf->address, window->zeros);
 		atomic_long_add(!err, &window->stray_pages);
 	}
 	filemap_invalidate_unlock_shared(inode->i_mapping);
 	return err && err != -EBUSY ? vmf_error(err) : VM_FAULT_NOPAGE;
 }
 
+/* Having this makes every entry read-only at first, so nothing can write the page of zeros. */
+static vm_fault_t window_page_mkwrite(struct vm_fault *vmf)
+{
+	struct inode *inode = file_inode(vmf->vma->vm_file);
+	struct memlegofs_window *window = inode->i_private;
+	int err;
+
+	if (vmf->page != window->zeros) {
+		/* If it has been revoked meanwhile, the caller finds its entry gone. */
+		lock_page(vmf->page);
+		return VM_FAULT_LOCKED;
+	}
+	err = memlegofs_window_overdraw(inode, vmf->pgoff >> CHUNK_ORDER);
+	return err ? vmf_error(err) : VM_FAULT_NOPAGE;
+}
+
 static const struct vm_operations_struct window_vm_ops = {
 	.fault = window_fault,
+	.page_mkwrite = window_page_mkwrite,
 };
 
 static int window_mmap(struct file *file, struct vm_area_struct *vma)

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * A file is a guest's window. fallocate() grants it chunks, and punching revokes them.
+ * Elsewhere a mapping reads zeros, and a write to it takes a chunk from outside the reserve.
  *
  * Locks, outermost first: i_rwsem, which grants and revokes hold throughout;
  * mmap_lock; the mapping's invalidate_lock, which keeps faults from a changing
@@ -17,10 +18,10 @@
 
 /* A regular file's i_private. */
 struct memlegofs_window {
-	struct xarray chunks;		/* changed under both of the file's locks */
-	struct page *scratch;		/* stands in for every page that is not granted */
+	struct xarray chunks;		/* changed under invalidate_lock; erased under both */
+	struct page *zeros;		/* read in place of every page that has no chunk */
 	int node;			/* where it was last mapped or touched, if anywhere */
-	atomic_long_t stray_pages;	/* how often that has been mapped */
+	atomic_long_t stray_pages;	/* how often zeros has been mapped */
 	atomic_long_t pinned_pages;	/* revoked while another held them */
 };
 
@@ -33,6 +34,7 @@ extern const struct inode_operations memlegofs_window_iops;
 extern const struct xattr_handler memlegofs_counters;
 struct memlegofs_window *memlegofs_window_create(void);
 void memlegofs_window_destroy(struct inode *inode);
+int memlegofs_window_overdraw(struct inode *inode, unsigned long index);
 long memlegofs_window_fallocate(struct file *file, int mode, loff_t offset, loff_t length);
 
 /* access.c */

@@ -10,9 +10,11 @@
 
 #define GFP_PAGES	(GFP_HIGHUSER | __GFP_ZERO)
 /* A reserve that does not fit is refused, and nobody is killed for it. */
-#define GFP_RESERVE	(GFP_PAGES | __GFP_THISNODE | __GFP_NOWARN)
+#define GFP_RESERVE	(GFP_PAGES | __GFP_THISNODE | __GFP_RETRY_MAYFAIL | __GFP_NOWARN)
+/* The writer's cgroup pays, so that its soft limit covers these too. */
+#define GFP_UNRESERVED	(GFP_PAGES | __GFP_ACCOUNT)
 
-static void chunk_free(struct memlegofs_chunk *chunk)
+void memlegofs_chunk_free(struct memlegofs_chunk *chunk)
 {
 	unsigned int i;
 
@@ -22,7 +24,7 @@ static void chunk_free(struct memlegofs_chunk *chunk)
 	kfree(chunk);
 }
 
-static struct memlegofs_chunk *chunk_alloc(int node)
+static struct memlegofs_chunk *chunk_alloc(int node, gfp_t gfp)
 {
 	struct memlegofs_chunk *chunk = kzalloc(sizeof(*chunk), GFP_KERNEL);
 	struct page *block;
@@ -35,20 +37,29 @@ static struct memlegofs_chunk *chunk_alloc(int node)
 	if (!chunk->pages)
 		goto free;
 	/* Scattered pages that cannot be moved would cost the host its huge pages. */
-	block = alloc_pages_node(node, GFP_RESERVE | __GFP_NORETRY, CHUNK_ORDER);
+	block = alloc_pages_node(node, (gfp & ~__GFP_RETRY_MAYFAIL) | __GFP_NORETRY | __GFP_NOWARN,
+				 CHUNK_ORDER);
 	if (block)
 		split_page(block, CHUNK_ORDER);
 	for (i = 0; i < CHUNK_PAGES; i++) {
-		chunk->pages[i] = block ? block + i :
-				  alloc_pages_node(node, GFP_RESERVE | __GFP_RETRY_MAYFAIL, 0);
+		chunk->pages[i] = block ? block + i : alloc_pages_node(node, gfp, 0);
 		if (!chunk->pages[i])
 			goto free;
 	}
 	return chunk;
 
 free:
-	chunk_free(chunk);
+	memlegofs_chunk_free(chunk);
 	return NULL;
+}
+
+struct memlegofs_chunk *memlegofs_chunk_alloc_unreserved(void)
+{
+	struct memlegofs_chunk *chunk = chunk_alloc(numa_mem_id(), GFP_UNRESERVED);
+
+	if (chunk)
+		chunk->is_unreserved = true;
+	return chunk;
 }
 
 /*
@@ -127,7 +138,7 @@ static int shrink(struct memlegofs_reserve *reserve, unsigned long count)
 	}
 	mutex_unlock(&reserve->lock);
 	list_for_each_entry_safe(chunk, next, &spare, link) {
-		chunk_free(chunk);
+		memlegofs_chunk_free(chunk);
 		cond_resched();
 	}
 	return 0;
@@ -144,7 +155,7 @@ static struct memlegofs_chunk *alloc_evenly(struct memlegofs_reserve *reserve, n
 		for_each_node_mask(node, *able)
 			if (reserve->nodes[node].total < reserve->nodes[best].total)
 				best = node;
-		chunk = chunk_alloc(best);
+		chunk = chunk_alloc(best, GFP_RESERVE);
 		if (!chunk)
 			node_clear(best, *able);
 		cond_resched();
@@ -169,7 +180,7 @@ static int grow(struct memlegofs_reserve *reserve, unsigned long count)
 	if (got < count) {
 		list_for_each_entry_safe(chunk, next, &fresh, link) {
 			reserve->nodes[chunk->node].total--;
-			chunk_free(chunk);
+			memlegofs_chunk_free(chunk);
 			cond_resched();
 		}
 		return -ENOMEM;
@@ -210,10 +221,14 @@ unsigned long memlegofs_reserve_return(struct memlegofs_reserve *reserve, struct
 
 	list_for_each_entry_safe(chunk, next, chunks, link) {
 		list_del(&chunk->link);
-		pinned += chunk_scrub(chunk);
-		mutex_lock(&reserve->lock);
-		put_free(reserve, chunk);
-		mutex_unlock(&reserve->lock);
+		if (chunk->is_unreserved) {
+			memlegofs_chunk_free(chunk);
+		} else {
+			pinned += chunk_scrub(chunk);
+			mutex_lock(&reserve->lock);
+			put_free(reserve, chunk);
+			mutex_unlock(&reserve->lock);
+		}
 		cond_resched();
 	}
 	return pinned;

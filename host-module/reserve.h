@@ -16,6 +16,7 @@
 struct memlegofs_chunk {
 	struct list_head link;
 	int node;
+	bool is_unreserved;		/* it goes back to the kernel, and not to the reserve */
 	struct page **pages;
 };
 
@@ -29,6 +30,9 @@ struct memlegofs_reserve {
 	unsigned long total, free;
 	struct memlegofs_node nodes[];
 };
+
+struct memlegofs_chunk *memlegofs_chunk_alloc_unreserved(void);
+void memlegofs_chunk_free(struct memlegofs_chunk *chunk);
 
 struct memlegofs_reserve *memlegofs_reserve_create(void);
 /* Every chunk has come back. */

@@ -176,3 +176,5 @@ module_exit(memlegofs_exit);
 MODULE_ALIAS_FS("memlegofs");
 MODULE_DESCRIPTION("MemLego's pool: guests' windows, on memory that is reserved");
 MODULE_LICENSE("GPL");
+/* The agent puts no new window on a release without this, which loses ungranted writes. */
+MODULE_VERSION("2");

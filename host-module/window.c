@@ -35,6 +35,41 @@ static long reserve_slots(struct xarray *chunks, unsigned long first, unsigned l
 	return count;
 }
 
+/* Under invalidate_lock, into a slot that has been reserved. */
+static void install(struct inode *inode, unsigned long index, struct memlegofs_chunk *chunk)
+{
+	struct memlegofs_window *window = inode->i_private;
+
+	xa_store(&window->chunks, index, chunk, GFP_KERNEL);
+	inode_add_bytes(inode, CHUNK_BYTES);
+	/* The page of zeros may be there. */
+	unmap_chunks(inode, index, 1);
+}
+
+/* For a write fault where there is no chunk. The caller faults again, and finds one. */
+int memlegofs_window_overdraw(struct inode *inode, unsigned long index)
+{
+	struct memlegofs_window *window = inode->i_private;
+	struct memlegofs_chunk *chunk = memlegofs_chunk_alloc_unreserved();
+	int err = 0;
+
+	if (!chunk)
+		return -ENOMEM;
+	filemap_invalidate_lock(inode->i_mapping);
+	/* Another fault, a grant or a truncation may have come first. */
+	if (index < i_size_read(inode) >> CHUNK_SHIFT && !xa_load(&window->chunks, index)) {
+		err = xa_reserve(&window->chunks, index, GFP_KERNEL);
+		if (!err) {
+			install(inode, index, chunk);
+			chunk = NULL;
+		}
+	}
+	filemap_invalidate_unlock(inode->i_mapping);
+	if (chunk)
+		memlegofs_chunk_free(chunk);
+	return err;
+}
+
 /* All or nothing. The caller is the agent, and its node says nothing of the guest's. */
 static int grant(struct inode *inode, unsigned long first, unsigned long end)
 {
@@ -58,13 +93,12 @@ static int grant(struct inode *inode, unsigned long first, unsigned long end)
 		} else if (!xa_load(&window->chunks, index)) {
 			chunk = list_first_entry(&fresh, struct memlegofs_chunk, link);
 			list_del(&chunk->link);
-			xa_store(&window->chunks, index, chunk, GFP_KERNEL);
-			inode_add_bytes(inode, CHUNK_BYTES);
-			/* The scratch page may be there. */
-			unmap_chunks(inode, index, 1);
+			install(inode, index, chunk);
 		}
 	}
 	filemap_invalidate_unlock(inode->i_mapping);
+	/* Write faults may have filled some of the slots. */
+	memlegofs_reserve_return(reserve, &fresh);
 	return err;
 }
 
@@ -82,7 +116,6 @@ static void take_out(struct inode *inode, unsigned long first, unsigned long las
 	}
 }
 
-/* The mappings of the scratch page go too, and with the last chunk what was written to it. */
 static void revoke(struct inode *inode, unsigned long first, unsigned long end)
 {
 	struct memlegofs_window *window = inode->i_private;
@@ -91,8 +124,6 @@ static void revoke(struct inode *inode, unsigned long first, unsigned long end)
 	filemap_invalidate_lock(inode->i_mapping);
 	take_out(inode, first, end - 1, &chunks);
 	unmap_chunks(inode, first, end - first);
-	if (xa_empty(&window->chunks))
-		clear_highpage(window->scratch);
 	filemap_invalidate_unlock(inode->i_mapping);
 	atomic_long_add(memlegofs_reserve_return(inode->i_sb->s_fs_info, &chunks),
 			&window->pinned_pages);
@@ -193,8 +224,8 @@ struct memlegofs_window *memlegofs_window_create(void)
 		return NULL;
 	xa_init(&window->chunks);
 	window->node = NUMA_NO_NODE;
-	window->scratch = alloc_page(GFP_HIGHUSER | __GFP_ZERO);
-	if (window->scratch)
+	window->zeros = alloc_page(GFP_HIGHUSER | __GFP_ZERO);
+	if (window->zeros)
 		return window;
 	kfree(window);
 	return NULL;
@@ -208,6 +239,6 @@ void memlegofs_window_destroy(struct inode *inode)
 
 	take_out(inode, 0, ULONG_MAX, &chunks);
 	memlegofs_reserve_return(inode->i_sb->s_fs_info, &chunks);
-	put_page(window->scratch);
+	put_page(window->zeros);
 	kfree(window);
 }

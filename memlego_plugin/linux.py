@@ -16,12 +16,10 @@ MS_REC = 0x4000
 _MNT_DETACH = 0x2
 _FALLOC_FL_KEEP_SIZE = 0x1
 _FALLOC_FL_PUNCH_HOLE = 0x2
-_FAN_CLOEXEC = 0x1
-_FAN_CLASS_CONTENT = 0x4
-_FAN_MARK_ADD = 0x1
-_FAN_OPEN_PERM = 0x10000
-_FAN_EVENT_ON_CHILD = 0x8000000
-_AT_FDCWD = -100
+_SYS_PROCESS_MADVISE = 440
+_MADV_PAGEOUT = 21
+# One call takes less than 2 GiB.
+_MOST_ADVISED_BYTES = 1 << 30
 _PR_SET_THP_DISABLE = 41
 _CLONE_NEWNET = 0x40000000
 
@@ -57,13 +55,12 @@ def punch_hole(fd: int, offset: int, length: int) -> None:
     _call("fallocate", fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
 
 
-def intercept_opens(directory: Path) -> int:
-    """A fanotify descriptor that must approve each open of a file in `directory`."""
-    fd = _call("fanotify_init", _FAN_CLOEXEC | _FAN_CLASS_CONTENT, os.O_RDONLY | os.O_CLOEXEC)
-    mask = ctypes.c_uint64(_FAN_OPEN_PERM | _FAN_EVENT_ON_CHILD)
-    path = os.fsencode(directory)
-    _call("fanotify_mark", fd, _FAN_MARK_ADD, mask, _AT_FDCWD, path, about=directory)
-    return fd
+def page_out(pidfd: int, address: int, length: int) -> None:
+    """Reclaim a process's pages. Those that have never been written are dropped with no I/O."""
+    for offset in range(0, length, _MOST_ADVISED_BYTES):
+        vector = (ctypes.c_size_t * 2)(address + offset, min(length - offset, _MOST_ADVISED_BYTES))
+        number, *rest = map(ctypes.c_long, (_SYS_PROCESS_MADVISE, 1, _MADV_PAGEOUT, 0))
+        _call("syscall", number, ctypes.c_long(pidfd), vector, *rest, about="process_madvise")
 
 
 def disable_huge_pages() -> None:
@@ -97,7 +94,7 @@ def write_durably(path: Path, text: str) -> None:
 
 def try_lock(path: Path) -> int | None:
     """A descriptor that holds the lock until it is closed, or None if another does."""
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
+    fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_CREAT * (not path.is_dir()), 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -85,6 +85,10 @@ def notices(host: Mapping[str, Any]) -> Iterator[str]:
         yield "libvirt is out of reach: sizes are the last seen, and no balloon moves."
     if host.get("mode") == "observe":
         yield "The agent only observes: see 'memlego report'."
+    if host.get("promised_mb", 0) > host["budget_mb"] and host.get("mode") == "manage":
+        yield f"Its guests were promised {host['promised_mb']} MiB, so it admits no new one."
+    if why := host.get("shortfall"):
+        yield f"The host is over its budget: {why}."
     if host.get("paused"):
         yield "All sizes are held still, until 'memlego resume'."
     if host.get("draining"):
@@ -151,7 +155,7 @@ def _show_dirty_rates(guests: Sequence[Mapping[str, Any]]) -> None:
 def _show_back_end(status: Mapping[str, Any]) -> None:
     host = status["host"]
     if caveats := host["pool_caveats"]:
-        where = f"The pool is on {host['pool_back_end']}, as memlegofs is not loaded"
+        where = f"The pool is on {host['pool_back_end']}, as this release's memlegofs is not loaded"
         print(plain(f"{where}: {'; '.join(caveats)}."))
     else:
         print(

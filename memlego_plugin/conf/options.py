@@ -13,6 +13,7 @@ DEFAULT_GROUP_MB = 32
 DEFAULT_JOURNAL_DAYS = 14
 DEFAULT_JOURNAL_MB = 256
 DEFAULT_METRICS_PORT = 9753
+DEFAULT_SOCKET = "/run/memlego/agent.sock"
 FREE_LEVELS = {
     "critical": "With less of its size free, a guest is served before all others.",
     "cushion": "The part of its size that a donor keeps free.",
@@ -90,7 +91,14 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             default=120,
             min=1,
             max=3600,
-            help="How long a start or a save waits for donors before it is refused.",
+            help="How long a guest waits for donors, once it has its turn. After that a start goes "
+            "ahead over the budget, and a live migration to this host is refused.",
+        ),
+        cfg.BoolOpt(
+            "tune_huge_pages",
+            default=True,
+            help="While some guest is managed, keep khugepaged from refilling what balloons free. "
+            "The kernel has this setting only for the whole host.",
         ),
         cfg.StrOpt(
             "state_dir",
@@ -219,7 +227,7 @@ GROUPS: dict[str, list[cfg.Opt]] = {
         ),
     ],
     "api": [
-        cfg.StrOpt("socket", default="/run/memlego/agent.sock", help="The agent's local socket."),
+        cfg.StrOpt("socket", default=DEFAULT_SOCKET, help="The agent's local socket."),
         cfg.StrOpt(
             "group",
             help="A group whose members may use the socket, and so set any domain's spec. "

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The configuration, checked and frozen, as the rest of the code takes it."""
 
+import configparser
 import grp
 import ipaddress
 import os
@@ -8,6 +9,7 @@ import re
 import socket
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -52,6 +54,7 @@ class Settings:
     group_mb: int = DEFAULT_GROUP_MB
     doorbell_dir: Path = Path("/run/memlego/doorbell")
     observes: bool = False
+    tunes_huge_pages: bool = True
     preset: str = presets.DEFAULT
     journal_days: int = known.DEFAULT_JOURNAL_DAYS
     journal_mb: int = known.DEFAULT_JOURNAL_MB
@@ -89,6 +92,14 @@ def load(
         return _check(conf)
     except cfg.Error as error:
         raise InvalidError(str(error)) from None
+
+
+def socket_in(files: Sequence[Path]) -> Path:
+    """Where the agent listens, by files that `load` refuses. It may have read them earlier."""
+    parser = configparser.ConfigParser(strict=False, allow_no_value=True, interpolation=None)
+    with suppress(configparser.Error, UnicodeError):
+        parser.read(files or cfg.find_config_files("memlego"), encoding="utf-8-sig")
+    return Path(parser.get("api", "socket", fallback="") or known.DEFAULT_SOCKET)
 
 
 def files_read(conf: cfg.ConfigOpts) -> list[Path]:
@@ -158,6 +169,7 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         group_mb=group_mb,
         doorbell_dir=Path(conf.pool.doorbell_dir),
         observes=conf.host.mode.lower() == "observe",
+        tunes_huge_pages=conf.host.tune_huge_pages,
         preset=conf.policy.preset.lower(),
         tuning=_tuning(conf),
         journal_days=conf.journal.days,

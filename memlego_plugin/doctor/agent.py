@@ -22,6 +22,9 @@ def check(status: Mapping[str, Any], settings: Settings) -> Iterator[Finding]:
     else:
         yield fault("agent", "it does not reach libvirt", "see its log, and [libvirt] uri")
     yield from _check_settings(host, settings)
+    if why := host.get("shortfall"):
+        fix = "let those guests run or shrink, move one away, or raise budget_mb"
+        yield warning("budget", f"the host is over it: {why}", fix)
     if host["paused"]:
         yield warning("agent", "all resizing is paused", "memlego resume")
     if host["draining"]:

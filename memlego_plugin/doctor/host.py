@@ -14,6 +14,7 @@ from memlego_plugin.conf import Settings
 from memlego_plugin.doctor.findings import Finding, fault, from_error, ok, warning
 from memlego_plugin.errors import NoRoomError
 from memlego_plugin.host import procfs
+from memlego_plugin.host.huge_pages import HugePages
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Load, Promise
 from memlego_plugin.pool import reserve
@@ -31,7 +32,7 @@ def check(settings: Settings, status: Answer, told: Answer, under_nova: bool) ->
     yield _pool(settings, status)
     yield _module(status)
     yield _swap(settings, load)
-    yield from _huge_pages(settings)
+    yield from _huge_pages(settings, load)
     yield _disk(settings)
     if under_nova:
         yield _bundle(settings)
@@ -66,9 +67,12 @@ def _module(status: Answer) -> Finding:
     if not reserve.is_loaded():
         return warning(
             "module",
-            "memlegofs is not loaded, so a guest that strays in its window is stopped",
+            "memlegofs is not loaded, so the pool's memory is not reserved ahead of its grants",
             'dkms install "$(memlego files)/host-module"; modprobe memlegofs; restart the agent',
         )
+    if not reserve.keeps_every_write():
+        text = "an earlier release's memlegofs is loaded, so new windows are on tmpfs"
+        return warning("module", text, 'dkms install "$(memlego files)/host-module"; reboot')
     host = status["host"] if status else {}
     if host.get("pool_back_end") == "tmpfs" and host.get("mode") == "manage":
         text = "memlegofs was loaded after the agent started"
@@ -90,15 +94,15 @@ def _swap(settings: Settings, load: Load) -> Finding:
     return ok("swap", f"{swap_mb} MiB, of which guests could need {load.gaps_mb}")
 
 
-def _huge_pages(settings: Settings) -> Iterator[Finding]:
-    if procfs.huge_pages_refill_balloons():
+def _huge_pages(settings: Settings, load: Load) -> Iterator[Finding]:
+    if load.floors_mb and not settings.observes and HugePages(settings.pool_dir).refill_balloons():
         yield warning(
             "huge-pages",
             "khugepaged refills what balloons free",
-            "echo 0 >/sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_none",
+            "set [host] tune_huge_pages = true, and see the agent's log",
         )
     else:
-        yield ok("huge-pages", "khugepaged leaves balloons alone")
+        yield ok("huge-pages", "khugepaged refills no balloon")
     if (usable_mb := procfs.ram_mb() - procfs.hugetlb_mb()) < settings.budget_mb:
         text = f"hugetlbfs leaves {usable_mb} MiB, under the budget of {settings.budget_mb}"
         yield fault("huge-pages", text, f"set [host] budget_mb below {usable_mb}")
@@ -107,6 +111,9 @@ def _huge_pages(settings: Settings) -> Iterator[Finding]:
 def _disk(settings: Settings) -> Finding:
     place = next(filter(os.path.exists, (settings.state_dir, *settings.state_dir.parents)))
     free_mb = shutil.disk_usage(place).free >> 20
+    if os.statvfs(place).f_flag & os.ST_RDONLY:
+        text = f"{place} is read-only, and nothing is granted that cannot be recorded"
+        return fault("state", text, "remount that disk, or move [host] state_dir")
     if free_mb < _LEAST_DISK_MB:
         text = f"{place} has {free_mb} MiB free, and nothing is granted that cannot be recorded"
         return fault("state", text, "free some of that disk, or move [host] state_dir")

@@ -21,7 +21,6 @@ _RELIST_S = 30.0
 
 class Event(enum.Enum):
     CHANGED = enum.auto()
-    PAUSED = enum.auto()
     REBOOTED = enum.auto()
     RESIZED = enum.auto()
 
@@ -71,16 +70,16 @@ class EventFeed:
         connection = libvirt.open(self._uri)
         try:
             connection.registerCloseCallback(lambda *_: closed.set(), None)
-            for kind, callback, event in (
-                (libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE, self._lifecycle, None),
-                (libvirt.VIR_DOMAIN_EVENT_ID_REBOOT, self._other, Event.REBOOTED),
-                (libvirt.VIR_DOMAIN_EVENT_ID_METADATA_CHANGE, self._other, Event.CHANGED),
-                (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED, self._other, Event.CHANGED),
-                (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, self._other, Event.CHANGED),
-                (libvirt.VIR_DOMAIN_EVENT_ID_MEMORY_DEVICE_SIZE_CHANGE, self._other, Event.CHANGED),
-                (libvirt.VIR_DOMAIN_EVENT_ID_BALLOON_CHANGE, self._other, Event.RESIZED),
+            for kind, event in (
+                (libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_REBOOT, Event.REBOOTED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_METADATA_CHANGE, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_MEMORY_DEVICE_SIZE_CHANGE, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_BALLOON_CHANGE, Event.RESIZED),
             ):
-                connection.domainEventRegisterAny(None, kind, callback, event)
+                connection.domainEventRegisterAny(None, kind, self._pass_on, event)
             qemu = probe(connection)
             LOG.info("Following the domains of %s", self._uri)
             known: dict[str, int] = {}
@@ -98,9 +97,5 @@ class EventFeed:
             with suppress(libvirt.libvirtError):
                 connection.close()
 
-    def _lifecycle(self, _: object, domain: libvirt.virDomain, kind: int, *_rest: object) -> None:
-        paused = kind == libvirt.VIR_DOMAIN_EVENT_SUSPENDED
-        self._on_event(domain.UUIDString(), Event.PAUSED if paused else Event.CHANGED)
-
-    def _other(self, _: object, domain: libvirt.virDomain, *rest: Event) -> None:
+    def _pass_on(self, _: object, domain: libvirt.virDomain, *rest: Event) -> None:
         self._on_event(domain.UUIDString(), rest[-1])

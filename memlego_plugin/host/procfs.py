@@ -5,11 +5,13 @@ import os
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _PROC = Path("/proc")
-_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 _SIZE = re.compile(rb"^([\w()]+):\s+([0-9]+) kB$", re.MULTILINE)
+_MAPPING = re.compile(rb"^Size:(.*?)^VmFlags:([^\n]*)", re.MULTILINE | re.DOTALL)
+_PRIVATE = (b"Anonymous", b"Swap")
 
 
 def _sizes_kb(path: Path) -> dict[str, int]:
@@ -96,23 +98,26 @@ def swapped_mb(pid: int) -> int:
         return 0
 
 
-def maps_file(pid: int, path: Path) -> bool:
+def own_mb(pid: int) -> int:
+    """What a QEMU holds or has in swap besides its guest's memory. Slow, as it counts pages."""
+    total_kb = 0
+    with suppress(OSError):
+        for sizes, flags in _MAPPING.findall((_PROC / str(pid) / "smaps").read_bytes()):
+            # QEMU keeps the guest's memory, and nothing else, from its children.
+            if b"dc" not in flags.split():
+                total_kb += sum(int(kb) for name, kb in _SIZE.findall(sizes) if name in _PRIVATE)
+    return total_kb >> 10
+
+
+def address_of(pid: int, path: Path) -> int | None:
+    """Where the process has mapped the start of the file, if it has."""
     try:
         file = path.stat()
         lines = (_PROC / str(pid) / "maps").read_bytes().splitlines()
     except OSError:
-        return False
-    device = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}"
-    return any(line.split()[3:5] == [device.encode(), b"%d" % file.st_ino] for line in lines)
-
-
-def huge_pages_refill_balloons() -> bool:
-    """Whether khugepaged would put memory back behind a QEMU's ballooned pages."""
-    try:
-        return (
-            "[never]" not in (_HUGE_PAGES / "enabled").read_text()
-            and int((_HUGE_PAGES / "khugepaged/max_ptes_none").read_text()) > 0
-            and "THP_enabled:\t1" in (_PROC / "self/status").read_text()
-        )
-    except OSError:
-        return False
+        return None
+    device = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}".encode()
+    for addresses, _, offset, *identity in map(bytes.split, lines):
+        if identity[:2] == [device, b"%d" % file.st_ino]:
+            return int(addresses.partition(b"-")[0], 16) - int(offset, 16)
+    return None

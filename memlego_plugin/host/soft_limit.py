@@ -17,6 +17,7 @@ VERSION = "1"
 
 _KEY = libvirt.VIR_DOMAIN_MEMORY_SOFT_LIMIT
 _LIVE = libvirt.VIR_DOMAIN_AFFECT_LIVE
+_NEAR_MB = 16
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Mark:
     """The soft limit that it had before."""
     limit_mb: int = 0
     """The one that it has now, if any."""
+
+    def allows(self, limit_mb: int) -> bool:
+        """Whether `impose` would leave the limit about where it is."""
+        return abs(self.limit_mb - min(limit_mb, self.usual_kb >> 10)) < _NEAR_MB
 
 
 def read(root: etree._Element) -> Mark | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
 from memlego_plugin.host import domain_xml
+from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.service.client import Client
 from memlego_plugin.spec import Spec
 
@@ -18,6 +19,7 @@ LOG = logging.getLogger("nova.virt.memlego")
 _QUICK_S = 10.0
 _LIVE_MIGRATION_S = 600
 _COLD_MIGRATION_S = 3600
+_REBUILD_S = 600
 
 
 class Agent:
@@ -52,6 +54,12 @@ class Agent:
                 answered = True
             yield answered
 
+    def expect_rebuild(self, uuid: str, ram_mb: int, spec: Spec | None, is_new: bool) -> None:
+        """Keep its place, and what memory it has, until its new QEMU is about to start."""
+        with _optional(uuid, unless=is_new and bool(spec)):
+            claim = _claim(uuid, ram_mb, spec)
+            self._quick.call("reserve", for_s=_REBUILD_S, resident=not is_new, **claim)
+
     @contextmanager
     def starting(self, xml: str, replacing_qemu: bool = False) -> Iterator[None]:
         """Keep room for a domain to start, and its window ready."""
@@ -71,11 +79,11 @@ class Agent:
 
     @contextmanager
     def saving(self, xml: str) -> Iterator[None]:
-        """QEMU would die reading a window that was not frozen, and libvirt refuses a region."""
+        """libvirt refuses to save a region. A cache would only make the image larger."""
         domain = domain_xml.parse(xml)
         with ExitStack() as stack:
             if domain.window_mb or (domain.spec and domain.spec.group) or domain.region:
-                with _optional(domain.uuid, unless=bool(domain.window_mb or domain.region)):
+                with _optional(domain.uuid, unless=bool(domain.region)):
                     stack.enter_context(self._patient.holding("freeze", name=domain.uuid))
             yield
 
@@ -91,11 +99,15 @@ class Agent:
                 )
             self._quick.call("check_arrival", **_claim(uuid, ram_mb, spec))
 
-    def check_departure(self, xml: str) -> None:
+    def check_departure(self, domain: Domain, is_paused: bool) -> None:
+        """Changes nothing, as nova may yet find another reason for the instance to stay."""
         if not self.capacity()["messaging"]:
             raise InvalidError("the agent of the source needs [DEFAULT] transport_url")
-        with self.saving(xml):
-            pass
+        if domain.region and is_paused:
+            raise InvalidError(
+                f"{domain.name!r} must give up its trust group's region for this, "
+                "but it is paused: let it run first"
+            )
 
     def expect_unmanaged(self, uuid: str, ram_mb: int, host: str | None = None) -> None:
         with _optional(uuid):

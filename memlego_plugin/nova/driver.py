@@ -13,7 +13,7 @@ from typing import Any
 
 import libvirt
 from nova import exception, objects, version
-from nova.compute import power_state, vm_states
+from nova.compute import power_state, task_states, vm_states
 from nova.compute import utils as compute_utils
 from nova.network import model as network_model
 from nova.virt.libvirt import driver
@@ -66,11 +66,10 @@ class MemLegoDriver(driver.LibvirtDriver):
 
     @overrides
     def spawn(self, context: Any, instance: Any, image_meta: Any, *args: Any, **kw: Any) -> None:
-        """For a boot, an unshelve, an evacuation and a rebuild. Only the last has a place."""
+        """For a boot, an unshelve, an evacuation and a rebuild. The last two have a place."""
         booting = instance.vm_state == vm_states.BUILDING
-        unshelving = instance.vm_state == vm_states.SHELVED_OFFLOADED
-        is_new = booting or unshelving or instance.host != CONF.host
-        if booting or not is_new:
+        is_new = booting or instance.vm_state == vm_states.SHELVED_OFFLOADED
+        if booting or (not is_new and instance.host == CONF.host):
             groups.note_image(instance, image_meta)
         with refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
             spec = (instances.checked_spec if booting else instances.spec_of)(instance)
@@ -82,6 +81,24 @@ class MemLegoDriver(driver.LibvirtDriver):
             with refusing(exception.ComputeResourcesUnavailable):
                 stack.enter_context(hold(instance.uuid, instance.flavor.memory_mb, spec))
             super().spawn(context, instance, image_meta, *args, **kw)
+
+    @overrides
+    def instance_on_disk(self, instance: Any) -> bool:
+        """nova asks this for an evacuation, and then begins to move its ports and volumes."""
+        if instance.task_state == task_states.REBUILDING and instance.host != CONF.host:
+            with refusing(exception.ComputeResourcesUnavailable):
+                spec = instances.spec_of(instance)
+                self._agent.expect_rebuild(instance.uuid, instance.flavor.memory_mb, spec, True)
+        return bool(super().instance_on_disk(instance))
+
+    @overrides
+    def rebuild(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
+        """nova's own rebuild follows. It is too late to refuse: the instance has its new image."""
+        if instance.host == CONF.host:
+            _report_bad_image(context, instance)
+            spec = instances.spec_of(instance)
+            self._agent.expect_rebuild(instance.uuid, instance.flavor.memory_mb, spec, False)
+        super().rebuild(context, instance, *args, **kw)
 
     @overrides
     def _get_guest_xml(
@@ -129,7 +146,8 @@ class MemLegoDriver(driver.LibvirtDriver):
     @overrides
     def _undefine_domain(self, instance: Any, *args: Any, **kw: Any) -> None:
         super()._undefine_domain(instance, *args, **kw)
-        self._agent.release(instance.uuid)
+        if instance.task_state != task_states.REBUILDING or instance.host != CONF.host:
+            self._agent.release(instance.uuid)
 
     @overrides
     def attach_interface(self, context: Any, instance: Any, image_meta: Any, vif: Any) -> None:
@@ -211,9 +229,9 @@ class MemLegoDriver(driver.LibvirtDriver):
     def check_can_live_migrate_source(
         self, context: Any, instance: Any, *args: Any, **kw: Any
     ) -> Any:
-        if self._domain(instance).spec:
+        if _is_handed_over(domain := self._domain(instance)):
             with refusing(exception.MigrationPreCheckError):
-                self._agent.check_departure(self._xml(instance))
+                self._agent.check_departure(domain, instance.power_state == power_state.PAUSED)
         return super().check_can_live_migrate_source(context, instance, *args, **kw)
 
     @overrides
@@ -236,7 +254,7 @@ class MemLegoDriver(driver.LibvirtDriver):
         migrate_data: Any = None,
     ) -> None:
         domain = self._domain(instance)
-        if not domain.spec:
+        if not _is_handed_over(domain):
             if instances.spec_of(instance):
                 # It has been drained, which the destination cannot tell from its flavor.
                 with suppress(MemLegoError):
@@ -296,6 +314,21 @@ class MemLegoDriver(driver.LibvirtDriver):
 
     def _domain(self, instance: Any) -> Domain:
         return domain_xml.parse(self._xml(instance))
+
+
+def _report_bad_image(context: Any, instance: Any) -> None:
+    """As a failed event of the action that is under way, where its owner can see it."""
+    try:
+        instances.checked_spec(instance)
+    except InvalidError as error:
+        event = compute_utils.EventReporter(context, "memlego_image", CONF.host, instance.uuid)
+        with suppress(Refused), event:
+            raise Refused(reason=f"MemLego gives it only the balloon: {error}") from None
+
+
+def _is_handed_over(domain: Domain) -> bool:
+    """A domain keeps its devices for a while after a drain or an unset has taken its spec."""
+    return bool(domain.spec or domain.window_mb or domain.burst_mb or domain.region)
 
 
 def _no_balloon() -> str | None:

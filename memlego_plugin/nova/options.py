@@ -14,7 +14,7 @@ OPTIONS: list[cfg.Opt] = [
         "timeout_s",
         default=300,
         min=1,
-        help="For nova-compute: how long to wait for an agent that is making room. "
+        help="For nova-compute: how long to wait for another host's agent to make room. "
         "Keep it above twice the agent's [host] make_room_timeout_s.",
     ),
     cfg.FloatOpt(

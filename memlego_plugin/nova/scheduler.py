@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nova import exception
-from nova.image import glance
 from nova.scheduler import filters, utils, weights
 
 from memlego_plugin import flavor as flavors
@@ -35,7 +34,6 @@ class MemLegoFilter(filters.BaseHostFilter):
             ceiling = _ceiling(request)
             if utils.request_is_rebuild(request):
                 # The instance has its place. Only its image is new.
-                _check_new_image(request, ceiling)
                 yield from hosts
                 return
         except InvalidError as error:
@@ -145,17 +143,6 @@ def _ceiling(request: Any) -> Spec | None:
             "use a normal port, or a flavor without MemLego"
         )
     return ceiling
-
-
-def _check_new_image(request: Any, ceiling: Spec | None) -> None:
-    """The request has lost our properties, and the driver sees them too late to save the disk."""
-    if ceiling and request.image and "id" in request.image:
-        try:
-            image = glance.API().get(request._context, request.image.id)
-        except Exception as error:
-            LOG.warning("Cannot check the properties of image %s: %s", request.image.id, error)
-        else:
-            flavors.resolve(ceiling, {k: str(v) for k, v in image["properties"].items()})
 
 
 def _obstacle(host: Any, uuid: str, wanted: Promise, bricks: tuple[str, ...]) -> str | None:

@@ -1,15 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """One guest's part of the pool: its ledger entry and its window, kept in step.
 
-Whatever step a crash interrupts, every chunk that the guest believes it holds is
-backed and in the ledger: a grant is backed, then written, and only then told.
+Whatever step a crash interrupts, every chunk that the guest was told of is in the ledger: a grant
+is backed, then written, and only then told. Grants are accounting, and limit no touch.
 
-QEMU reads or writes the whole window when it saves or loads a guest, and dies if
-tmpfs refuses it a page. For that time an account is frozen: its grants stand
-still and its quota is the whole window. That quota is the durable record.
-On memlegofs a read costs nothing, but a write outside the grants is lost.
+A QEMU may load an image whose guest holds other chunks. So whoever calls a method that punches
+must know that no QEMU has the window, or that its guest has said what it holds.
 """
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,9 +17,15 @@ from memlego_plugin import chunks
 from memlego_plugin.pool.ledger import Entry, Ledger
 from memlego_plugin.pool.window import Window
 
+LOG = logging.getLogger(__name__)
+
 
 class Account:
-    """Methods that change it may block, and are safe to call from any thread."""
+    """Methods that change it may block, and are safe to call from any thread.
+
+    What is promised to somebody fails if the ledger cannot be written. What has happened already
+    is taken in all the same, since a new agent finds that out again.
+    """
 
     def __init__(
         self,
@@ -31,64 +36,74 @@ class Account:
     ) -> None:
         self.entry = entry
         self.window = window
-        self.frozen = False
-        self.epoch = 0
-        """Counts freezes, so that a thaw decided before the last one is ignored."""
         self.promised = 0
         """How many chunks it may come to have backed. The pool sets it for a grant."""
-        self.charged_whole = False
         self.burst_promised_mb = 0
         """The pool sets it ahead of the ledger."""
         self._ledger = ledger
         self._reserve = reserve
         self._lock = threading.RLock()
+        self._is_written = True
 
     def charged_chunks(self) -> int:
-        """Of its window. Never blocks. An entry never holds more than was promised to it before."""
-        if self.charged_whole and self.window.fills_when_touched:
-            return self.entry.window_chunks
-        count = max(self.promised, self.entry.held.bit_count())
+        """Of its window. Never blocks."""
+        return max(self.promised, self.entry.held.bit_count())
+
+    def excess_chunks(self) -> int:
+        """What its window takes beyond that. Never blocks."""
         try:
-            return max(count, self.window.backed_count()) if self.frozen else count
+            return max(0, self.window.backed_count() - self.charged_chunks())
         except OSError:
-            return count
+            return 0
 
     @property
     def burst_mb(self) -> int:
         return max(self.burst_promised_mb, self.entry.burst_mb)
 
     def record_burst(self, size_mb: int) -> None:
+        """Before the guest is offered it."""
         with self._lock:
             self._write(replace(self.entry, burst_mb=size_mb))
 
-    def recover(self) -> None:
-        """Square the entry with the window, which may be older, newer or gone."""
+    def note_burst(self, size_mb: int) -> None:
+        """What it has already."""
         with self._lock:
-            if not self.entry.window_mb:
-                return
-            self.window.create(self.entry.window_mb, self.entry.owner)
-            self.frozen = self.window.quota() >= self.entry.window_chunks
-            if not self.frozen:
-                self.entry = replace(self.entry, held=self.entry.held | self.window.backed())
-                self._shrink_to(self.entry.held)
-            self.window.back(self.entry.held)
-            self._ledger.write(self.entry)
+            self._note(replace(self.entry, burst_mb=size_mb))
+
+    def recover(self) -> None:
+        """Make the window again if it is gone, and the entry if that was."""
+        with self._lock:
+            if self.entry.window_mb:
+                self.window.create(self.entry.window_mb, self.entry.owner)
+                self._is_written = False
+                self._note(self.entry)
 
     def describe(self, name: str, admitted: tuple[int, int] | None) -> None:
         with self._lock:
             self._write(replace(self.entry, name=name, admitted=admitted))
+
+    def note_admission(self, name: str, admitted: tuple[int, int] | None) -> None:
+        """Of a spec that the domain has already."""
+        with self._lock:
+            self._note(replace(self.entry, name=name, admitted=admitted))
 
     def provide_window(self, size_mb: int, owner: tuple[int, int]) -> None:
         """No QEMU may be using a window of another size: its chunks are dropped."""
         with self._lock:
             held = self.entry.held
             if size_mb != self.entry.window_mb:
-                self.frozen = self.charged_whole = False
                 self.window.remove()
                 held = 0
-            self._write(replace(self.entry, window_mb=size_mb, owner=owner).holding(held))
+            self._note(replace(self.entry, window_mb=size_mb, owner=owner).holding(held))
             if size_mb:
                 self.window.create(size_mb, owner)
+
+    def relocate(self, window: Window) -> None:
+        """Use another file from now on. No QEMU may have the old one."""
+        with self._lock:
+            if window.path != self.window.path:
+                self.window.remove()
+                self.window = window
 
     def grant(self, count: int, below: int | None = None) -> int:
         """Back up to `count` more chunks for swap, and return the set."""
@@ -108,21 +123,18 @@ class Account:
         """Unasked, so only on memlegofs. Returns how many chunks that has freed."""
         with self._lock:
             entry = self.entry
-            if (count := entry.cache_chunks - kept) <= 0 or self.window.fills_when_touched:
+            if (count := entry.cache_chunks - kept) <= 0 or self.window.fills_when_read:
                 return 0
-            held = entry.held & ~chunks.last(count, entry.window_chunks - kept)
-            if self.frozen:
-                self.window.punch_all_but(held)
-            else:
-                self._shrink_to(held)
-            self.entry = entry.holding(held)
-            self._ledger.write(self.entry)
+            self.keep(~chunks.last(count, entry.window_chunks - kept))
             return count
+
+    def forget_cache(self) -> None:
+        """Another QEMU's guest may have swap in those chunks, so none is to be taken unasked."""
+        with self._lock:
+            self._note(replace(self.entry, cache_chunks=0))
 
     def _grant(self, count: int, choose: Callable[[int, int], int], for_cache: bool = False) -> int:
         with self._lock:
-            if self.frozen:
-                return 0
             held = self.entry.held
             self._reserve(self, min(held.bit_count() + count, self.entry.window_chunks))
             try:
@@ -137,88 +149,63 @@ class Account:
     def keep(self, claimed: int) -> None:
         """Take back every chunk that is not in `claimed`."""
         with self._lock:
-            held = self.entry.held & claimed
-            if self.frozen or held == self.entry.held:
-                return
-            self._shrink_to(held)
-            # Memory first: if the write fails, a ledger that says too much is safe.
-            self.entry = self.entry.holding(held)
-            self._ledger.write(self.entry)
+            self.adopt(self.entry.held & claimed)
 
-    def freeze(self) -> None:
+    def adopt(self, claimed: int) -> None:
+        """Make `claimed` its grants, and punch out all else."""
         with self._lock:
-            self.epoch += 1
             if self.entry.window_mb:
-                self.window.set_quota(self.entry.window_chunks)
-                self.frozen = True
+                self.window.punch_all_but(claimed)
+                self._note(self.entry.holding(claimed))
 
-    def adopt_all(self) -> None:
-        """An image that the ledger knows nothing of is coming. The guest's claims will tell."""
-        with self._lock:
-            self.freeze()
-            whole = chunks.first(self.entry.window_chunks)
-            self._write(replace(self.entry, held=whole, cache_chunks=0))
-            if not self.window.fills_when_touched:
-                self.back_grants()
+    def trim(self) -> None:
+        """Punch out whatever has been touched outside its grants."""
+        self.keep(~0)
 
-    def begin_move(self, until: int, held: int | None = None) -> int:
-        """Freeze for a migration, and return the grants. The destination is told them in `held`."""
+    def begin_move(self, until: int, held: int | None = None) -> None:
+        """For a migration. Its destination is told the grants in `held`."""
         with self._lock:
             held = self.entry.held if held is None else held
             self._write(replace(self.entry, moving_until=until).holding(held))
-            self.freeze()
-            return held
 
-    def end_move(self) -> None:
-        """It stays frozen until its guest is seen to run, or to be gone."""
+    def end_move(self, at: int = 0) -> None:
+        """With a time, only the wait for the migration ends, as that has begun."""
         with self._lock:
-            self._write(replace(self.entry, moving_until=0))
-
-    def back_grants(self) -> None:
-        with self._lock:
-            if self.entry.window_mb:
-                self.window.back(self.entry.held)
-
-    def deflate(self, epoch: int) -> None:
-        """Punch out what a save filled in, but stay ready for the restore."""
-        with self._lock:
-            if self.frozen and epoch == self.epoch:
-                self.window.punch_all_but(self.entry.held)
-                self.charged_whole = False
-
-    def thaw(self, epoch: int) -> None:
-        with self._lock:
-            if self.frozen and epoch == self.epoch and not self.entry.moving:
-                self._shrink_to(self.entry.held)
-                self.frozen = self.charged_whole = False
+            self._note(replace(self.entry, moving_until=at))
 
     def remove(self) -> None:
         with self._lock:
             self.window.remove()
-            self.frozen = self.charged_whole = False
             self.entry, self.burst_promised_mb = Entry(self.entry.uuid), 0
-            self._ledger.remove(self.entry.uuid)
+            try:
+                self._ledger.remove(self.entry.uuid)
+            except OSError as error:
+                LOG.warning("The ledger entry of %s stays: %s", self.entry.uuid, error)
 
     def _back_and_record(self, new: int, for_cache: bool) -> None:
         held, cached = self.entry.held, self.entry.cache_chunks + new.bit_count() * for_cache
         try:
-            self.window.set_quota((held | new).bit_count())
             self.window.back(new)
             self.window.mark(new)
             self._write(replace(self.entry, held=held | new, cache_chunks=cached))
         except OSError:
-            try:
-                self._shrink_to(held)
-            except OSError:
-                # The guest is filling the quota as we go, so it pays for all of it.
-                self.entry = replace(self.entry, held=held | new)
+            self.window.punch_all_but(held)
             raise
-
-    def _shrink_to(self, held: int) -> None:
-        self.window.punch_all_but(held)
-        self.window.set_quota(held.bit_count())
 
     def _write(self, entry: Entry) -> None:
         if entry != self.entry:
             self._ledger.write(entry)
-            self.entry = entry
+            self.entry, self._is_written = entry, True
+
+    def _note(self, entry: Entry) -> None:
+        if entry == self.entry and self._is_written:
+            return
+        self.entry = entry
+        try:
+            self._ledger.write(entry)
+        except OSError as error:
+            if self._is_written:
+                LOG.warning("The ledger entry of %s is out of date: %s", entry.uuid, error)
+            self._is_written = False
+        else:
+            self._is_written = True

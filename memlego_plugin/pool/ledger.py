@@ -3,16 +3,26 @@
 
 import json
 import logging
+import re
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from memlego_plugin import chunks, linux
 from memlego_plugin.errors import MemLegoError
+from memlego_plugin.values import MAX_MB
 
 LOG = logging.getLogger(__name__)
 
 VERSION = 1
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_MOST_ID = 2**32 - 2
+_LONGEST_MOVE_S = 24 * 3600
+
+
+def is_uuid(name: str) -> bool:
+    return bool(_UUID.fullmatch(name))
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class Entry:
     held: int = 0
     """A set of chunks."""
     moving_until: int = 0
-    """Until this Unix time a migration may begin, which libvirt does not know of yet."""
+    """Until this Unix time a migration may begin. After that, one may still be running."""
     burst_mb: int = 0
     """The most that it may have plugged, running or saved."""
     cache_chunks: int = 0
@@ -58,10 +68,13 @@ class Ledger:
         """Damaged entries are left out, for the pool to rebuild."""
         entries = {}
         for path in sorted(self._directory.glob("*.json")):
+            if not is_uuid(path.stem):
+                LOG.warning("Ignoring %s, which is not named after a guest's UUID", path)
+                continue
             try:
                 entries[path.stem] = _decode(path)
-            except (ValueError, KeyError, TypeError) as error:
-                LOG.warning("Ignoring the damaged ledger entry %s: %r", path, error)
+            except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+                LOG.warning("Ignoring the damaged ledger entry %s: %.200r", path, error)
         return entries
 
     def write(self, entry: Entry) -> None:
@@ -80,29 +93,33 @@ class Ledger:
 
 def _decode(path: Path) -> Entry:
     document = json.loads(path.read_bytes())
-    if document["version"] > VERSION:
+    if _number(document["version"], _MOST_ID) > VERSION:
         raise MemLegoError(
             f"{path} has format {document['version']}, and this release reads up to {VERSION}: "
             "install the release that wrote it"
         )
-    window_mb = int(document["window_mb"])
-    runs = [_pair(run) for run in document["held"]]
-    if not 0 <= window_mb <= chunks.MAX_CHUNKS * chunks.CHUNK_MB or not all(
-        0 <= start < end <= window_mb // chunks.CHUNK_MB for start, end in runs
-    ):
-        raise ValueError("chunks outside the window")
+    window_mb = _number(document["window_mb"], chunks.MAX_CHUNKS * chunks.CHUNK_MB)
+    runs = [_pair(run, window_mb // chunks.CHUNK_MB) for run in document["held"]]
+    if not all(start < end for start, end in runs):
+        raise ValueError("an empty range of chunks")
     return Entry(
         uuid=path.stem,
         name=str(document["name"]),
-        admitted=_pair(document["admitted"]) if document["admitted"] else None,
+        admitted=_pair(document["admitted"], MAX_MB) if document["admitted"] else None,
         window_mb=window_mb,
-        owner=_pair(document["owner"]),
-        moving_until=int(document.get("moving_until", 0)),
-        burst_mb=max(0, int(document.get("burst_mb", 0))),
-        cache_chunks=max(0, int(document.get("cache_chunks", 0))),
+        owner=_pair(document["owner"], _MOST_ID),
+        moving_until=_number(document.get("moving_until", 0), time.time() + _LONGEST_MOVE_S),
+        burst_mb=_number(document.get("burst_mb", 0), MAX_MB),
+        cache_chunks=_number(document.get("cache_chunks", 0), chunks.MAX_CHUNKS),
     ).holding(chunks.from_runs(runs))
 
 
-def _pair(numbers: list[int]) -> tuple[int, int]:
+def _pair(numbers: list[object], most: int) -> tuple[int, int]:
     first, second = numbers
-    return int(first), int(second)
+    return _number(first, most), _number(second, most)
+
+
+def _number(value: object, most: float) -> int:
+    if type(value) is not int or not 0 <= value <= most:
+        raise ValueError(f"{value!r:.40} is not a whole number from 0 to {most:.0f}")
+    return value

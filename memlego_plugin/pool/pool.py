@@ -9,7 +9,7 @@ from pathlib import Path
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.pool import reserve
 from memlego_plugin.pool.account import Account
-from memlego_plugin.pool.ledger import Entry, Ledger
+from memlego_plugin.pool.ledger import Entry, Ledger, is_uuid
 from memlego_plugin.pool.reserve import Reserve, ReservedWindow
 from memlego_plugin.pool.window import Window
 
@@ -45,7 +45,7 @@ class Pool:
             homes += self.reserve.mount.iterdir()
         for mount in homes:
             window = self._window(mount.name)
-            if mount.name not in entries and window.exists():
+            if is_uuid(mount.name) and mount.name not in entries and window.exists():
                 LOG.warning("Rebuilding the ledger entry of %s from its window", mount.name)
                 file = window.path.stat()
                 entries[mount.name] = Entry(
@@ -76,11 +76,15 @@ class Pool:
     @property
     def back_end(self) -> str:
         """That of new windows."""
-        return (ReservedWindow if self.reserve else Window).back_end
+        return (ReservedWindow if self._usable_reserve else Window).back_end
+
+    def relocate(self, account: Account) -> None:
+        """Have its window made where new ones are. No QEMU may be using it."""
+        account.relocate(self._new_window(account.entry.uuid))
 
     def fit_reserve(self) -> None:
         """Make it hold all of the pool but what burst, regions and windows on tmpfs do."""
-        while self.reserve and self.reserve.step_towards(self._chunks_to_reserve()):
+        while self.reserve and self.reserve.step_towards(self._spare_chunks()):
             pass
 
     def charged_chunks(self) -> int:
@@ -107,11 +111,20 @@ class Pool:
             self.promised_elsewhere.set()
             return fits
 
-    def _chunks_to_reserve(self) -> int:
+    @property
+    def _usable_reserve(self) -> Reserve | None:
+        return self.reserve if self.reserve and reserve.keeps_every_write() else None
+
+    def _spare_chunks(self) -> int:
+        """What the reserve is to hold for grants that are under way, and for those to come."""
         with self._lock:
-            reserved = (a for a in self._accounts.values() if not a.window.fills_when_touched)
-            in_windows = sum(account.charged_chunks() for account in reserved)
-            return in_windows + max(0, self.size_chunks - self.charged_chunks())
+            under_way = sum(
+                account.charged_chunks() - account.entry.held.bit_count()
+                for account in self._accounts.values()
+                if not account.window.fills_when_read
+            )
+            unused = max(0, self.size_chunks - self.charged_chunks())
+            return under_way + unused * bool(self._usable_reserve)
 
     def _reserve(self, account: Account, count: int) -> None:
         """Promise the account `count` chunks in all, or as many as there are."""
@@ -122,9 +135,14 @@ class Pool:
                 account.promised = max(0, min(count, self.size_chunks - others))
 
     def _window(self, uuid: str) -> Window:
-        """One that was made before the module was loaded stays where its QEMU has it."""
+        """One that exists stays where its QEMU has it."""
         link = self._link_for(uuid)
-        on_tmpfs = Window(self._directory / uuid, link)
-        if not self.reserve or on_tmpfs.exists():
-            return on_tmpfs
-        return ReservedWindow(self.reserve, uuid, link)
+        places = [Window(self._directory / uuid, link)]
+        places += [ReservedWindow(self.reserve, uuid, link)] if self.reserve else []
+        return next((window for window in places if window.exists()), self._new_window(uuid))
+
+    def _new_window(self, uuid: str) -> Window:
+        link = self._link_for(uuid)
+        if reserve := self._usable_reserve:
+            return ReservedWindow(reserve, uuid, link)
+        return Window(self._directory / uuid, link)

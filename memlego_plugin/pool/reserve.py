@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """The pool on memlegofs: one mount that holds its memory ahead of any grant, and windows on it."""
 
-import errno
 import os
 import shutil
 import threading
@@ -25,6 +24,11 @@ def is_loaded() -> bool:
     return FILE_SYSTEM in Path("/proc/filesystems").read_text().split()
 
 
+def keeps_every_write() -> bool:
+    """The first release has no version, and loses what QEMU loads outside the grants."""
+    return Path(f"/sys/module/{FILE_SYSTEM}/version").exists()
+
+
 class Reserve:
     """Methods may block, and are safe to call from any thread. Failures are OSErrors."""
 
@@ -42,18 +46,18 @@ class Reserve:
         per_chunk = CHUNK_BYTES // stats.f_frsize
         return stats.f_blocks // per_chunk, (stats.f_blocks - stats.f_bfree) // per_chunk
 
-    def step_towards(self, count: int) -> bool:
-        """Returns whether it has moved. What is granted stays."""
+    def step_towards(self, free: int) -> bool:
+        """Move towards having that many chunks beyond those granted. Returns whether it has."""
         with self._lock:
             total, granted = self.counts()
-            wanted = min(max(count, granted), total + _STEP_CHUNKS)
+            wanted = min(granted + free, total + _STEP_CHUNKS)
             if wanted != total:
                 self._resize(wanted)
             return wanted != total
 
     @contextmanager
     def with_free(self, count: int) -> Iterator[None]:
-        """An image that is loaded may bring more than the pool has."""
+        """A grant does not wait for the reserve to have caught up with the pool."""
         with self._lock:
             total, granted = self.counts()
             if granted + count > total:
@@ -67,27 +71,17 @@ class Reserve:
 
 
 class ReservedWindow(Window):
-    """Only `back` gives it memory. So its quota limits nothing, and is kept only as a record."""
+    """A read outside its chunks takes no memory, and a write there takes none of the reserve."""
 
     back_end = FILE_SYSTEM
-    fills_when_touched = False
+    fills_when_read = False
 
     def __init__(self, reserve: Reserve, name: str, link: Path) -> None:
         super().__init__(reserve.mount / name, link)
         self._reserve = reserve
-        # The size of a file that holds nothing.
-        self._quota = self._mount / "quota"
 
     def exists(self) -> bool:
         return self.path.exists()
-
-    def quota(self) -> int:
-        return self._quota.stat().st_size // CHUNK_BYTES
-
-    def set_quota(self, count: int) -> None:
-        if count < self.backed_count():
-            raise OSError(errno.EINVAL, f"more than {count} chunks are backed", str(self.path))
-        os.truncate(self._quota, count * CHUNK_BYTES)
 
     def back(self, wanted: int) -> None:
         with self._reserve.with_free((wanted & ~self.backed()).bit_count()):
@@ -101,9 +95,8 @@ class ReservedWindow(Window):
             return int(os.getxattr(self.path, "user.memlego.stray_pages"))
         return None
 
-    def _make_home(self) -> None:
+    def _make_home(self, size_mb: int) -> None:
         self._mount.mkdir(mode=0o711, exist_ok=True)
-        self._quota.touch(mode=0o600)
 
     def _remove_home(self) -> None:
         with suppress(FileNotFoundError):

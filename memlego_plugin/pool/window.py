@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A guest's window: one sparse file, on a tmpfs whose size is the guest's quota."""
+"""A guest's window: a sparse file on a tmpfs with room for all of it, so that no touch fails."""
 
 import errno
 import os
@@ -14,16 +14,11 @@ MOUNT_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 _PAGE_BYTES = 4096
 
 
-def _size_option(count: int) -> str:
-    # To tmpfs a size of zero means no limit.
-    return f"size={max(count * CHUNK_BYTES, _PAGE_BYTES)}"
-
-
 class Window:
     """Chunk sets are those of `memlego_plugin.chunks`. Failures are OSErrors."""
 
     back_end = "tmpfs"
-    fills_when_touched = True
+    fills_when_read = True
 
     def __init__(self, mount: Path, link: Path) -> None:
         self._mount = mount
@@ -38,7 +33,7 @@ class Window:
 
     def create(self, size_mb: int, owner: tuple[int, int]) -> None:
         """Make whatever is missing, and keep what the window holds."""
-        self._make_home()
+        self._make_home(size_mb)
         with self._open(os.O_CREAT) as fd:
             os.ftruncate(fd, size_mb << 20)
             os.fchown(fd, *owner)
@@ -51,14 +46,6 @@ class Window:
         # A copy of the mount in another QEMU's namespace must not keep the memory.
         self.path.unlink(missing_ok=True)
         self._remove_home()
-
-    def quota(self) -> int:
-        stats = os.statvfs(self._mount)
-        return stats.f_blocks * stats.f_frsize // CHUNK_BYTES
-
-    def set_quota(self, count: int) -> None:
-        """Fails if more than `count` chunks' worth is backed."""
-        linux.mount("", self._mount, "", MOUNT_FLAGS | linux.MS_REMOUNT, _size_option(count))
 
     def backed_count(self) -> int:
         return -(-self.path.stat().st_blocks * 512 // CHUNK_BYTES)
@@ -96,15 +83,25 @@ class Window:
             for start, end in chunks.to_runs(chunks.first(count) & ~kept):
                 linux.punch_hole(fd, start * CHUNK_BYTES, (end - start) * CHUNK_BYTES)
 
+    def looks_blank(self, among: int) -> int:
+        """The chunks whose first page is zeros. That is a hint, as a write may come at any time."""
+        with self._open() as fd:
+            return sum(
+                1 << chunk
+                for start, end in chunks.to_runs(among)
+                for chunk in range(start, end)
+                if os.pread(fd, _PAGE_BYTES, chunk * CHUNK_BYTES) == bytes(_PAGE_BYTES)
+            )
+
     def stray_pages(self) -> int | None:
         """How many ungranted pages have been touched, where that is known."""
         return None
 
-    def _make_home(self) -> None:
+    def _make_home(self, size_mb: int) -> None:
         self._mount.mkdir(mode=0o711, exist_ok=True)
-        if not self._mount.is_mount():
-            options = f"{_size_option(0)},nr_inodes=2,mode=0711"
-            linux.mount("memlego", self._mount, "tmpfs", MOUNT_FLAGS, options)
+        flags = MOUNT_FLAGS | linux.MS_REMOUNT * self._mount.is_mount()
+        options = f"size={size_mb}m,nr_inodes=2,mode=0711"
+        linux.mount("memlego", self._mount, "tmpfs", flags, options)
 
     def _remove_home(self) -> None:
         if self._mount.is_mount():

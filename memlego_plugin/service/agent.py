@@ -7,7 +7,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,11 @@ from memlego_plugin.errors import MemLegoError
 from memlego_plugin.host import hypervisor
 from memlego_plugin.host.connections import Connections
 from memlego_plugin.host.events import Event, EventFeed
+from memlego_plugin.host.huge_pages import HugePages
+from memlego_plugin.policy import admission
 from memlego_plugin.pool.ledger import Entry
 from memlego_plugin.pool.pool import Pool
-from memlego_plugin.service import api, metrics, reloader, rpc, save_guard, status
+from memlego_plugin.service import api, metrics, reloader, rpc, status
 from memlego_plugin.service.alerts import Alerts, Notify
 from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books
@@ -33,6 +35,7 @@ from memlego_plugin.service.peers import Peers
 from memlego_plugin.service.recorder import Recorder
 from memlego_plugin.service.sampler import Sampler
 from memlego_plugin.service.swap import SwapBroker
+from memlego_plugin.service.trimmer import Trimmer
 from memlego_plugin.service.warden import Warden
 from memlego_plugin.service.watcher import Watcher
 from memlego_plugin.service.windows import Windows
@@ -41,17 +44,27 @@ LOG = logging.getLogger(__name__)
 
 # How long a domain that libvirt has locked may hold up the first decisions.
 _INVENTORY_S = 5.0
-_GUARD_CHECK_S = 2.0
+_HUGE_PAGES_CHECK_S = 1.0
+_RESTART_S = 1.0
 _RESERVE_CHECK_S = 1.0
 _METRICS_RETRY_S = 5.0
 _SCRAPE_S = 10.0
+
+
+async def _keep_running(loop: Callable[[], Awaitable[None]]) -> None:
+    """A fault in one of the agent's loops does not take the others down."""
+    while True:
+        try:
+            await loop()
+        except Exception:
+            LOG.exception("%s failed, and starts again", loop.__qualname__)
+        await asyncio.sleep(_RESTART_S)
 
 
 class Agent:
     def __init__(self, settings: Settings, pool: Pool, config_files: Sequence[Path]) -> None:
         self._settings = settings
         self._pool = pool
-        self._config_files = config_files
         self._connections = Connections(settings.libvirt_uri)
         self._feed = EventFeed(settings.libvirt_uri, self._on_event, self._on_listing)
         self._books = Books(settings, pool, self._feed)
@@ -86,16 +99,12 @@ class Agent:
             if self._peers:
                 self._peers.start(handlers.remote())
             tasks.create_task(self._take_inventory())
-            tasks.create_task(self._keep_save_guard())
-            tasks.create_task(balancer.run())
-            tasks.create_task(Warden(books, self._broker).run())
-            if not self._settings.observes:
-                tasks.create_task(self._groups.run())
-            tasks.create_task(Alerts(books, self._broker, balancer, self._notify).run())
-            tasks.create_task(handlers.drain.run())
             recorder = Recorder(books)
-            tasks.create_task(recorder.keep_looking())
-            tasks.create_task(recorder.keep_writing())
+            loops = [balancer.run, Warden(books, self._broker).run, handlers.drain.run]
+            loops += [Alerts(books, self._broker, balancer, self._notify).run, Trimmer(books).run]
+            loops += [recorder.keep_looking, recorder.keep_writing, self._keep_huge_pages]
+            for loop in loops + [self._groups.run] * (not self._settings.observes):
+                tasks.create_task(_keep_running(loop))
             tasks.create_task(self._serve_metrics())
             threading.Thread(target=self._keep_reloading, name="reload", daemon=True).start()
             tasks.create_task(api.serve(listener, handlers.local()))
@@ -160,21 +169,21 @@ class Agent:
         while not all(guest.state for guest in guests) and time.monotonic() < deadline:
             await wait_for(self._books.changed, deadline - time.monotonic())
         self._books.complete.set()
+        if not self._settings.observes:
+            with Complaint(LOG, "No new guest will be admitted, as %s").trying():
+                admission.check_budget(self._books.capacity(), [*self._books.promises().values()])
 
-    async def _keep_save_guard(self) -> None:
-        guard = None
-        complaint = Complaint(
-            LOG,
-            "No save guard (%s): check [libvirt] save_dir, and until then run "
-            "'virsh managedsave' through 'memlego domain freeze'",
-        )
+    async def _keep_huge_pages(self) -> None:
+        settings, huge_pages = self._settings, HugePages(self._settings.pool_dir)
+        complaint = Complaint(LOG, "Cannot set khugepaged's max_ptes_none: %s", logging.WARNING)
+        may_tune = settings.tunes_huge_pages and not settings.observes
         while True:
             with complaint.trying():
-                guests = self._books.guests.values()
-                needed = not self._settings.observes or any(g.in_ledger for g in guests)
-                if needed and (not guard or guard.poll() is not None):
-                    guard = save_guard.start(self._settings, self._config_files)
-            await asyncio.sleep(_GUARD_CHECK_S)
+                if may_tune and any(guest.in_ledger for guest in self._books.guests.values()):
+                    huge_pages.tune()
+                else:
+                    huge_pages.restore()
+            await asyncio.sleep(_HUGE_PAGES_CHECK_S * self._books.stretch)
 
     def _keep_reserve(self) -> None:
         complaint = Complaint(LOG, "Cannot reserve the pool (%s): lower [pool] size_mb")
@@ -186,10 +195,6 @@ class Agent:
 
     def _on_event(self, uuid: str, event: Event) -> None:
         """Runs in libvirt's thread."""
-        if event is Event.PAUSED and (guest := self._books.guests.get(uuid)):
-            # A save may be milliseconds away. A paused guest cannot abuse an open window.
-            with suppress(OSError):
-                guest.account.freeze()
         self._loop.call_soon_threadsafe(self._take_event, uuid, event)
 
     def _take_event(self, uuid: str, event: Event) -> None:

@@ -6,8 +6,8 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, closing, suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ LOG = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 1 << 20
 _REQUEST_S = 10.0
+_KEEP_ALIVE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,22 @@ class Request:
     params: Mapping[str, object]
     until_hang_up: AsyncExitStack
     """What a handler enters here stays entered until the client hangs up."""
+    writer: asyncio.StreamWriter | None = None
+
+    @contextmanager
+    def taking_long(self) -> Iterator[None]:
+        """Spaces go ahead of the answer meanwhile, so the client times out only on a hung agent."""
+
+        async def keep_alive() -> None:
+            while self.writer and not self.writer.is_closing():
+                self.writer.write(b" ")
+                await asyncio.sleep(_KEEP_ALIVE_S)
+
+        task = asyncio.create_task(keep_alive())
+        try:
+            yield
+        finally:
+            task.cancel()
 
     def text(self, key: str) -> str:
         value = self.params.get(key)
@@ -84,7 +101,7 @@ async def serve(listener: socket.socket, handlers: Mapping[str, Handler]) -> Non
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(ConnectionError):
             async with AsyncExitStack() as stack:
-                reply = await answer(_handle(reader, handlers, stack))
+                reply = await answer(_handle(reader, writer, handlers, stack))
                 writer.write(json.dumps({"version": VERSION, **reply}).encode() + b"\n")
                 await writer.drain()
                 await reader.read(1)
@@ -107,12 +124,15 @@ async def answer(work: Awaitable[object]) -> dict[str, object]:
 
 
 async def _handle(
-    reader: asyncio.StreamReader, handlers: Mapping[str, Handler], stack: AsyncExitStack
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+    handlers: Mapping[str, Handler],
+    stack: AsyncExitStack,
 ) -> object:
     method, params = await _read(reader)
     if method not in handlers:
         raise InvalidError(f"unknown method {method[:80]!r}: {suggest(method, handlers)}")
-    return await handlers[method](Request(params, stack))
+    return await handlers[method](Request(params, stack, writer))
 
 
 async def _read(reader: asyncio.StreamReader) -> tuple[str, dict[str, Any]]:

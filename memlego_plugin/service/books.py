@@ -123,9 +123,13 @@ class Books:
 
     def charge_mb(self, guest: Guest) -> int:
         """The greater of what the guest may have and what its QEMU really holds."""
+        return self._ram_charge_mb(guest) + guest.excess_mb
+
+    def _ram_charge_mb(self, guest: Guest) -> int:
         run = guest.run
         if guest.starting_mb or not run:
-            return guest.starting_mb and guest.starting_mb + self.settings.overhead_mb
+            size_mb = guest.starting_mb or guest.kept_mb * bool(guest.expected)
+            return size_mb and size_mb + self.settings.overhead_mb
         if guest.domain and not guest.in_ledger:
             return max(guest.domain.ram_mb + self.settings.overhead_mb, run.resident_mb)
         charge_mb = max(run.current_mb, run.reach_mb) + self.overhead_mb(guest)
@@ -215,7 +219,7 @@ class Books:
                     self.events.add(guest, "spec", "is admitted", ram_mb=terms[0], min_mb=terms[1])
             guest.refusal = refusal
             if terms or guest.in_ledger:
-                await guest.change(guest.account.describe, guest.name, terms)
+                await guest.change(guest.account.note_admission, guest.name, terms)
 
     def _promise(self, guest: Guest) -> Promise | None:
         if expected := guest.expected:

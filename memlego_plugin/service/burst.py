@@ -27,6 +27,10 @@ async def drive(guest: Guest, run: Run, ram_mb: int, device: Device, tuning: Tun
         plug.target_mb = min(device.requested_mb, max(account.entry.burst_mb, device.plugged_mb))
         # An earlier agent may just have lowered it.
         plug.applied_mb, plug.applied_at = device.requested_mb, now
+    is_recent = now - plug.applied_at <= _NEWS_S
+    if not is_recent and not guest.stale:
+        # Another tool may have changed it.
+        plug.applied_mb = device.requested_mb
     target_mb = plug.target_mb
     held_mb = max(target_mb, plug.applied_mb, device.plugged_mb)
     if held_mb > account.entry.burst_mb:
@@ -34,19 +38,18 @@ async def drive(guest: Guest, run: Run, ram_mb: int, device: Device, tuning: Tun
     if guest.busy or target_mb != plug.target_mb:
         return
 
-    is_recent = now - plug.applied_at <= _NEWS_S
     has_mb = max(device.plugged_mb, plug.applied_mb * is_recent)
     asked_mb = target_mb
     if has_mb > target_mb:
         asked_mb = max(target_mb, min(_kept_mb(guest, run, ram_mb, now, tuning), has_mb))
     if asked_mb != plug.applied_mb:
         await guest.ask(guest.handle.update_device, device.requesting(asked_mb))
-        plug.applied_mb, plug.applied_at = asked_mb, time.monotonic()
+        plug.applied_mb, plug.applied_at, guest.stale = asked_mb, time.monotonic(), True
     elif device.plugged_mb > asked_mb and now - plug.applied_at > _RETRY_S:
         # libvirt passes on only a change.
         plug.applied_mb = asked_mb + CHUNK_MB
         await guest.ask(guest.handle.update_device, device.requesting(plug.applied_mb))
-        guest.wake.set()
+        guest.look_again()
     elif held_mb < account.entry.burst_mb and not is_recent:
         await guest.change(account.record_burst, held_mb)
     plug.owed_since = (plug.owed_since or now) if device.plugged_mb > target_mb else None
@@ -54,11 +57,9 @@ async def drive(guest: Guest, run: Run, ram_mb: int, device: Device, tuning: Tun
 
 def _kept_mb(guest: Guest, run: Run, ram_mb: int, now: float, tuning: Tuning) -> int:
     """What it is not asked for. Its kernel would unplug until nothing is free, and then kill."""
-    if run.sampler.is_awaited(now):
-        return run.plug.applied_mb or 0
     sample = run.sampler.fresh(now)
     if not sample:
-        return 0
+        return run.plug.applied_mb or 0
     sample = run.daemon.sample(now, ram_mb, guest.account.burst_mb, sample, tuning)
     pressure = run.daemon.pressure(now)
     vital_mb = burst.vital_mb(sample, run.current_mb, pressure.swap_free_mb if pressure else 0)

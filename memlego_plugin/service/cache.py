@@ -38,7 +38,8 @@ class Cache:
 
     @property
     def can_be_taken(self) -> bool:
-        return not self._guest.account.window.fills_when_touched
+        run = self._guest.run
+        return bool(run and run.has_claimed) and not self._guest.account.window.fills_when_read
 
     def said(self, now: float) -> Caching | None:
         return self._said if now - self._heard_at < QUIET_S else None
@@ -70,10 +71,13 @@ class Cache:
             return False
         return await self._guest.change(account.grow_cache, min(missing, _MOST_AT_ONCE)) < missing
 
-    async def take_back(self) -> None:
-        guest = self._guest
-        count = await guest.change(guest.account.revoke_cache, self.limit or 0)
+    async def take_back(self) -> int:
+        """Returns how many chunks that has freed."""
+        guest, count = self._guest, 0
+        if guest.run:
+            count = await guest.punch(guest.run, guest.account.revoke_cache, self.limit or 0) or 0
         guest.totals.cache_revoked_mb += count * CHUNK_MB
+        return count
 
     def offer(self) -> CacheOffer | None:
         """None for a guest that has nothing to do with the brick."""

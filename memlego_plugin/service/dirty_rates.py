@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.host.hypervisor import State
-from memlego_plugin.pool.window import Window
 from memlego_plugin.service.guest import Guest
 
 _PERIOD_S = 1
@@ -42,10 +41,8 @@ async def _describe(guest: Guest) -> dict[str, object]:
 
 async def _measure(guest: Guest) -> int:
     assert guest.domain
-    # Only KVM logs writes. Sampling reads pages at random, those of the window too.
+    # Only KVM logs writes.
     by_sampling = guest.domain.is_emulated
-    if by_sampling and guest.domain.window_mb and guest.account.window.back_end == Window.back_end:
-        raise MemLegoError("it is emulated, and sampling its window on tmpfs would stop it")
     await guest.ask(guest.handle.start_dirty_rate, _PERIOD_S, by_sampling)
     await asyncio.sleep(_PERIOD_S)
     while True:

@@ -2,7 +2,7 @@
 """Taking MemLego off a host's guests while they run.
 
 A guest loses its spec, and with that gets its RAM back and leaves the pool. Then its window is
-unplugged, as a nova without our driver would save or migrate it unfrozen. This goes on for as
+unplugged, as nothing would trim it on a host without the agent. This goes on for as
 long as the order stands, since nova gives a guest its spec again at each hard reboot.
 """
 

@@ -4,6 +4,7 @@
 Each offer carries a new token, and each report repeats the last token applied.
 A report with the latest token has therefore seen every grant, and a chunk that
 it leaves out is free for certain. Any other report proves nothing and frees nothing.
+The first such report from a QEMU is taken at its word, as an image may have brought any chunks.
 """
 
 import asyncio
@@ -17,7 +18,6 @@ from typing import Protocol
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.hypervisor import State
 from memlego_plugin.host.protocol import (
     CacheOffer,
     Caching,
@@ -30,7 +30,7 @@ from memlego_plugin.policy import cache as cache_policy
 from memlego_plugin.policy import pool as policy
 from memlego_plugin.service.bundles import Bundles
 from memlego_plugin.service.cache import Cache
-from memlego_plugin.service.guest import Guest
+from memlego_plugin.service.guest import Guest, Run
 from memlego_plugin.service.link import Link
 
 LOG = logging.getLogger(__name__)
@@ -72,14 +72,14 @@ class SwapLink(Link):
 
     def wish(self) -> policy.SwapWish | None:
         report, spec = self.report(), self.guest.spec
-        if not report or not self.has_window or self.guest.account.frozen:
+        if not report or not self.has_window or self.guest.frozen:
             return None
         want = self._want(report) if report.status is SwapStatus.ON else 0
         return policy.SwapWish(want, self._ceiling(), spec.shares if spec else 1)
 
     def cache_wish(self) -> cache_policy.CacheWish | None:
         """None for a cache that can be neither asked for nor taken."""
-        can_be_asked = self.report() and not self.guest.account.frozen
+        can_be_asked = self.report() and not self.guest.frozen
         if not self.has_window or not (can_be_asked or self.cache.can_be_taken):
             return None
         return self.cache.wish(time.monotonic())
@@ -99,8 +99,7 @@ class SwapLink(Link):
     def can_drop_cache(self) -> bool:
         if self._taking_back and not self._taking_back.done():
             return True
-        guest = self.guest
-        return bool(self.report()) and guest.state is State.RUNNING and not guest.account.frozen
+        return bool(self.report()) and not self.guest.frozen
 
     def set_cache_limit(self, limit: int) -> None:
         if limit != self.cache.limit:
@@ -113,8 +112,8 @@ class SwapLink(Link):
     async def _take_back(self) -> None:
         """Needs nothing of the guest, nor even its channel."""
         try:
-            while self.cache.excess_chunks():
-                await self.cache.take_back()
+            while self.cache.excess_chunks() and await self.cache.take_back():
+                pass
         except OSError as error:
             LOG.warning("Taking back the cache of %r: %s", self.guest.name, error)
         self._broker.note_freed()
@@ -143,7 +142,7 @@ class SwapLink(Link):
 
     async def _attend(self, channel: Channel) -> bool:
         report, guest = channel.report, self.guest
-        if not self.has_window or not report or guest.account.frozen or guest.awaits_admission:
+        if not self.has_window or not report or guest.frozen or guest.awaits_admission:
             return False
         is_new = report is not self._answered
         soon = await self._answer(channel, report, is_new)
@@ -169,7 +168,9 @@ class SwapLink(Link):
         if report.status is SwapStatus.UNKNOWN:
             return False
 
-        account = self.guest.account
+        account, run = self.guest.account, self.guest.run
+        if not run or not (run.has_claimed or await self._adopt(run, report)):
+            return False
         self._confirmed = report
         may_have_lost = self.cache.can_be_taken and self.cache.is_in_play
         if report.held & ~account.entry.held and not may_have_lost:
@@ -178,7 +179,7 @@ class SwapLink(Link):
             raise ProtocolError(f"wanting {report.want} chunks, more than its window has")
         if account.entry.held & ~report.held:
             asked = self.cache.excess_chunks()
-            await self.guest.change(account.keep, report.held)
+            await self.guest.punch(run, account.keep, report.held)
             if given := asked - self.cache.excess_chunks():
                 self.guest.totals.cache_revoked_mb += max(0, given) * CHUNK_MB
                 self._broker.note_freed()
@@ -193,6 +194,20 @@ class SwapLink(Link):
         if grant or terms != self._offered or self.cache.offer() != self._offered_cache:
             self._send(channel, replace(terms, grant=grant))
         return self.is_short or cache_is_short
+
+    async def _adopt(self, run: Run, report: Report) -> bool:
+        account = self.guest.account
+        if report.held >> account.entry.window_chunks:
+            raise ProtocolError("claiming chunks that it was not granted")
+
+        def adopt() -> bool:
+            if report.held & ~account.entry.held:
+                account.forget_cache()
+            account.adopt(report.held)
+            return True
+
+        run.has_claimed = bool(await self.guest.punch(run, adopt))
+        return run.has_claimed
 
     def _swap_range(self) -> int:
         return self.guest.account.entry.window_chunks - self.cache.most_chunks

@@ -2,12 +2,15 @@
 """All that the agent knows of one domain. Only the event loop's thread changes it."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 
+from memlego_plugin.errors import NotFoundError
+from memlego_plugin.host import procfs
 from memlego_plugin.host.domain_xml import Domain
 from memlego_plugin.host.hypervisor import DomainHandle, State
 from memlego_plugin.host.priority import Priority
@@ -45,11 +48,15 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._executor = ThreadPoolExecutor(1, name)
+        self._is_closed = False
 
     async def __call__(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        if self._is_closed:
+            raise NotFoundError("the guest has just been deleted")
         return await asyncio.wrap_future(self._executor.submit(function, *args, **kwargs))
 
     def close(self) -> None:
+        self._is_closed = True
         self._executor.shutdown(wait=False)
 
 
@@ -75,6 +82,15 @@ class Run:
     pid: int | None = None
     resident_mb: int = 0
     """What QEMU really holds, its own memory included and the window not."""
+    own_mb: int = 0
+    """The part of that which is not its guest's. Measured only where it may be large."""
+    own_measured_at: float = -math.inf
+    has_claimed: bool = False
+    """Its guest has said which chunks it holds. Until then it may have any, from an image."""
+    overdrawn_mb: int = 0
+    """What it last wrote outside its grants."""
+    overdrawn_at: float = -math.inf
+    stats_asked_at: float = -math.inf
     target_mb: int | None = None
     """None until the agent takes charge of the balloon."""
     applied_mb: int | None = None
@@ -147,10 +163,15 @@ class Guest:
     """Why its spec was not admitted."""
     starting_mb: int = 0
     """Set aside for a QEMU that is about to start."""
+    starting_since: float = 0.0
+    kept_mb: int = 0
+    """What its last QEMU had, which stays its own while it is expected back."""
+    excess_mb: int = 0
+    """What its window takes beyond its grants, and could not be trimmed."""
     operations: int = 0
     """How many requests are at work on it."""
     freezes: int = 0
-    """How many of those are about to save or load its memory."""
+    """How many of those are about to save or move it."""
     holds: list[Promise] = field(default_factory=list)
     """What those have been promised, whatever its XML says and even if it has none."""
     reservation: Reservation | None = None
@@ -179,6 +200,13 @@ class Guest:
     def busy(self) -> bool:
         """Its size and its window are left alone meanwhile."""
         return self.operations > 0 or self.account.entry.moving
+
+    @property
+    def frozen(self) -> bool:
+        """Its grants stand still: it could not answer, or another host has been told of them."""
+        entry = self.account.entry
+        is_leaving = entry.moving_until and self.run and self.run.in_job
+        return self.state is not State.RUNNING or entry.moving or bool(is_leaving)
 
     @property
     def expected(self) -> Promise | None:
@@ -234,6 +262,19 @@ class Guest:
         """Managed now, or earlier in this run, so that its balloon may hold memory."""
         entry = self.account.entry
         return bool(entry.name or entry.window_mb)
+
+    async def punch(self, run: Run, function: Callable[..., T], *args: object) -> T | None:
+        """As `change`, but only while `run` has the window: its successor may be loading it."""
+
+        def if_current() -> T | None:
+            is_current = run.pid and procfs.find_qemu(self.uuid) == run.pid
+            return function(*args) if is_current else None
+
+        return await self.change(if_current)
+
+    def end_run(self) -> None:
+        if self.run:
+            self.kept_mb, self.run = self.run.current_mb, None
 
     def look_again(self) -> None:
         self.stale = True

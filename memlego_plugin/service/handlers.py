@@ -4,6 +4,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from memlego_plugin.errors import InvalidError, MemLegoError, NotFoundError, UnavailableError
@@ -71,7 +72,6 @@ class Handlers:
             "prepare_start": self._prepare_start,
             "prepare_reboot": self._prepare_reboot,
             "prepare_restore": self._prepare_restore,
-            "prepare_save": self._prepare_save,
         }
 
     def remote(self) -> dict[str, Handler]:
@@ -127,7 +127,7 @@ class Handlers:
         return {"needs_restart": await self._specs.unset(await self._named(request))}
 
     async def _freeze(self, request: Request) -> None:
-        frozen = self._operations.portable(await self._named(request))
+        frozen = self._operations.frozen(await self._named(request))
         await request.until_hang_up.enter_async_context(frozen)
 
     async def _admit(self, request: Request) -> None:
@@ -140,8 +140,9 @@ class Handlers:
         await self._places.check_arrival(self._guest(request.uuid()), claim)
 
     async def _reserve(self, request: Request) -> None:
-        terms = _claim(request), request.number("for_s", _MOST_RESERVED_S), request.flag("arriving")
-        await self._places.reserve(self._guest(request.uuid()), *terms)
+        claim, for_s = _claim(request), request.number("for_s", _MOST_RESERVED_S)
+        flags = {key: request.flag(key) for key in ("arriving", "resident")}
+        await self._places.reserve(self._guest(request.uuid()), claim, for_s, **flags)
 
     async def _release(self, request: Request) -> None:
         if guest := self._books.guests.get(request.uuid()):
@@ -149,14 +150,20 @@ class Handlers:
 
     async def _hand_over(self, request: Request) -> None:
         guest, host = self._known(request), request.text("host")
-        # This finds a silent agent soon, and before anything is frozen.
+        timeout_s = rpc.TIMEOUT_S + self._books.settings.make_room_timeout_s
+        # This finds a silent agent soon.
         await self._ask(host, "release", rpc.TIMEOUT_S, uuid=guest.uuid)
+        if guest.region_mb or guest.account.entry.cache_chunks:
+            # Room comes first, so that a guest which must stay keeps those.
+            xml = domain_xml.without_region(await guest.ask(guest.handle.xml))
+            await self._ask(host, "receive", timeout_s, xml=xml, held="0")
         try:
             xml, held = await self._places.send(guest)
-            timeout_s = rpc.TIMEOUT_S + self._books.settings.make_room_timeout_s
             await self._ask(host, "receive", timeout_s, xml=xml, held=f"{held:x}")
         except BaseException:
             await self._places.release(guest)
+            with suppress(MemLegoError):
+                await self._ask(host, "release", rpc.TIMEOUT_S, uuid=guest.uuid)
             raise
         LOG.info("%r is handed over to %r with %d chunks", guest.name, host, held.bit_count())
 
@@ -170,20 +177,21 @@ class Handlers:
 
     async def _prepare_start(self, request: Request) -> None:
         domain = domain_xml.parse(request.text("xml"))
+        guest = self._guest(domain.uuid)
         try:
-            await self._operations.prepare_start(self._guest(domain.uuid), domain)
+            with request.taking_long():
+                await self._operations.prepare_start(guest, domain)
         except MemLegoError as error:
             LOG.warning("No start prepared for %r: %s", domain.name, error)
+            self._books.events.add(guest, "room", f"is refused a start: {error}")
             raise
 
     async def _prepare_reboot(self, request: Request) -> None:
-        await self._operations.prepare_reboot(self._known(request))
+        with request.taking_long():
+            await self._operations.prepare_reboot(self._known(request))
 
     async def _prepare_restore(self, request: Request) -> None:
         self._operations.expect_image(domain_xml.parse(request.text("xml")).uuid)
-
-    async def _prepare_save(self, request: Request) -> None:
-        await self._operations.prepare_save(self._known(request))
 
     def _here_or_there(self, method: str) -> Handler:
         async def handle(request: Request) -> object:

@@ -4,16 +4,19 @@
 import argparse
 import os
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from memlego_plugin import conf
-from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
+from memlego_plugin.errors import InvalidError, MemLegoError, NoRoomError, UnavailableError
 from memlego_plugin.host import domain_xml
 from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.pool.pool import Pool
+from memlego_plugin.pool.ledger import Ledger
 from memlego_plugin.service import state, windows
+from memlego_plugin.service.client import TIMEOUT_S, AgentDownError, Client
 
+_POLL_S = 0.1
 _METHODS = {"prepare": "prepare_start", "restore": "prepare_restore", "migrate": "prepare_restore"}
 
 
@@ -39,25 +42,52 @@ def main() -> int:
 
 
 def _prepare(files: list[Path], operation: str, domain: Domain, xml: str) -> None:
-    settings = conf.load(files)
+    """Only a verdict on the guest stops it: no mistake in the configuration, and no sick agent."""
+    try:
+        settings = conf.load(files)
+    except InvalidError as error:
+        print(f"memlego: {error}", file=sys.stderr)
+        with suppress(UnavailableError):
+            Client(conf.socket_in(files)).call(_METHODS[operation], xml=xml)
+        return
 
-    def stand_in(pool: Pool) -> None:
-        if domain.problem:
-            raise InvalidError(domain.problem)
-        account = pool.load().get(domain.uuid)
-        if domain.terms and not (account and account.entry.admitted == domain.terms):
-            raise UnavailableError(f"{domain.name!r} is not admitted yet: start memlego-agent")
-        if not domain.window_mb:
+    deadline = time.monotonic() + TIMEOUT_S
+    while time.monotonic() < deadline:
+        try:
+            Client(settings.socket).call(_METHODS[operation], xml=xml)
             return
-        if not account or not account.entry.window_mb:
-            raise UnavailableError(f"{domain.name!r} has no window yet: start memlego-agent")
-        # After 'restore' or 'migrate' comes 'prepare', which must not undo their freeze.
-        foreign = operation != "prepare" or account.frozen
-        saved = windows.has_saved_image(settings.save_dir, domain.name)
-        owner = domain.owner or account.entry.owner
-        windows.prepare(account, domain.window_mb, owner, saved, foreign)
+        except AgentDownError:
+            pass
+        except UnavailableError as error:
+            print(f"memlego: {error}", file=sys.stderr)
+            break
+        with suppress(state.LockedError), state.agent_lock(settings, wait_s=0):
+            if operation == "prepare":
+                _stand_in(settings, domain)
+            return
+        # An agent is starting up, or another hook is standing in.
+        time.sleep(_POLL_S)
+    _check_admitted(settings, domain)
 
-    state.ask_or_stand_in(settings, _METHODS[operation], stand_in, xml=xml)
+
+def _check_admitted(settings: conf.Settings, domain: Domain) -> None:
+    if domain.problem:
+        raise InvalidError(domain.problem)
+    entry = Ledger(settings.ledger_dir).read().get(domain.uuid)
+    if domain.terms and not (entry and entry.admitted == domain.terms):
+        raise NoRoomError(
+            f"{domain.name!r} is not admitted yet: start memlego-agent, or wait until it is up"
+        )
+
+
+def _stand_in(settings: conf.Settings, domain: Domain) -> None:
+    """With no window in the pool, QEMU makes one of its own, and the guest has plain swap."""
+    _check_admitted(settings, domain)
+    pool = state.open_pool(settings)
+    account = pool.load().get(domain.uuid) if domain.window_mb else None
+    if account and account.entry.window_mb:
+        saved = windows.has_saved_image(settings.save_dir, domain.name)
+        windows.prepare(pool, account, domain.window_mb, domain.owner or account.entry.owner, saved)
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ class Link:
                     self._membership.answer(channel)
                     soon = await self._attend(channel)
                     guest = self.guest
-                    waits = channel.fetch or guest.account.frozen or guest.awaits_admission
+                    waits = channel.fetch or guest.frozen or guest.awaits_admission
                     pause_s = _WAITING_POLL_S if waits else _IDLE_POLL_S
                     await wait_for(self._news, _SHORT_POLL_S if soon else pause_s)
         finally:

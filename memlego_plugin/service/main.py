@@ -20,10 +20,7 @@ from oslo_service.backend.base import ServiceBase
 
 from memlego_plugin import conf
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.host import procfs
-from memlego_plugin.policy import admission
-from memlego_plugin.pool.ledger import Ledger
-from memlego_plugin.service import api, books, reloader, state
+from memlego_plugin.service import api, reloader, state, upgrade
 from memlego_plugin.service.agent import Agent
 
 LOG = log.getLogger(__name__)
@@ -95,18 +92,11 @@ def main() -> int:
 def _serve(
     settings: conf.Settings, options: cfg.ConfigOpts, read_again: Callable[[], conf.Settings]
 ) -> None:
-    promised = [e.admitted for e in Ledger(settings.ledger_dir).read().values() if e.admitted]
-    admission.check_budget(books.capacity(settings), [admission.Promise(*t) for t in promised])
-
     with state.agent_lock(settings):
         listener = api.listen(settings.socket, settings.socket_gid)
         log.setup(options, "memlego")
         LOG.info("Starting with %s", reloader.summary(settings))
-        if procfs.huge_pages_refill_balloons():
-            LOG.warning(
-                "khugepaged will refill what balloons free, and guests are charged for that: "
-                "write 0 to /sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_none"
-            )
+        upgrade.end_save_guard(settings.state_dir)
         agent = Agent(settings, state.open_pool(settings), conf.files_read(options))
 
         backend.init_backend(backend.BackendType.THREADING)

@@ -29,7 +29,7 @@ class Orders:
     def read(cls, path: Path) -> Self:
         try:
             document = json.loads(path.read_bytes())
-            if document["version"] > VERSION:
+            if int(document["version"]) > VERSION:
                 raise MemLegoError(
                     f"{path} has format {document['version']}, and this release reads up to "
                     f"{VERSION}: install the release that wrote it"
@@ -43,8 +43,8 @@ class Orders:
             )
         except FileNotFoundError:
             return cls()
-        except (ValueError, KeyError, TypeError) as error:
-            LOG.error("%s is damaged (%r), so nothing is paused or drained", path, error)
+        except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+            LOG.error("%s is damaged (%.200r), so nothing is paused or drained", path, error)
             return cls()
 
     def text(self) -> str:

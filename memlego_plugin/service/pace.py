@@ -31,7 +31,7 @@ def pause_s(guest: Guest, books: Books, now: float) -> float:
         return _HURRIED_S if run.hurried else _MOVING_S
     stretch = books.stretch if is_settled(guest, run, now) else 1
     watched = run.daemon.says(PressureFlag.HAS_TERMS, now)
-    quiet = watched and guest.has_demand and not guest.account.frozen
+    quiet = watched and guest.has_demand and not guest.frozen
     if quiet and not burst.is_moving(guest, run.plug):
         return _QUIET_S * (2 * stretch - 1)
     return min(MANAGED_S * stretch, _MOST_MANAGED_S)
@@ -44,7 +44,7 @@ def in_step(pause_s: float, now: float) -> float:
 
 def is_settled(guest: Guest, run: Run, now: float) -> bool:
     """Nothing is under way that its watcher has a part in."""
-    if guest.stale or guest.busy or guest.starting_mb or guest.account.frozen:
+    if guest.stale or guest.busy or guest.starting_mb or guest.account.entry.moving_until:
         return False
     if run.in_job or run.flagged or run.hurried or run.has_priority:
         return False

@@ -24,7 +24,7 @@ from memlego_plugin.spec import Spec
 
 LOG = logging.getLogger(__name__)
 
-# Once libvirt's job has begun, that keeps both windows frozen for as long as it takes.
+# Once libvirt's job has begun, that keeps the grants still for as long as it takes.
 MOVE_S = 600
 _SETTLE_S = 5.0
 _POLL_S = 0.05
@@ -68,35 +68,39 @@ class Places:
             self._check(guest, claim)
             if spec := claim.spec:
                 charge_mb = spec.min_mb + self._books.settings.overhead_mb
-                fills = guest.account.window.fills_when_touched
-                window_mb = spec.window_mb if fills else spec.swap_mb
-                self._operations.check_possible(guest, "move here", charge_mb, window_mb)
+                self._operations.room.check_possible(guest, charge_mb)
 
-    async def reserve(self, guest: Guest, claim: Claim, for_s: int, arriving: bool) -> None:
+    async def reserve(
+        self, guest: Guest, claim: Claim, for_s: int, *, arriving: bool, resident: bool
+    ) -> None:
         """Keep a place for a while. A guest that is `arriving` alive gets its RAM as well."""
         with at_work_on(guest):
             await self._books.complete.wait()
             async with self._books.admissions:
-                self._check(guest, claim)
+                if not resident:
+                    self._check(guest, claim)
                 guest.reservation = Reservation(claim.promise, time.monotonic() + for_s)
             if arriving:
                 try:
-                    await self._operations.make_room(guest, "move here", claim.ram_mb)
+                    await self._operations.room.make_for_arrival(guest, claim.ram_mb)
                 except BaseException:
                     guest.reservation = None
                     raise
 
     async def send(self, guest: Guest) -> tuple[str, int]:
         """Freeze a guest that is to leave. Returns its XML and its grants."""
-        async with self._operations.portable(guest):
+        async with self._operations.frozen(guest):
             xml = await guest.ask(guest.handle.xml)
             await guest.change(guest.account.begin_move, _move_deadline())
             return xml, self._operations.chunks_in_use(guest)
 
     async def receive(self, guest: Guest, domain: Domain, held: int) -> None:
-        """Admit a guest that is to arrive, with its grants backed and room for it made."""
-        if not domain.spec:
-            raise InvalidError(domain.problem or f"{domain.name!r} has no spec")
+        """Admit a guest that is to arrive, and make room for it and its grants.
+
+        One that has lost its spec may still bring a window, or burst.
+        """
+        if domain.problem:
+            raise InvalidError(domain.problem)
         if guest.run:
             raise InvalidError(f"{domain.name!r} runs here already: destroy that copy first")
         if held >> (domain.window_mb // chunks.CHUNK_MB):
@@ -106,11 +110,8 @@ class Places:
         async with self.held(guest, Claim(domain.ram_mb, domain.spec), resident=False):
             try:
                 await self._windows.provide(guest, domain)
-                await guest.change(guest.account.begin_move, _move_deadline(), 0)
-                await self._operations.prepare_start(guest, domain)
-                # Only now is the whole window paid for.
                 await guest.change(guest.account.begin_move, _move_deadline(), held)
-                await guest.change(guest.account.back_grants)
+                await self._operations.prepare_arrival(guest, domain)
             except BaseException:
                 await guest.change(guest.account.end_move)
                 raise
@@ -137,9 +138,10 @@ class Places:
                     raise NoRoomError(f"there is no {brick} brick here, as {reason}")
             self._books.check(guest, claim.promise)
             charge_mb = claim.ram_mb + self._books.settings.overhead_mb
-            self._operations.check_pause(guest, "come here", charge_mb)
+            self._operations.room.check_pause(guest, charge_mb)
         except NoRoomError as error:
             LOG.warning("%r is not admitted: %s", guest.name, error)
+            self._books.events.add(guest, "spec", f"is not admitted: {error}")
             raise
 
 

@@ -25,9 +25,9 @@ class Sampler:
         within_s += self.period_s
         return self._latest if self._latest and now - self._latest.taken_at < within_s else None
 
-    def is_awaited(self, now: float) -> bool:
+    def is_awaited(self, now: float, for_s: float = FRESH_S) -> bool:
         """It has no figures yet, and it is too soon to do without them."""
-        return self._latest is None and now - self.started_at < FRESH_S
+        return self._latest is None and now - self.started_at < for_s
 
     def silent_s(self, now: float) -> float:
         return now - (self._latest.taken_at if self._latest else self.started_at)

@@ -12,8 +12,8 @@ from memlego_plugin.host.region_xml import Device
 from memlego_plugin.host.seats import Seat
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.model import Grade
-from memlego_plugin.pool.account import Account
-from memlego_plugin.service import gaps, recorder
+from memlego_plugin.pool.window import Window
+from memlego_plugin.service import gaps, recorder, room
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, Run
 from memlego_plugin.service.requests import PHASES
@@ -26,8 +26,7 @@ _CACHING = ("disks", "disks_aside", "hits", "misses", "bypassed", "lost_blocks")
 _PRESSURE = {Grade.WARN: 0.5, Grade.CRITICAL: 1.0}
 _TMPFS_CAVEATS = (
     "a grant can fail when the host is short of memory",
-    "a guest that touches its window outside its grants is stopped",
-    "a save or a migration needs room for the whole window",
+    "a save or a migration takes some memory for a moment",
 )
 
 
@@ -40,12 +39,13 @@ def describe(books: Books, broker: SwapBroker) -> dict[str, Any]:
             "budget_mb": settings.budget_mb,
             "used_mb": books.used_mb(),
             "promised_mb": admission.needed_mb(books.capacity(), list(books.promises().values())),
+            "shortfall": room.shortfall(books),
             "pool_mb": books.pool_mb,
             "pool_granted_mb": books.pool_charge_mb(),
             "pool_cache_mb": sum(g.account.entry.cache_chunks for g in guests) * CHUNK_MB,
             "pool_back_end": books.pool.back_end,
             "pool_reserved_mb": reserve.counts()[0] * CHUNK_MB if reserve else 0,
-            "pool_caveats": [] if reserve else list(_TMPFS_CAVEATS),
+            "pool_caveats": list(_TMPFS_CAVEATS) * (books.pool.back_end == Window.back_end),
             "libvirt": "up" if books.up_to_date else "down",
             "bricks": books.bricks(),
             "missing_bricks": books.missing_bricks(),
@@ -113,7 +113,7 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
         "burst_mb": guest.account.burst_mb,
         "cache_mb": guest.account.entry.cache_chunks * CHUNK_MB,
         "cache": _describe_cache(link, now) if link and spec and spec.cache_mb else None,
-        "window": _describe_window(guest.account),
+        "window": _describe_window(guest),
         "confinement": _describe_confinement(guest),
         "trust_group": spec.group.name if spec and spec.group else None,
         "working_set": _describe_working_set(guest, now) if spec else None,
@@ -144,10 +144,15 @@ def _describe_confinement(guest: Guest) -> dict[str, Any] | None:
     }
 
 
-def _describe_window(account: Account) -> dict[str, Any] | None:
-    if not account.entry.window_mb:
+def _describe_window(guest: Guest) -> dict[str, Any] | None:
+    if not guest.account.entry.window_mb:
         return None
-    return {"back_end": account.window.back_end, "stray_pages": account.window.stray_pages()}
+    window = guest.account.window
+    return {
+        "back_end": window.back_end,
+        "stray_pages": window.stray_pages(),
+        "excess_mb": guest.excess_mb,
+    }
 
 
 def _describe_working_set(guest: Guest, now: float) -> dict[str, Any] | None:

@@ -103,8 +103,8 @@ class SwapBroker:
                     await asyncio.sleep(_POLL_S)
 
     def unsure_chunks(self, guest: Guest) -> int:
-        """Those that were taken unasked, if the guest may not know. On tmpfs they would stop it."""
+        """Those that were taken unasked, if the guest may not know."""
         link, entry, spec = self.links.get(guest.uuid), guest.account.entry, guest.spec
-        if guest.account.window.fills_when_touched or (link and not link.may_use_cache()):
+        if guest.account.window.fills_when_read or (link and not link.may_use_cache()):
             return 0
         return last(spec.cache_chunks if spec else 0, entry.window_chunks)

@@ -20,6 +20,10 @@ from memlego_plugin.service.swap import SwapBroker
 LOG = logging.getLogger(__name__)
 
 _POLL_S = 1.0
+_OVERDRAFT_S = 10.0
+_MEASURE_GAP_S = 10.0
+# The page tables of QEMU and of KVM count in its cgroup.
+_PAGE_TABLES_ONE_IN = 256
 
 
 class Warden:
@@ -45,10 +49,14 @@ class Warden:
                 share_mb = guest.run.standing.share_mb if guest.terms else None
                 guest.run.standing = Standing(share_mb=share_mb)
         free_mb, overhead_mb = books.free_mb(), books.settings.overhead_mb
+        charged_mb = sum(
+            books.charge_mb(books.guests[key]) - max(overhead_mb, run.own_mb)
+            for key, run in runs.items()
+        )
         standings = confinement.judge(
             holders,
             {key: run.standing for key, run in runs.items()},
-            room_mb=free_mb + sum(books.charge_mb(books.guests[key]) - overhead_mb for key in runs),
+            room_mb=free_mb + charged_mb,
             free_mb=free_mb,
             now=now,
             tuning=books.settings.tuning,
@@ -62,28 +70,37 @@ class Warden:
         spec, domain = guest.spec, guest.domain
         if not spec or not domain or guest.state is not State.RUNNING or not run.seen_at:
             return None
-        if guest.busy or guest.starting_mb or run.in_job or guest.account.frozen:
+        if guest.busy or guest.starting_mb or run.in_job:
             return None
         if self._books.holds_still(guest):
             return None
-        # The guest writes its balloon's figure. An honest QEMU may well exceed its overhead.
-        allowed_mb = 2 * self._books.settings.overhead_mb + guest.account.burst_mb
-        held_mb = max(run.current_mb, run.resident_mb + run.swapped_mb - allowed_mb)
+        # The guest writes its balloon's figure.
+        hidden_mb = _unexplained_mb(guest, run, self._books.settings.overhead_mb)
+        held_mb = run.current_mb + hidden_mb + guest.excess_mb
         # A stuck donor is let be for a while, and then asked again.
         tuning = self._books.settings.tuning
         stuck = bool(run.history and now < run.history.stuck_until + tuning.stuck_window_s)
         owes = held_mb > run.reach_mb + tuning.dead_band_mb
-        link = self._broker.links.get(guest.uuid)
         return Holder(
             id=guest.uuid,
             ram_mb=domain.ram_mb,
             min_mb=spec.min_mb,
             shares=spec.shares,
             held_mb=held_mb,
-            owed_pool_mb=link.owed_chunks() * CHUNK_MB if link else 0,
+            owed_pool_mb=self._owed_pool_mb(guest, run, now),
             critical=run.grade is Grade.CRITICAL,
             defiant=stuck or owes or run.grade is Grade.SILENT,
         )
+
+    def _owed_pool_mb(self, guest: Guest, run: Run, now: float) -> int:
+        link = self._broker.links.get(guest.uuid)
+        owed_mb = link.owed_chunks() * CHUNK_MB if link else 0
+        if now < run.overdrawn_at + _OVERDRAFT_S:
+            owed_mb += run.overdrawn_mb
+        if run.plug.owed_since and run.grade is Grade.SILENT:
+            # It is not asked for burst, as it might not outlive that.
+            owed_mb += max(0, guest.plugged_mb - (run.plug.target_mb or 0))
+        return owed_mb
 
     def _announce(self, guest: Guest, run: Run) -> None:
         if (share_mb := run.standing.share_mb) is None:
@@ -98,8 +115,18 @@ class Warden:
         self._books.note_change()
 
 
+def _unexplained_mb(guest: Guest, run: Run, overhead_mb: int) -> int:
+    """What its QEMU holds beyond all that it is known to have, and a margin for video RAM."""
+    known_mb = run.current_mb + guest.account.burst_mb + max(overhead_mb, run.own_mb)
+    return max(0, run.resident_mb + run.swapped_mb - known_mb - overhead_mb)
+
+
 async def enforce(guest: Guest, run: Run, domain: Domain, overhead_mb: int) -> None:
     """Bring the domain's soft limit into line with its standing. For its watcher."""
+    is_due = time.monotonic() > run.own_measured_at + _MEASURE_GAP_S
+    if run.pid and is_due and (run.flagged or _unexplained_mb(guest, run, overhead_mb)):
+        run.own_mb = await guest.change(procfs.own_mb, run.pid)
+        run.own_measured_at = time.monotonic()
     share_mb, mark = run.standing.share_mb, domain.confinement
     if share_mb is None:
         if mark:
@@ -107,14 +134,15 @@ async def enforce(guest: Guest, run: Run, domain: Domain, overhead_mb: int) -> N
             guest.look_again()
         return
     run.swapped_mb = await guest.change(procfs.swapped_mb, run.pid) if run.pid else 0
-    if run.unconfined_for or (mark and mark.limit_mb and mark.share_mb == share_mb):
+    limit_mb = share_mb + guest.account.burst_mb + max(overhead_mb, run.own_mb)
+    limit_mb += domain.ram_mb // _PAGE_TABLES_ONE_IN
+    if run.unconfined_for or (mark and mark.share_mb == share_mb and mark.allows(limit_mb)):
         return
     if not procfs.swap_mb():
         # The limit would stall it for good.
         run.unconfined_for = "the host has no swap"
         return
     try:
-        limit_mb = share_mb + overhead_mb + guest.account.burst_mb
         await guest.ask(guest.handle.confine, mark, share_mb, limit_mb)
     except UnavailableError:
         raise

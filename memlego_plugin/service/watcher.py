@@ -16,7 +16,7 @@ from memlego_plugin.host.hypervisor import Figures, Presence, State
 from memlego_plugin.host.priority import Priority
 from memlego_plugin.policy.confinement import Standing
 from memlego_plugin.policy.model import Grade
-from memlego_plugin.service import burst, pace, warden
+from memlego_plugin.service import burst, pace, repairs, warden
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest, Run, wait_for
@@ -29,6 +29,8 @@ LOG = logging.getLogger(__name__)
 _GLANCES_S = 120.0
 _REST_FACTOR = 2
 _RETRY_S = 1.0
+# libvirt sends no event for some of what other tools may change.
+_REREAD_S = 30.0
 # Someone else may have moved the balloon, with 'virsh setmem'.
 _REASSERT_S = 5.0
 
@@ -49,7 +51,7 @@ class Watcher:
         self._windows = windows
         self._owes_a_look = False
         """News came while the guest was busy."""
-        self._looked_at = -math.inf
+        self._looked_at = self._read_at = -math.inf
         self._job_is_unknown = False
 
     async def run(self) -> None:
@@ -112,12 +114,13 @@ class Watcher:
     def _pooled_mb(self) -> int:
         """The kernel does not count a window on memlegofs as shared memory."""
         account = self._guest.account
-        on_tmpfs = account.charged_chunks() * account.window.fills_when_touched
-        return on_tmpfs * CHUNK_MB + self._guest.region_mb
+        on_tmpfs = account.entry.window_mb and account.window.fills_when_read
+        count = account.charged_chunks() + account.excess_chunks() if on_tmpfs else 0
+        return count * CHUNK_MB + self._guest.region_mb
 
     async def _look(self) -> bool:
         guest = self._guest
-        generation, epoch = guest.generation, guest.account.epoch
+        generation = guest.generation
         self._looked_at = time.monotonic()
         try:
             presence = await guest.ask(guest.handle.presence)
@@ -126,27 +129,32 @@ class Watcher:
         domain = guest.domain
         run_id = guest.run.id if guest.run else -1
         news = guest.stale or presence.state is not guest.state or presence.run_id != run_id
-        if news or not domain:
-            guest.stale = False
+        is_due = guest.spec and self._looked_at > self._read_at + _REREAD_S * self._books.stretch
+        if news or not domain or (guest.run and is_due):
+            guest.stale, self._read_at = False, self._looked_at
             domain = domain_xml.parse(await guest.ask(guest.handle.xml))
-        if guest.generation != generation:
+            news = news or domain != guest.domain
+        if guest.generation != generation or (news and await self._repair(presence, domain)):
             guest.stale = True
             return True
 
+        had_run = guest.run
         self._take_in(presence, domain)
+        if had_run and guest.run and guest.run is not had_run:
+            await guest.change(guest.account.forget_cache)
         if news or guest.refusal:
             await self._books.admit(guest)
         if guest.run:
             await self._measure(guest.run, domain)
-            if guest.run.in_job and guest.account.entry.moving and not guest.operations:
-                # The job keeps it frozen now, and for no longer than it lasts.
-                await guest.change(guest.account.end_move)
+            await self._follow_move()
         if guest.busy or guest.generation != generation:
             self._owes_a_look = True
             return True
         news, self._owes_a_look = news or self._owes_a_look, False
-        if news or guest.account.frozen:
-            await self._windows.follow(guest, epoch)
+        if not guest.run and not guest.expected:
+            guest.kept_mb = 0
+        if news and not guest.run:
+            await self._windows.clean_up(guest, domain)
         manages = not self._books.settings.observes
         if news and manages:
             await self._link(domain)
@@ -154,6 +162,22 @@ class Watcher:
             await self._groups.follow(guest, news)
         guest.settled = generation
         return True
+
+    async def _repair(self, presence: Presence, domain: Domain) -> bool:
+        guest, run, before = self._guest, self._guest.run, self._guest.domain
+        is_same = run and run.id == presence.run_id and presence.state is State.RUNNING
+        if not is_same or not before or guest.busy or self._books.settings.observes:
+            return False
+        return await repairs.put_back(guest, before, domain, self._books.events)
+
+    async def _follow_move(self) -> None:
+        """Once libvirt's job has begun, a move lasts for as long as that does."""
+        guest, entry = self._guest, self._guest.account.entry
+        if entry.moving_until and guest.run and not guest.operations:
+            if guest.run.in_job and entry.moving:
+                await guest.change(guest.account.end_move, int(time.time()))
+            elif not guest.run.in_job and not entry.moving:
+                await guest.change(guest.account.end_move)
 
     def _take_in(self, presence: Presence, domain: Domain) -> None:
         guest, now = self._guest, time.monotonic()
@@ -172,7 +196,7 @@ class Watcher:
 
         if guest.run and guest.run.id != presence.run_id:
             self._disconnect()
-            guest.run = None
+            guest.end_run()
             self._books.pool.promise_burst(guest.account, 0)
         if presence.state.active and not guest.run:
             guest.run = Run(presence.run_id, Sampler(now), min(presence.current_mb, domain.ram_mb))
@@ -202,6 +226,7 @@ class Watcher:
         if run.pid and in_ledger:
             await self._set_priority(run, run.pid)
         if is_ours and not run.in_job:
+            await repairs.keep_statistics(guest, run)
             await warden.enforce(guest, run, domain, self._books.settings.overhead_mb)
         if is_ours and domain.burst and not run.in_job:
             charged_mb = guest.account.burst_mb
@@ -227,6 +252,7 @@ class Watcher:
             await self._read_balloon(run, domain)
         target_mb = run.target_mb
         if target_mb is None:
+            run.stats_asked_at = time.monotonic()
             await guest.ask(guest.handle.start_stats)
         elif run.in_job and target_mb < run.current_mb:
             LOG.debug("%r is not shrunk during its job", guest.name)
@@ -279,9 +305,11 @@ class Watcher:
     async def _forget(self, generation: int) -> bool:
         guest = self._guest
         qemu = await guest.change(procfs.find_qemu, guest.uuid)
+        if not qemu and guest.generation == generation:
+            self._disconnect()
+            guest.end_run()
         if qemu or guest.busy or guest.expected or guest.generation != generation:
             guest.stale = True
             return False
-        self._disconnect()
         await guest.change(guest.account.remove)
         return not guest.busy and not guest.expected and not guest.wake.is_set()

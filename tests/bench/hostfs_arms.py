@@ -32,7 +32,6 @@ def _measure(window):
     """Granting and revoking take the steps that an account does."""
 
     def grant():
-        window.set_quota(_CHUNKS)
         window.back(chunks.first(_CHUNKS))
         window.mark(chunks.first(_CHUNKS))
 
@@ -42,7 +41,6 @@ def _measure(window):
 
     def revoke():
         window.punch_all_but(0)
-        window.set_quota(0)
 
     with mapped(window) as memory:
         runs = {"grant": {"ms": 1000 * _seconds(grant)}}

@@ -164,7 +164,7 @@ def running(label, budget_mb, pool_mb, *guests):
     with tempfile.TemporaryDirectory(prefix="memlego test &%d'-", dir="/var/tmp") as directory:
         rig = Rig(Path(directory))
         try:
-            up(rig, Plan.checked(budget_mb, pool_mb, guests))
+            up(rig, (Plan.checked if guests else Plan)(budget_mb, pool_mb, guests))
             yield rig
         finally:
             rig.down()

@@ -29,15 +29,16 @@ def stages(rig):
     return result.returncode, {g["name"]: g["stage"] for g in json.loads(result.stdout)["guests"]}
 
 
-def test_a_start_that_needs_a_paused_guests_memory_is_refused_until_it_is_resumed(rig):
+def test_a_guest_starts_during_a_pause_and_takes_nothing_from_the_others(rig):
     rig.virsh("destroy", "b")
     rig.until_guest("a", lambda guest: guest["current_mb"] == LARGE_MB)
     rig.cli("pause")
-    assert "paused" in rig.virsh("start", "b", check=False).stderr
+    rig.virsh("start", "b")
+    assert "until 'memlego resume'" in rig.status()["host"]["shortfall"]
     assert rig.guest("a")["current_mb"] == LARGE_MB
     rig.cli("resume")
     rig.mend()
-    assert rig.guest("b")["state"] == "running"
+    rig.until(lambda: rig.status()["host"]["used_mb"] <= BUDGET_MB)
 
 
 def test_a_drain_frees_the_smallest_and_goes_on_by_itself_when_a_guest_is_deleted(rig):

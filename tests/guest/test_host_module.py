@@ -11,8 +11,6 @@ from memlego_plugin.sandbox import kernels
 from tests import emulated_host, host_module
 from tests.guest.debug_kernel import SANITIZERS_ARE_ON
 
-pytestmark = pytest.mark.long
-
 CONTRACT = "tests/host/test_contract.py", "tests/host/test_memlegofs.py"
 
 
@@ -23,12 +21,15 @@ def run_inside(host, *words, timeout_s=500):
     host.run_module("pytest", *options, *words, timeout_s=timeout_s, on_output=print)
 
 
-@pytest.mark.parametrize("series", kernels.SERIES)
+@pytest.mark.parametrize(
+    "series", [pytest.param(kernels.SERIES[0], marks=pytest.mark.long), kernels.SERIES[1]]
+)
 def test_both_back_ends_keep_the_contract_and_memlegofs_its_promises(series):
     with host_module.booted(emulated_host.kernel(series), nodes=2, ram_mb=1024, swap_mb=1) as host:
         run_inside(host, *CONTRACT)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(3600)
 def test_and_do_so_under_kasan_and_lockdep():
     kernel = emulated_host.kernel(kernels.DEBUG)
@@ -37,8 +38,9 @@ def test_and_do_so_under_kasan_and_lockdep():
         host.run(SANITIZERS_ARE_ON)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("tests", ["cache", "units"])
+@pytest.mark.parametrize("tests", ["cache", "units", "images"])
 def test_with_one_kvm_guest(tests):
     series = kernels.default_series()
     settings = {"ram_mb": 1536, "swap_mb": 1, "guest_kernels": [series]}
@@ -46,6 +48,7 @@ def test_with_one_kvm_guest(tests):
         run_inside(host, f"tests/host/test_{tests}.py", timeout_s=1500)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(3600)
 def test_kvm_guests_under_apparmor_and_their_limits(tmp_path):
     tool, packages = tmp_path / "window_tool", tmp_path / "apparmor"

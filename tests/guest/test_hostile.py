@@ -180,16 +180,20 @@ def test_abusing_the_channel_costs_only_that_guest_its_brick(rig, attack, compla
     assert rig.guest("evil")["state"] == "running"
 
 
-@pytest.mark.long
-def test_a_guest_that_writes_all_over_its_window_harms_only_itself(rig):
+def test_a_guest_that_writes_all_over_its_window_runs_on_is_trimmed_and_is_confined(rig):
+    qemu = rig.qemu("evil")
     with daemon(rig) as evil:
-        evil.obtain(4)
-    with Meter(rig) as meter:
-        scribble = subprocess.Popen(rig.command("evil", ["window_tool", "fill", "0", "256"]))
-        with scribble:
-            try:
-                rig.until_guest("evil", lambda guest: guest["state"] == "stopped")
-            finally:
-                scribble.kill()
-    assert meter.peak_mb <= BUDGET_MB
-    rig.until(lambda: rig.backed_mb("evil") == 0)
+        held = evil.obtain(4)
+        kept_bytes = window_tool(rig, "fill", held)
+
+        def is_flagged():
+            evil.report()
+            rig.run("evil", "window_tool fill 240 256")
+            return rig.guest("evil")["confinement"]
+
+        rig.run("evil", "window_tool fill 4 256")
+        rig.until(is_flagged)
+        rig.until(lambda: rig.backed_mb("evil") == 8)
+        assert Meter(rig).held_mb() <= BUDGET_MB
+        assert window_tool(rig, "count", held) == kept_bytes
+    assert rig.qemu("evil") == qemu

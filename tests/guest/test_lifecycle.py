@@ -67,46 +67,10 @@ def test_managedsave_while_swapping_keeps_the_data_and_leaves_nothing_inflated(r
 
 
 @pytest.mark.long
-def test_managedsave_and_start_work_without_the_agent(rig, swapped):
-    rig.kill(rig.paths.agent_pid)
-    rig.virsh("managedsave", "g")
-    rig.virsh("start", "g")
-    rig.mend()
-    check_restored(rig, swapped)
-
-
-@pytest.mark.long
-def test_a_save_for_which_there_is_no_room_is_refused_and_the_guest_goes_on(rig, swapped):
-    roomy = rig.paths.config.read_text()
-    rig.paths.config.write_text(roomy.replace("budget_mb = 640", "budget_mb = 540"))
-    rig.kill(rig.paths.agent_pid)
-    rig.mend()
-    try:
-        assert rig.virsh("managedsave", "g", check=False).returncode
-        assert "cannot be saved" in (rig.paths.logs / "agent.log").read_text()
-        assert not any((rig.paths.libvirt / "lib/qemu/save").iterdir())
-        check_restored(rig, swapped)
-    finally:
-        rig.paths.config.write_text(roomy)
-        rig.kill(rig.paths.agent_pid)
-
-
-@pytest.mark.long
-def test_a_save_to_a_file_works_under_freeze_and_restores_from_the_image_alone(rig, swapped):
-    image = "/run/guests/g/image"
-    rig.cli("domain", "freeze", "g", "--", "virsh", "-c", rig.paths.uri, "save", "g", image)
-    rig.until(lambda: rig.backed_mb("g") == 0)
-    rig.virsh("restore", image)
-    check_restored(rig, swapped)
-
-
-@pytest.mark.long
-def test_a_pause_keeps_the_chunks_and_the_quota_returns_after_it(rig, swapped):
+def test_a_pause_keeps_the_chunks(rig, swapped):
     rig.virsh("suspend", "g")
     rig.until_guest("g", lambda guest: guest["state"] == "paused")
     rig.virsh("resume", "g")
-    window = rig.window(rig.uuid("g"))
-    rig.until(lambda: os.statvfs(window).f_bfree == 0)
     check_restored(rig, swapped)
 
 

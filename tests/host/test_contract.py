@@ -3,18 +3,20 @@
 
 import mmap
 import os
-import signal
 import time
 from contextlib import suppress
 from unittest import mock
+from uuid import NAMESPACE_OID, uuid5
 
 import pytest
 
 from memlego_plugin import chunks
 from memlego_plugin.chunks import CHUNK_BYTES
+from memlego_plugin.host import procfs
 from memlego_plugin.pool import reserve
 from memlego_plugin.pool.ledger import Entry, Ledger
 from memlego_plugin.pool.pool import Pool
+from memlego_plugin.service import trimmer, windows
 from tests.host.windows import PAGE, QEMU, WINDOW_CHUNKS, WINDOW_MB, ZEROS, chunk, mapped, start
 
 POOL_CHUNKS = 8
@@ -34,8 +36,12 @@ def restart(request, home):
     return restart
 
 
+def uuid_of(name):
+    return str(uuid5(NAMESPACE_OID, name))
+
+
 def account(pool, name, owner=QEMU):
-    account = pool.open(Entry(name))
+    account = pool.open(Entry(uuid_of(name)))
     account.provide_window(WINDOW_MB, owner)
     return account
 
@@ -48,13 +54,10 @@ def test_a_grant_is_zeros_that_keep_what_is_written_and_shows_in_every_count(res
         assert memory[chunk(2)] == ZEROS
         memory[chunk(2)] = data = os.urandom(CHUNK_BYTES)
     a.keep(0b101)
-    a.back_grants()
-    assert (a.window.backed(), a.window.backed_count(), a.window.quota()) == (0b101, 2, 2)
+    assert (a.window.backed(), a.window.backed_count()) == (0b101, 2)
     with a.window.path.open("rb") as file:
         assert os.lseek(file.fileno(), 0, os.SEEK_HOLE) <= CHUNK_BYTES
         assert os.pread(file.fileno(), 2 * CHUNK_BYTES, CHUNK_BYTES) == ZEROS + data
-    with pytest.raises(OSError, match="Errno 22"):
-        a.window.set_quota(1)
 
 
 def test_a_revoked_chunk_leaves_the_mapping_at_once_and_its_next_owner_sees_zeros(restart):
@@ -67,26 +70,29 @@ def test_a_revoked_chunk_leaves_the_mapping_at_once_and_its_next_owner_sees_zero
         assert b.grant(1) == 1
         assert theirs[chunk(0)] == ZEROS
         theirs[chunk(0)] = b"b" * CHUNK_BYTES
-        a.freeze()
         assert ours[chunk(0)] == ZEROS
 
 
-def test_writing_all_over_a_window_takes_no_memory_and_harms_no_neighbour(restart):
+def test_writing_all_over_a_window_loses_no_write_and_takes_nothing_from_a_neighbour(restart):
     pool = restart()
     evil, good = account(pool, "evil"), account(pool, "good")
     evil.grant(1)
     good.grant(1)
+    pages = b"x" * (WINDOW_MB << 8)
 
     def scribble():
-        signal.signal(signal.SIGBUS, signal.SIG_DFL)
         with mapped(evil.window) as memory:
-            memory[::PAGE] = b"x" * (len(memory) // PAGE)
+            memory[::PAGE] = pages
 
-    assert start(scribble, QEMU)() == (-signal.SIGBUS if pool.back_end == "tmpfs" else 0)
-    assert evil.window.backed_count() == 1
+    assert start(scribble, QEMU)() == 0
+    assert evil.excess_chunks() == WINDOW_CHUNKS - 1
     assert good.grant(WINDOW_CHUNKS).bit_count() == POOL_CHUNKS - 2
-    with mapped(good.window) as memory:
-        assert memory[chunk(0)] == memory[chunk(1)] == ZEROS
+    assert not pool.reserve or pool.reserve.counts() == (POOL_CHUNKS, POOL_CHUNKS)
+    with mapped(good.window) as theirs, mapped(evil.window) as ours:
+        assert theirs[chunk(0)] == theirs[chunk(1)] == ZEROS
+        assert ours[::PAGE] == pages
+        evil.trim()
+        assert (evil.excess_chunks(), ours[0], ours[chunk(1)]) == (0, ord("x"), ZEROS)
 
 
 def test_only_its_owner_can_open_a_window_and_nobody_can_list_or_add_one(restart):
@@ -106,44 +112,50 @@ def test_only_its_owner_can_open_a_window_and_nobody_can_list_or_add_one(restart
     assert start(lambda: a.window.path.open("r+b").close(), QEMU)() == 0
 
 
-def test_a_save_reads_it_all_and_an_image_from_elsewhere_loads_whole(restart):
-    pool = restart()
-    a, b = account(pool, "a"), account(pool, "b")
-    a.grant(WINDOW_CHUNKS)
-    a.keep(0b1010)
-    a.freeze()
-    b.adopt_all()
-    with mapped(a.window) as source, mapped(b.window) as target:
-        source[chunk(3)] = data = os.urandom(CHUNK_BYTES)
-        target[:] = source[:]
-        assert a.window.backed_count() == (WINDOW_CHUNKS if pool.back_end == "tmpfs" else 2)
-        for each in (a, b):
-            each.thaw(each.epoch)
-            each.keep(0b1010)
-            assert each.window.backed() == 0b1010
-        assert target[chunk(3)] == data
+def test_an_image_from_elsewhere_loads_whole_and_what_was_only_read_goes_with_no_claim(restart):
+    b, data = account(restart(), "b"), os.urandom(CHUNK_BYTES - PAGE)
+    with mapped(b.window) as memory:
+        assert not any(memory[::PAGE])
+        memory[chunk(3)] = data + bytes(PAGE)
+        # The hint is wrong about this one.
+        memory[chunk(5)] = bytes(PAGE) + data
+        assert b.excess_chunks() == (WINDOW_CHUNKS if b.window.fills_when_read else 2)
+        with mock.patch.object(procfs, "find_qemu", return_value=os.getpid()):
+            # A few pages may be waiting for another CPU to list them.
+            assert trimmer._reclaim_strays(b) in (2, 3)
+        b.adopt(0b101000)
+        assert (b.window.backed(), b.excess_chunks()) == (0b101000, 0)
+        assert (memory[chunk(3)][:-PAGE], memory[chunk(5)][PAGE:]) == (data, data)
 
 
-def test_a_new_agent_finds_the_grants_and_the_freeze_even_with_no_ledger(restart, home):
-    a = account(restart(), "a")
-    a.grant(2)
-    a.freeze()
-    (home / "ledger/a.json").unlink()
-    a = restart().open(Entry("a"))
-    assert (a.entry.held, a.entry.owner, a.frozen) == (0b11, QEMU, True)
-    assert (home / "a").readlink() == a.window.path
+def test_a_new_agent_finds_the_grants_even_with_no_ledger(restart, home):
+    account(restart(), "a").grant(2)
+    (home / f"ledger/{uuid_of('a')}.json").unlink()
+    a = restart().open(Entry(uuid_of("a")))
+    assert (a.entry.held, a.entry.owner) == (0b11, QEMU)
+    assert (home / uuid_of("a")).readlink() == a.window.path
     a.remove()
     assert not a.window.path.parent.exists()
     assert not restart().charged_chunks()
+
+
+def test_the_next_qemu_gets_no_window_on_a_module_that_loses_writes(restart, home):
+    before = account(restart("memlegofs"), "a").window
+    with mock.patch.object(reserve, "keeps_every_write", return_value=False):
+        pool = Pool(16, home / "pool", Ledger(home / "ledger"), home.joinpath)
+        a = pool.load()[uuid_of("a")]
+        assert a.window.path == before.path
+        windows.prepare(pool, a, WINDOW_MB, QEMU, saved=True)
+    assert (a.window.back_end, a.window.exists(), before.exists()) == ("tmpfs", True, False)
 
 
 def test_a_window_stays_where_it_is_when_the_module_is_loaded_later(restart):
     first = account(restart(), "a")
     first.grant(3)
     pool = restart("memlegofs")
-    assert pool.open(Entry("a")).window.path == first.window.path
+    assert pool.open(Entry(uuid_of("a"))).window.path == first.window.path
     assert account(pool, "b").window.back_end == "memlegofs"
-    assert pool.reserve.counts()[0] == POOL_CHUNKS - 3 * first.window.fills_when_touched
+    assert pool.reserve.counts()[0] == POOL_CHUNKS - 3 * first.window.fills_when_read
 
 
 def test_no_window_shows_anothers_bytes_while_all_are_granted_revoked_mapped_and_removed(restart):
@@ -156,7 +168,6 @@ def test_no_window_shows_anothers_bytes_while_all_are_granted_revoked_mapped_and
             with suppress(FileNotFoundError, ValueError), mapped(accounts[name].window) as memory:
 
                 def touch():
-                    signal.signal(signal.SIGBUS, signal.SIG_DFL)
                     while time.monotonic() < until:
                         assert set(memory[: 2 * CHUNK_BYTES : 16 * PAGE]) <= allowed
                         memory[: 2 * CHUNK_BYTES : 16 * PAGE] = name.encode() * 64
@@ -164,12 +175,11 @@ def test_no_window_shows_anothers_bytes_while_all_are_granted_revoked_mapped_and
                         if not os.urandom(1)[0] % 16:
                             return
 
-                assert start(touch)() in (0, -signal.SIGBUS * (pool.back_end == "tmpfs"))
+                assert start(touch)() == 0
 
     def churn(name):
         window = accounts[name].window
         while time.monotonic() < until:
-            window.set_quota(WINDOW_CHUNKS)
             for _ in range(8):
                 window.back(0b11)
                 window.punch_all_but(os.urandom(1)[0] % 4)
@@ -185,9 +195,9 @@ def test_cache_has_the_windows_end_and_only_memlegofs_takes_it_unasked(restart):
     pool = restart()
     a, cached = account(pool, "a"), chunks.last(3, WINDOW_CHUNKS)
     assert (a.grant(2), a.grow_cache(3)) == (0b11, 3)
-    a = restart().open(Entry("a"))
+    a = restart().open(Entry(uuid_of("a")))
     assert (a.window.backed(), a.entry.swap_chunks, a.entry.cache_chunks) == (cached | 0b11, 2, 3)
-    kept = 3 if a.window.fills_when_touched else 1
+    kept = 3 if a.window.fills_when_read else 1
     assert a.revoke_cache(1) == 3 - kept
     assert a.window.backed() == chunks.last(kept, WINDOW_CHUNKS) | 0b11
     a.keep(0b11)

@@ -12,7 +12,6 @@ from memlego_plugin.sandbox.meter import Meter
 from tests.emulated_host import SCRATCH
 from tests.guest import dirty_rate
 from tests.host import hardened
-from tests.host.windows import free_mb
 
 RAM_MB, FLOOR_MB, POOL_MB, WINDOW_MB = 256, 128, 96, 256
 BUDGET_MB = 2 * (FLOOR_MB + 64) + (RAM_MB - FLOOR_MB) + POOL_MB
@@ -47,7 +46,11 @@ def cgroup_of(rig, name):
 def test_a_confined_qemu_swaps_into_memlegofs_and_can_open_only_its_own_window(rig, load):
     verify(load)
     assert "on memlegofs" in rig.cli("status").stdout
-    assert rig.guest("good")["window"] == {"back_end": "memlegofs", "stray_pages": 0}
+    assert rig.guest("good")["window"] == {
+        "back_end": "memlegofs",
+        "stray_pages": 0,
+        "excess_mb": 0,
+    }
     profile = f"libvirt-{rig.uuid('good')}"
     assert Path(f"/proc/{rig.qemu('good')}/attr/current").read_text() == f"{profile} (enforce)\n"
     agent = Path(f"/proc/{rig.paths.agent_pid.read_text().strip()}/status").read_text()
@@ -94,17 +97,14 @@ def test_a_save_and_a_restore_do_not_fill_the_window(rig, load):
     verify(load)
 
 
-def test_a_guest_that_writes_its_whole_window_gains_nothing_and_harms_nobody(rig, load):
+def test_a_guest_that_writes_its_whole_window_keeps_none_of_it_and_harms_nobody(rig, load):
     rig.push("evil", SCRATCH / "window_tool", "/usr/bin")
     rig.run("evil", "touch /etc/memlego-guestd.off; pkill -x memlego-guestd; swapoff -a")
     rig.run("evil", "rmmod memlego", timeout_s=300)
-    with rig.stopped(rig.qemu("good")), rig.stopped(int(rig.paths.agent_pid.read_text())):
-        before_mb = free_mb()
-        rig.run("evil", f"window_tool fill 0 {WINDOW_MB // 2}", timeout_s=900)
-        assert before_mb - free_mb() < 24
+    rig.run("evil", f"window_tool fill 0 {WINDOW_MB // 2}", timeout_s=900)
+    rig.until(lambda: rig.backed_mb("evil") <= rig.guest("evil")["swap_mb"])
     evil = rig.guest("evil")
     assert (evil["state"], rig.status()["host"]["pool_reserved_mb"]) == ("running", POOL_MB)
-    assert evil["window"]["stray_pages"] >= (WINDOW_MB - POOL_MB) * 256
     assert rig.guest("good")["current_mb"] >= FLOOR_MB
     verify(load)
 

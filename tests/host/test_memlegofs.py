@@ -16,7 +16,7 @@ from memlego_plugin.pool.ledger import Entry, Ledger
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.pool.reserve import FILE_SYSTEM, Reserve, ReservedWindow
 from tests.emulated_host import SCRATCH
-from tests.host.windows import PAGE, QEMU, WINDOW_MB, ZEROS, chunk, free_mb, mapped, start
+from tests.host.windows import PAGE, QEMU, WINDOW_MB, ZEROS, free_mb, mapped, start
 
 RESERVE_CHUNKS = 8
 
@@ -66,15 +66,18 @@ def test_a_grant_is_whole_or_nothing_and_statfs_tells(reserve):
         assert reserve.counts() == (RESERVE_CHUNKS, 2)
 
 
-def test_ungranted_pages_are_one_page_of_that_files_own_and_are_counted(reserve):
-    evil, good, before_mb = window_on(reserve, "evil", 256), window_on(reserve, "good"), free_mb()
-    with mapped(evil) as ours, mapped(good) as theirs:
-        ours[::PAGE] = b"x" * (len(ours) // PAGE)
+def test_reading_takes_no_memory_and_writing_takes_a_chunk_from_outside_the_reserve(reserve):
+    window, before_mb = window_on(reserve, "a", 256), free_mb()
+    with mapped(window) as memory, mapped(window) as again:
+        assert not any(memory[::PAGE])
         assert before_mb - free_mb() < 8
-        assert (evil.stray_pages(), good.stray_pages()) == (len(ours) // PAGE, 0)
-        assert theirs[chunk(0)] == ZEROS
-        evil.back(1)
-        assert ours[chunk(0)] == ZEROS
+        assert (window.stray_pages(), window.backed()) == (len(memory) // PAGE, 0)
+        again[: 64 * CHUNK_BYTES : CHUNK_BYTES] = b"x" * 64
+        assert memory[::CHUNK_BYTES] == b"x" * 64 + bytes(64)
+        assert not any(memory[PAGE::CHUNK_BYTES])
+        assert (window.backed(), reserve.counts()) == (2**64 - 1, (RESERVE_CHUNKS, 0))
+        window.punch_all_but(0)
+        assert before_mb - free_mb() < 8
 
 
 @pytest.mark.parametrize("user", [QEMU, None], ids=["as its user", "as root"])

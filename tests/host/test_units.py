@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from memlego_plugin import tools
+from memlego_plugin import linux, tools
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.namespace import Namespace
 from memlego_plugin.sandbox.plan import Plan
@@ -22,6 +22,7 @@ CHECKOUT = Path(__file__).parents[2]
 SERVICE, MOUNT = "memlego-agent.service", "run-memlego-pool-reserve.mount"
 POOL_MB, DATA_MB = 96, 170
 GUEST = "g:ram_mb=192,min_mb=192,swap_mb=64,swap_disk_mb=256,pipe=true"
+MAX_PTES_NONE = Path("/sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_none")
 RUNTIME = "XDG_RUNTIME_DIR=/run/manager"
 MANAGER = f"""
     mkdir -p /run/manager /run/systemd/system
@@ -64,7 +65,10 @@ def through_systemd(rig, spawn):
 def rig():
     rig = SlowRig(SCRATCH / "box")
     try:
-        with mock.patch.object(Namespace, "spawn", through_systemd(rig, Namespace.spawn)):
+        with (
+            mock.patch.object(Namespace, "spawn", through_systemd(rig, Namespace.spawn)),
+            mock.patch.object(linux, "disable_huge_pages", return_value=None),
+        ):
             up(rig, Plan.checked(512, POOL_MB, [GUEST]), "kvm")
         yield rig
         rig.check_logs("g")
@@ -90,8 +94,7 @@ def test_the_agent_is_confined_and_fills_the_mount_units_reserve(rig, load):
     assert systemctl(rig, "is-active", MOUNT) == "active"
     host = rig.status()["host"]
     assert (host["pool_back_end"], host["pool_reserved_mb"]) == ("memlegofs", POOL_MB)
-    refill = Path("/sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_none")
-    assert refill.read_text() == "0\n"
+    rig.until(lambda: MAX_PTES_NONE.read_text() == "0\n")
 
 
 def test_a_reload_changes_the_pool(rig):
@@ -118,3 +121,9 @@ def test_it_is_restarted_when_killed_and_its_helpers_and_the_guest_go_on(rig, lo
     assert systemctl(rig, "show", "--value", "--property=Result", SERVICE) == "success"
     assert set(processes.read_text().split()) == helpers
     assert load.do("verify").count == DATA_MB * 256
+
+
+def test_an_agent_that_only_observes_puts_khugepaged_back(rig):
+    with rig.configured("[host]\nmode = observe"):
+        systemctl(rig, "start", SERVICE)
+        rig.until(lambda: MAX_PTES_NONE.read_text() == "511\n")

@@ -97,7 +97,6 @@ def test_drained_hosts_go_back_to_stock_nova_with_instances_intact_and_placement
     for name in names:
         assert rig.admin.placement.delete(f"/{name}", microversion="1.26").status_code == 204
 
-    # QEMU would die of this if it still had its window.
     server.do("suspend", "SUSPENDED")
     server.do("resume")
     check_intact()

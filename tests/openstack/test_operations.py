@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """Every nova operation works on a managed instance, or is refused with the reason."""
 
+from contextlib import ExitStack
+
 import pytest
 
+from memlego_plugin.flavor import FLOOR_CLASS
 from tests.openstack.keeper import check_data, keeper, swap_hard
 from tests.openstack.rig import DAEMON
 from tests.openstack.waiting import until
@@ -196,14 +199,64 @@ def test_burst_outlives_a_suspend_and_a_live_migration_and_then_goes_back(rig):
     server.until_guest(lambda guest: guest["burst_mb"] == 0, "its burst to go back")
 
 
-def test_a_window_too_large_for_the_budget_refuses_a_suspend_and_a_migration(rig):
-    server = rig.boot(rig.flavor(192, 2048, min_mb=192, swap_mb=2048), DAEMON)
+def test_a_window_larger_than_the_budget_is_suspended_and_migrated_and_stays_empty(rig):
+    def check():
+        server.until_guest(lambda g: g["state"] == "running" and g["current_mb"], "the instance")
+        server.until_guest(lambda guest: guest["window"]["excess_mb"] <= 2, "an empty window")
+        check_only_on(rig, server, server.host)
+
+    # It has no daemon, and so never says what it holds.
+    server = rig.boot(rig.flavor(192, 2048, min_mb=192, swap_mb=1026))
     server.hear("up")
-    for begin in (lambda: start_migration(server), lambda: server.act("suspend")):
-        begin()
-        server.until_refused("MiB are missing even with every other guest")
-    server.until_bricks("balloon", "demand", "swap")
-    check_only_on(rig, server, server.host)
+    server.do("suspend", "SUSPENDED")
+    server.do("resume")
+    check()
+    home = server.host
+    start_migration(server)
+    finish_migration(server)
+    assert server.host != home
+    check()
+
+
+HOARDER = """for mb in $(seq 20 20 360); do
+    until awk '/MemAvailable/ { exit $2 < 30000 }' /proc/meminfo; do sleep 0.2; done
+    load resize $mb
+done
+say loaded
+while wait_for_nudge; do load verify; say verified; done
+"""
+
+
+def test_beside_a_neighbour_that_cannot_shrink_an_instance_reboots_and_is_rebuilt(rig):
+    host = rig.hosts()[0]
+    neighbour = rig.boot(rig.flavor(512, min_mb=128), HOARDER, host=host)
+    server = rig.boot(rig.flavor(512, min_mb=128), host=host)
+    neighbour.hear("loaded")
+    neighbour.do("pause", "PAUSED")
+    server.hear("up")
+    server.do("reboot", type="HARD")
+    server.hear("up", new_boot=True)
+    neighbour.do("unpause")
+
+    server.do("rebuild", imageRef=rig.image().id)
+    server.hear("up", new_boot=True)
+    assert server.guest()["min_mb"] == 128
+    neighbour.nudge()
+    neighbour.hear("verified")
+
+
+def test_an_instance_that_has_lost_its_spec_but_not_its_window_migrates(cloud, rig, flavor):
+    source, destination = cloud.computes
+    server = keeper(rig, flavor, host=source.name)
+    source.run("memlego", "domain", "unset", server.id)
+    swap_hard(server)
+    start_migration(server)
+    finish_migration(server)
+    assert (server.host, server.guest()["min_mb"]) == (destination.name, None)
+    assert server.guest()["window"]
+    server.catch_up()
+    for _ in range(2):
+        server.hear("verified")
 
 
 @pytest.mark.long
@@ -271,7 +324,6 @@ def test_a_migration_that_is_aborted_midway_and_loses_both_agents_loses_no_data(
         compute.restart("memlego-agent")
     for compute in cloud.computes:
         compute.wait_for_agent()
-    until(lambda: source.window_backed_mb(server) == WINDOW_MB, "QEMU to read the whole window")
     rig.admin.compute.abort_server_migration(migration, server.id)
     server.until("ACTIVE")
 
@@ -310,7 +362,9 @@ def test_a_migration_whose_agents_cannot_agree_is_rolled_back(cloud, rig, flavor
 
 
 @pytest.mark.long
-def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cloud, rig, flavor):
+def test_without_its_agent_an_instance_restarts_and_suspends_and_no_new_one_comes(
+    cloud, rig, flavor
+):
     # One has libvirt's hook, and the other has not.
     servers = [rig.boot(flavor, DAEMON, host=compute.name) for compute in cloud.computes]
     first, second = cloud.computes
@@ -325,8 +379,8 @@ def test_without_its_agent_an_instance_restarts_and_what_is_unsafe_is_refused(cl
         server.do("os-stop", "SHUTOFF")
         server.do("os-start")
         server.hear("up", new_boot=True)
-        server.act("suspend")
-        server.until_refused("start memlego-agent")
+        server.do("suspend", "SUSPENDED")
+        server.do("resume")
 
         until(lambda: not any(cloud.report(c.name).agent_up for c in cloud.computes), "reports")
         refused = rig.create(flavor)
@@ -347,6 +401,15 @@ def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
     lost.power_off()
     rig.admin.compute.update_service_forced_down(service, forced=True)
     try:
+        # The scheduler goes by the last report, and the agent has the last word.
+        with ExitStack() as agent_down:
+            with other.paused("n-cpu"):
+                agent_down.enter_context(other.without("memlego-agent"))
+                server.act("evacuate", as_admin=True, host=other.name)
+                until(lambda: rig.placement(other.name, "usages")[FLOOR_CLASS], "the scheduler")
+            server.until_refused("MemLego: no agent")
+        assert (server.host, other.leftovers()) == (lost.name, [])
+        until(lambda: cloud.report(other.name).agent_up, "its report")
         server.do("evacuate", as_admin=True, host=other.name)
         until(lambda: server.host == other.name, "nova to record its new host")
         server.hear("up", new_boot=True)

@@ -9,13 +9,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from memlego_plugin import tools
+from tests.guest import images
+from tests.guest.detached import DetachedLoad
 from tests.soak import broker
 
+KEPT_MB = 230
 # Within a round they begin in this order, as the earlier ones need what the later ones break.
 KINDS = (
     "fill_pool",
     "destroy_guest",
     "reboot_guest",
+    "dump_guest",
+    "save_guest",
+    "migrate_guest",
+    "revert_guest",
     "kill_daemon",
     "freeze_daemon",
     "kill_broker",
@@ -80,11 +87,11 @@ class Faults:
         with tenant.interrupted():
             self._rig.virsh("destroy", tenant.name)
             yield
-            self._rig.until(lambda: self._starts(tenant.name), 30)
+            self._rig.until(lambda: self._starts("start", tenant.name), 30)
 
-    def _starts(self, name):
+    def _starts(self, *words):
         """It has to be admitted again if its ledger was lost, and libvirtd may be starting."""
-        error = self._rig.virsh("start", name, check=False).stderr
+        error = self._rig.virsh(*words, check=False).stderr
         assert not error or "still starting" in error or "failed to connect" in error, error
         return not error
 
@@ -93,6 +100,54 @@ class Faults:
         with self.tenants[0].interrupted():
             self._rig.virsh("reset", self.tenants[0].name)
             yield
+
+    def _without_region(self, name, rig=None):
+        """libvirt itself refuses to save or move a guest that has one."""
+        return (rig or self._rig).agent.holding("freeze", name=name)
+
+    @contextmanager
+    def _dump_guest(self):
+        tenant = self.tenants[0]
+        images.measure_dirty_rate(self._rig, tenant.name)
+        with tenant.away(), self._without_region(tenant.name):
+            images.dump(self._rig, tenant.name)
+            images.take_live_snapshot(self._rig, tenant.name)
+        yield
+
+    @contextmanager
+    def _save_guest(self):
+        tenant = self.tenants[0]
+        with tenant.away():
+            with self._without_region(tenant.name):
+                images.save_and_restore(self._rig, tenant.name)
+                self._rig.virsh("managedsave", tenant.name)
+            yield
+            self._rig.until(lambda: self._starts("start", tenant.name), 30)
+
+    @contextmanager
+    def _migrate_guest(self):
+        name = self.tenants[0].name
+        with self.tenants[0].away(), images.second_host(self._rig, name) as other:
+            with self._without_region(name):
+                images.migrate(self._rig, other, name)
+            other.until(lambda: "pipe" in other.guest(name)["bricks"])
+            with self._without_region(name, other):
+                images.migrate(other, self._rig, name)
+        yield
+
+    @contextmanager
+    def _revert_guest(self):
+        """No login would outlive this, so its data is in a load that needs none."""
+        rig, name = self._rig, self.tenants[0].name
+        with self.tenants[0].interrupted(reboots=False), DetachedLoad(rig, name) as load:
+            load.do(f"resize {KEPT_MB}")
+            load.begin("touch 3")
+            with self._without_region(name), images.snapshot(rig, name):
+                load.finish()
+                load.do("resize 0")
+            yield
+            load.finish()
+            assert load.do("verify").count == KEPT_MB * 256
 
     @contextmanager
     def _kill_daemon(self):

@@ -25,11 +25,12 @@ class Tenant:
         self.least_mb = float("inf")
         self._rig, self._dice = rig, random.Random(f"{seed} {name}")
         self._failure = None
+        self._watching = threading.Lock()
 
     def start(self):
         self._qemu, self._ending = self._rig.qemu(self.name), threading.Event()
         self._uuid = self._rig.uuid(self.name)
-        self._rig.run(self.name, "memlego-net serve")
+        self._rig.run(self.name, "pidof memlego-net || memlego-net serve")
         self._load = Load(self._rig, self.name)
         self._threads = [
             threading.Thread(target=self._guard, args=[job], daemon=True)
@@ -48,8 +49,16 @@ class Tenant:
         self._rig.check_logs(self.name)
 
     @contextmanager
-    def interrupted(self):
-        """Its guest is about to lose its power, at whatever point its work is."""
+    def away(self):
+        """Its guest is paused or has another QEMU meanwhile, and its work goes on afterwards."""
+        self.check()
+        with self._watching:
+            yield
+            self._qemu = self._rig.qemu(self.name)
+
+    @contextmanager
+    def interrupted(self, reboots=True):
+        """Its work ends at whatever point it is, as when its guest loses its power."""
         self.check()
         self._rig.check_logs(self.name)
         self._ending.set()
@@ -60,7 +69,8 @@ class Tenant:
         if isinstance(self._failure, BrokenPipeError) or "ended with" in str(self._failure):
             self._failure = None
         yield
-        self._rig.until(self._answers, 180)
+        if reboots:
+            self._rig.until(self._answers, 180)
         self.start()
 
     def check(self):
@@ -98,7 +108,11 @@ class Tenant:
     def _watch(self):
         """By libvirt's word, whenever there is one, and not the agent's."""
         while not self._ending.wait(0.25):
-            with suppress(libvirt.libvirtError), closing(libvirt.open(self._rig.paths.uri)) as host:
+            with (
+                self._watching,
+                suppress(libvirt.libvirtError),
+                closing(libvirt.open(self._rig.paths.uri)) as host,
+            ):
                 domain = host.lookupByUUIDString(self._uuid)
                 assert domain.state()[0] == libvirt.VIR_DOMAIN_RUNNING, f"{self.name} is stopped"
                 self.least_mb = min(self.least_mb, domain.memoryStats()["actual"] >> 10)

@@ -12,6 +12,7 @@ import pytest
 from memlego_plugin import tools
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.sandbox import kernels, layout
+from tests.guest import images
 from tests.guest.rig import running
 from tests.soak import broker
 from tests.soak.faults import KINDS, Faults, subject
@@ -111,7 +112,7 @@ def test_no_byte_guest_floor_or_chunk_is_lost(least_s, at_once, longest_s):
     guests = (
         f"{name}:{KEYS},kernel={each}" for name, each in zip("ab", kernels.SERIES, strict=True)
     )
-    with running("soak", BUDGET_MB, POOL_MB, *guests) as rig:
+    with images.able_to_snapshot_and_migrate(), running("soak", BUDGET_MB, POOL_MB, *guests) as rig:
         faults = Faults(rig, dice)
         prepare(rig, faults)
         faults.tenants = [

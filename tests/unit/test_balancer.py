@@ -3,21 +3,11 @@
 
 import asyncio
 import time
-from dataclasses import replace
-from unittest import mock
 
 import pytest
 
-from memlego_plugin import conf
-from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.host.hypervisor import State
-from memlego_plugin.pool.ledger import Entry, Ledger
-from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service import balancer
-from memlego_plugin.service.books import Books
-from memlego_plugin.service.guest import Guest, Run
-from memlego_plugin.service.sampler import Sampler
-from memlego_plugin.spec import Spec
+from tests.unit.host import books_in, define, start
 
 RAM_MB = 256
 ROOM_MB = 448
@@ -25,17 +15,9 @@ ROOM_MB = 448
 
 @pytest.fixture
 def books(tmp_path):
-    settings = replace(conf.load([]), state_dir=tmp_path, pool_mb=0)
-    settings = replace(settings, budget_mb=ROOM_MB + 2 * settings.overhead_mb)
-    pool = Pool(0, tmp_path / "pool", Ledger(tmp_path / "ledger"), tmp_path.joinpath)
-    books = Books(settings, pool, mock.Mock())
+    books = books_in(tmp_path, budget_mb=ROOM_MB + 2 * 64, overhead_mb=64)
     for name in ("busy", "idle"):
-        domain = Domain(name, name, RAM_MB, RAM_MB, Spec(min_mb=128), None, 0, None, None)
-        account = pool.open(Entry(uuid=name, name=name, admitted=domain.terms))
-        run = Run(1, Sampler(time.monotonic()), RAM_MB, seen_at=time.monotonic() + 60)
-        run.aim(RAM_MB)
-        books.guests[name] = Guest(name, mock.Mock(), account, domain, State.RUNNING, run)
-    books.complete.set()
+        start(define(books, name, RAM_MB, 128), RAM_MB)
     return books
 
 

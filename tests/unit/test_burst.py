@@ -2,6 +2,7 @@
 """When burst comes and goes, and how it shares the pool."""
 
 from dataclasses import replace
+from uuid import UUID
 
 import pytest
 
@@ -102,12 +103,12 @@ def test_the_pool_promises_no_more_than_it_has_and_a_new_agent_finds_the_charge(
         return Pool(256, tmp_path / "pool", Ledger(tmp_path / "ledger"), tmp_path.joinpath)
 
     first = open_pool()
-    one, other = (first.open(Entry(name)) for name in "ab")
+    one, other = (first.open(Entry(str(UUID(int=number)))) for number in range(2))
     assert (first.promise_burst(one, 192), first.promise_burst(other, 192)) == (192, 64)
     one.record_burst(192)
     assert first.promise_burst(one, 0) == 0
     assert first.promise_burst(other, 192) == 64, "given before it was unplugged"
 
     second = open_pool()
-    assert second.load()["a"].burst_mb == 192
+    assert second.load()[one.entry.uuid].burst_mb == 192
     assert second.charged_chunks() == 96

@@ -4,10 +4,10 @@
 import errno
 import json
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
+from uuid import UUID
 
 import pytest
 from hypothesis import given, settings
@@ -16,12 +16,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from memlego_plugin import chunks
 from memlego_plugin.errors import MemLegoError
+from memlego_plugin.pool.account import Account
 from memlego_plugin.pool.ledger import Entry, Ledger
 from memlego_plugin.pool.pool import Pool
 
 POOL_CHUNKS = 24
 WINDOW_MB = 32
-GUESTS = st.sampled_from(["a", "b", "c"])
+UUIDS = [str(UUID(int=number)) for number in range(3)]
+GUESTS = st.sampled_from(UUIDS)
+U = UUIDS[0]
 
 
 class Crash(BaseException):
@@ -45,11 +48,11 @@ class Machine:
 
 
 class FakeWindow:
-    fills_when_touched = True
+    fills_when_read = True
 
     def __init__(self, machine, mount):
         self._machine, self.path = machine, mount
-        self.frames, self.marked, self._quota, self._size_mb = {}, 0, 0, 0
+        self.frames, self.marked, self._size_mb = {}, 0, 0
 
     def exists(self):
         return bool(self._size_mb)
@@ -60,19 +63,10 @@ class FakeWindow:
 
     def remove(self):
         self.punch_all_but(0)
-        self._quota = self._size_mb = 0
+        self._size_mb = 0
 
     def size_mb(self):
         return self._size_mb
-
-    def quota(self):
-        return self._quota
-
-    def set_quota(self, count):
-        self._machine.step()
-        if count < len(self.frames):
-            raise OSError(errno.EINVAL, "too small a size for current use")
-        self._quota = count
 
     def backed_count(self):
         return len(self.frames)
@@ -83,8 +77,6 @@ class FakeWindow:
     def back(self, wanted):
         for chunk in members(wanted) - self.frames.keys():
             self._machine.step()
-            if len(self.frames) >= self._quota:
-                raise OSError(errno.ENOSPC, "over the quota")
             self.frames[chunk] = self._machine.free_frames.pop()
 
     def mark(self, unused):
@@ -120,7 +112,7 @@ class PoolHistory(RuleBasedStateMachine):
         self.root = Path(self.scratch.name)
         self.machine = Machine()
         self.ledger = FaultyLedger(self.machine, self.root / "ledger")
-        self.believed = {uuid: {} for uuid in "abc"}
+        self.believed = {uuid: {} for uuid in UUIDS}
         """What each guest was told that it holds, and the frame that had its data then."""
         self.restart()
 
@@ -150,6 +142,8 @@ class PoolHistory(RuleBasedStateMachine):
         self.pool.load()
         for uuid in self.believed:
             self.account(uuid).provide_window(WINDOW_MB, (0, 0))
+            # As on its guest's first report.
+            self.account(uuid).trim()
 
     @rule(uuid=GUESTS, damage=st.sampled_from([None, b"", b'{"version": 1, "hel', b"[]"]))
     def lose_the_ledger(self, uuid, damage):
@@ -179,14 +173,6 @@ class PoolHistory(RuleBasedStateMachine):
         claims = sum(1 << chunk for chunk in self.believed[uuid])
         self.attempt(lambda: self.account(uuid).keep(claims))
 
-    @rule(uuid=GUESTS)
-    def freeze(self, uuid):
-        self.attempt(self.account(uuid).freeze)
-
-    @rule(uuid=GUESTS)
-    def thaw(self, uuid):
-        self.attempt(lambda: self.account(uuid).thaw(self.account(uuid).epoch))
-
     @invariant()
     def what_a_guest_holds_is_its_own_and_has_never_moved(self):
         for uuid, held in self.believed.items():
@@ -204,12 +190,6 @@ class PoolHistory(RuleBasedStateMachine):
         assert backed <= POOL_CHUNKS
         assert backed <= self.pool.charged_chunks()
 
-    @invariant()
-    def a_guest_can_fill_no_more_than_it_is_charged_unless_frozen(self):
-        for uuid in self.believed:
-            account = self.account(uuid)
-            assert account.frozen or account.window.quota() <= account.charged_chunks()
-
 
 TestPoolHistory = PoolHistory.TestCase
 TestPoolHistory.settings = settings(max_examples=150, stateful_step_count=40)
@@ -225,7 +205,7 @@ def test_chunk_sets(numbers, count):
 
 FORMAT_1 = {
     "version": 1,
-    "uuid": "u",
+    "uuid": U,
     "name": "db",
     "admitted": [512, 128],
     "window_mb": 64,
@@ -235,42 +215,46 @@ FORMAT_1 = {
 
 
 def test_ledger_format_1_is_read_and_written(tmp_path):
-    entry = Entry("u", "db", (512, 128), 64, (64055, 108), 0b100011)
-    (tmp_path / "u.json").write_text(json.dumps(FORMAT_1))
-    assert Ledger(tmp_path).read() == {"u": entry}
+    entry = Entry(U, "db", (512, 128), 64, (64055, 108), 0b100011)
+    (tmp_path / f"{U}.json").write_text(json.dumps(FORMAT_1))
+    assert Ledger(tmp_path).read() == {U: entry}
     Ledger(tmp_path / "copy").write(entry)
-    assert json.loads((tmp_path / "copy/u.json").read_text()) == FORMAT_1
+    assert json.loads((tmp_path / f"copy/{U}.json").read_text()) == FORMAT_1
 
 
-@pytest.mark.parametrize("change", [{"held": [[0, 10**12]]}, {"window_mb": -2}, {"owner": None}])
-def test_an_impossible_entry_counts_as_lost(tmp_path, change):
-    (tmp_path / "u.json").write_text(json.dumps(FORMAT_1 | change))
+@pytest.mark.parametrize("key", ["version", "admitted", "window_mb", "owner", "held", "burst_mb"])
+@pytest.mark.parametrize(
+    "text",
+    ["1e999", "NaN", "-2", "[1e999, 1]", "[[0, 1000000000000]]", "9" * 30, "[" * 100_000],
+    ids=lambda text: text[:12],
+)
+def test_an_impossible_entry_counts_as_lost(tmp_path, key, text):
+    document = json.dumps(FORMAT_1 | {key: "?"}).replace('"?"', text)
+    (tmp_path / f"{U}.json").write_text(document)
+    assert Ledger(tmp_path).read() == {}
+
+
+@pytest.mark.parametrize("name", [f"{U}.bak.json", f"copy of {U}.json", "backup.json"])
+def test_a_copy_of_an_entry_is_no_guest(tmp_path, name):
+    (tmp_path / name).write_text(json.dumps(FORMAT_1))
     assert Ledger(tmp_path).read() == {}
 
 
 def test_an_entry_from_a_later_release_is_refused_and_not_rebuilt(tmp_path):
-    (tmp_path / "u.json").write_text(json.dumps({"version": 2}))
+    (tmp_path / f"{U}.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(MemLegoError, match="has format 2"):
         Ledger(tmp_path).read()
 
 
-def test_a_move_outlasts_the_agent_and_no_thaw_ends_it_early(tmp_path):
-    window = FakeWindow(Machine(), tmp_path / "pool/a")
-
-    def account():
-        pool = Pool(2 * POOL_CHUNKS, tmp_path / "pool", Ledger(tmp_path), Path)
-        with mock.patch.object(Pool, "_window", return_value=window):
-            pool.load()
-            return pool.open(Entry("a"))
-
-    first = account()
-    first.provide_window(WINDOW_MB, (0, 0))
-    granted = first.grant(3)
-    assert first.begin_move(until=int(time.time()) + 600) == granted
-
-    second = account()
-    second.thaw(second.epoch)
-    assert (second.frozen, second.grant(1), second.entry.held) == (True, 0, granted)
-    second.end_move()
-    second.thaw(second.epoch)
-    assert not second.frozen
+def test_on_a_disk_that_cannot_be_written_nothing_is_granted_and_all_else_goes_on(tmp_path):
+    window, ledger = FakeWindow(Machine(), tmp_path / "window"), Ledger(tmp_path)
+    account = Account(Entry(U), window, ledger, lambda each, n: setattr(each, "promised", n))
+    account.provide_window(WINDOW_MB, (0, 0))
+    assert account.grant(3) == 0b111
+    with mock.patch.object(ledger, "write", side_effect=OSError(errno.EROFS, "read-only")):
+        with pytest.raises(OSError, match="read-only"):
+            account.grant(1)
+        account.adopt(0b1001)
+        assert (account.entry.held, window.backed()) == (0b1001, 0b1)
+    account.trim()
+    assert ledger.read()[U].held == 0b1001

@@ -32,7 +32,7 @@ def asked_mb(available_mb=None, swap_free_mb=None, silent_s=0, known_mb=BURST_MB
     if swap_free_mb is not None:
         sizes = {"available_mb": available_mb, "swap_free_mb": swap_free_mb}
         run.daemon.hear(Pressure(PressureFlag.HAS_TERMS, movable_mb=BURST_MB, **sizes), now)
-    guest = mock.Mock(busy=False, ask=mock.AsyncMock(), change=mock.AsyncMock())
+    guest = mock.Mock(busy=False, stale=False, ask=mock.AsyncMock(), change=mock.AsyncMock())
     guest.account = mock.Mock(entry=Entry("g", burst_mb=BURST_MB), burst_mb=BURST_MB)
     device = burst_xml.Device(256, BURST_MB, known_mb, DEVICE)
     asyncio.run(burst.drive(guest, run, RAM_MB, device, TUNING))
@@ -59,6 +59,6 @@ def test_what_it_was_just_offered_may_be_plugged_already():
     assert asked_mb(60, 0, known_mb=128, offered_s=0) == 160
 
 
-def test_its_figures_are_waited_for_but_not_without_end():
-    assert asked_mb() == BURST_MB
-    assert asked_mb(silent_s=60) == 0
+@pytest.mark.parametrize("silent_s", [0, 600])
+def test_one_that_gives_no_figures_is_asked_for_nothing(silent_s):
+    assert asked_mb(silent_s=silent_s) == BURST_MB
