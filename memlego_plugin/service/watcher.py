@@ -221,6 +221,9 @@ class Watcher:
         run.pid = run.pid or await guest.change(procfs.find_qemu, guest.uuid)
         if run.pid:
             run.resident_mb = await guest.change(procfs.resident_mb, run.pid, self._pooled_mb())
+            if not run.resident_mb:
+                # It has ended. A libvirtd that has restarted may give the next one the same ID.
+                run.pid, run.has_claimed = None, False
         if sampled or before != (run.current_mb, run.reach_mb):
             self._note_change(run)
         if run.pid and in_ledger:

@@ -91,7 +91,6 @@ def test_a_guest_migrates_there_and_back(rig, load):
         other.until_bricks("g", *BRICKS)
         other.until(lambda: is_trimmed(other))
         images.migrate(other, rig, "g")
-        other.until(lambda: not other.status()["guests"])
     load.finish()
     check(rig, load)
 

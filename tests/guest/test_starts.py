@@ -59,17 +59,18 @@ def test_beside_a_neighbour_that_cannot_give_it_starts_and_the_operator_is_told_
     with Load(rig, "a") as load:
         load.do(f"resize {DATA_MB}")
         rig.virsh("suspend", "a")
+        # Or its own balloon would soon bring the host back within the budget.
+        rig.cli("pause", "b")
         rig.virsh("start", "b")
         named = f"'a' has {RAM_MB - FLOOR_MB} MiB above its floor, and is paused"
         until_explained(rig, "b", "starts over the budget", named)
         assert named in rig.cli("status").stdout
-        findings = json.loads(rig.cli("doctor", "--json", check=False, inside=True).stdout)
-        assert any(
-            named in str(finding.values()).replace("\\", "") for finding in findings["findings"]
-        )
+        found = json.loads(rig.cli("doctor", "--json", check=False, inside=True).stdout)
+        assert named in "".join(finding["text"] for finding in found["findings"])
 
         rig.virsh("destroy", "b")
         rig.virsh("resume", "a")
+        rig.cli("resume")
         rig.until_bricks("a", "balloon", "demand")
         rig.virsh("start", "b")
         until_explained(rig, "b", "and cannot give it up")
