@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """From a flavor's extra specs and an image's properties to a spec. No OpenStack is imported."""
 
+import difflib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from memlego_plugin.errors import InvalidError, suggest
 from memlego_plugin.group import parse_name
-from memlego_plugin.spec import GuestAgent, Spec, parse_disks
+from memlego_plugin.spec import KEYS, GuestAgent, Spec, parse_disks
 from memlego_plugin.values import clean, parse_keys
 
 PREFIX = "memlego:"
@@ -18,6 +19,10 @@ GROUP_KEY = "memlego_trust_group"
 IMAGE_KEYS = ("memlego_agent", "memlego_disable", "memlego_cache_disks", GROUP_KEY)
 OPTIONAL_BRICKS = ("demand", "burst", "swap", "cache", "pipe")
 
+# These are ours even with no prefix at all.
+_UNMISTAKABLE = tuple(key for key in KEYS if key.endswith("_mb"))
+# Enough for a slip or two, and not for a plain "memlego", as an aggregate's key may be.
+_LIKENESS = 0.85
 _ON = "1|t|true|on|y|yes"  # as oslo.utils reads a switch
 _COUNT = "0*[1-9][0-9]*"
 # Patterns of a key and of its value, and what they ask for.
@@ -47,7 +52,22 @@ class Flavor:
 
     @property
     def managed(self) -> bool:
-        return any(clean(key).lower().replace("-", "_") == "min_mb" for key, _ in self.own_keys())
+        return any(_spelling(key) == "min_mb" for key, _ in self.own_keys())
+
+    def misspelt_keys(self) -> Iterator[str]:
+        """For each key that seems meant for MemLego and is ignored, a message with the fix."""
+        meant = {_letters(PREFIX + name): name for name in KEYS}
+        for key in self.extra_specs:
+            prefix, colon, name = key.partition(":")
+            if clean(prefix).lower() + colon == PREFIX and (
+                self.managed or _spelling(name) in KEYS
+            ):
+                continue
+            letters = _letters(PREFIX + key if _spelling(key) in _UNMISTAKABLE else key)
+            if _spelling(key) in IMAGE_KEYS:
+                yield f"the key {key[:80]!r} does nothing in a flavor: set it on an image"
+            elif close := difflib.get_close_matches(letters, meant, n=1, cutoff=_LIKENESS):
+                yield f"the key {key[:80]!r} does nothing: rename it {PREFIX}{meant[close[0]]}"
 
     def ceiling(self) -> Spec | None:
         """The most that an instance may have, or None if the flavor is an ordinary one."""
@@ -103,7 +123,7 @@ def group_name(metadata: Mapping[str, str], image_properties: Mapping[str, str])
 
 
 def is_group_key(key: str) -> bool:
-    return clean(key).lower().replace("-", "_") == GROUP_KEY
+    return _spelling(key) == GROUP_KEY
 
 
 def trait(brick: str) -> str:
@@ -123,6 +143,14 @@ def is_ours(key: str) -> bool:
     """Whether `extra_specs` could have written this key, in any spelling."""
     ours = (PREFIX, FLOOR_KEY.lower(), f"trait:{TRAIT_PREFIX}".lower())
     return clean(key).lower().startswith(ours)
+
+
+def _spelling(key: str) -> str:
+    return clean(key).lower().replace("-", "_")
+
+
+def _letters(key: str) -> str:
+    return re.sub("[^a-z]", "", key.lower())
 
 
 def _disabled_bricks(text: str) -> set[str]:

@@ -11,7 +11,7 @@ import shutil
 from pathlib import Path
 
 from memlego_plugin.bundle.sources import SOURCES
-from memlego_plugin.errors import InvalidError
+from memlego_plugin.errors import InvalidError, NotFoundError
 
 # The name keeps it apart from the operator's scripts, and tells it from them later.
 _HEADERS = (
@@ -45,17 +45,21 @@ def merged(document: object, wanted: bool = True) -> dict[str, object]:
 
 
 def update(path: Path, wanted: bool = True) -> bool:
-    """Returns whether the file changed. A missing one is made."""
+    """Returns whether the file changed. A missing one is made, if our part is `wanted`."""
     path = path.resolve()
+    if not wanted and not path.exists():
+        raise NotFoundError(f"{path} does not exist: give nova's [api] vendordata_jsonfile_path")
     try:
         before = path.read_bytes() if path.exists() else b""
-        document = merged(json.loads(before) if before.strip() else {}, wanted)
+        theirs = json.loads(before) if before.strip() else {}
+        document = merged(theirs, wanted)
     except ValueError as error:
         raise InvalidError(f"{path} is not JSON ({error}): mend it, and try again") from None
     except InvalidError as error:
         raise InvalidError(f"{path}: {error}") from None
     after = (json.dumps(document, indent=2) + "\n").encode()
-    if after == before:
+    has_ours = json.dumps(_HEADERS).strip('"') in json.dumps(theirs)
+    if after == before or not (wanted or has_ours):
         return False
     draft = path.with_name(f"{path.name}.new")
     try:

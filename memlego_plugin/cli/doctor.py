@@ -23,13 +23,18 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="may be repeated, and later files win (default: those in /etc/nova)",
     )
+    parser.add_argument(
+        "--os-cloud",
+        help="a cloud of clouds.yaml whose flavors to check (default: the OS_* variables, if set)",
+    )
     parser.add_argument("--strict", action="store_true", help="count warnings as faults")
     add_json_option(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
-    findings = list(checks.examine([args.config_file] if args.config_file else [], args.nova_conf))
+    files = [args.config_file] if args.config_file else []
+    findings = list(checks.examine(files, args.nova_conf, args.os_cloud))
     counts = Counter(finding.level for finding in findings)
     if args.json:
         print_json({"findings": [vars(finding) for finding in findings]})

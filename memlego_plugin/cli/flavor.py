@@ -2,22 +2,20 @@
 """memlego flavor set | unset"""
 
 import argparse
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from memlego_plugin import flavor as flavors
 from memlego_plugin.cli.common import Commands, add_spec_options, plain, spec_keys
-from memlego_plugin.errors import (
-    InvalidError,
-    MemLegoError,
-    NotFoundError,
-    UnavailableError,
-    suggest,
-)
+from memlego_plugin.doctor import cloud
+from memlego_plugin.errors import NotFoundError, suggest
 from memlego_plugin.flavor import Flavor
 from memlego_plugin.spec import KEYS, Spec
 from memlego_plugin.values import parse_keys
+
+_ANSWER_S = 60.0
 
 
 def register(commands: Commands) -> None:
@@ -59,33 +57,22 @@ def _unset(args: argparse.Namespace) -> None:
 def _write(
     args: argparse.Namespace, wanted: Callable[[Flavor], Mapping[str, str]]
 ) -> Mapping[str, str]:
-    # Slow to import, and no other command needs them.
-    import openstack  # noqa: PLC0415
-    from keystoneauth1 import exceptions as keystone  # noqa: PLC0415
-
-    try:
-        with openstack.connect(cloud=args.os_cloud, api_timeout=60) as cloud:
-            found = _find(cloud.compute, args.name)
-            keys = wanted(Flavor(found.ram, int(found.swap or 0), found.extra_specs))
-            stale = [key for key in found.extra_specs if flavors.is_ours(key) and key not in keys]
-            if keys:
-                cloud.compute.create_flavor_extra_specs(found, dict(keys))
-            for key in stale:
-                cloud.compute.delete_flavor_extra_specs_property(found, key)
-            return keys
-    except (openstack.exceptions.ConfigException, keystone.AuthPluginException) as error:
-        raise InvalidError(f"no cloud to use ({error}): give --os-cloud, or set OS_CLOUD") from None
-    except (keystone.ConnectionError, keystone.DiscoveryFailure) as error:
-        raise UnavailableError(f"cannot reach the cloud: {error}") from None
-    except openstack.exceptions.ForbiddenException as error:
-        raise MemLegoError(f"{error.details}: use an administrator's credentials") from None
-    except (openstack.exceptions.SDKException, keystone.ClientException) as error:
-        raise MemLegoError(f"the cloud refused: {error}") from None
+    with cloud.compute(args.os_cloud, _ANSWER_S) as compute:
+        found = _find(compute, args.name)
+        flavor = cloud.flavor_of(found)
+        for mistake in flavor.misspelt_keys():
+            print(plain(f"memlego: in {found.name!r}, {mistake}", one_line=True), file=sys.stderr)
+        keys = wanted(flavor)
+        stale = [key for key in found.extra_specs if flavors.is_ours(key) and key not in keys]
+        if keys:
+            compute.create_flavor_extra_specs(found, dict(keys))
+        for key in stale:
+            compute.delete_flavor_extra_specs_property(found, key)
+        return keys
 
 
 def _find(compute: Any, name: str) -> Any:
-    # Private flavors too, which a search by name would miss.
-    known = list(compute.flavors(is_public=None, get_extra_specs=True))
+    known = cloud.all_flavors(compute)
     found = [each for each in known if each.id == name] or [f for f in known if f.name == name]
     if not found:
         names = [each.name for each in known]

@@ -7,7 +7,7 @@ from pathlib import Path
 from oslo_config import cfg
 
 from memlego_plugin import conf
-from memlego_plugin.doctor import agent, broker, host, hypervisor, nova_conf, permissions
+from memlego_plugin.doctor import agent, broker, flavors, host, hypervisor, nova_conf, permissions
 from memlego_plugin.doctor.findings import Finding, from_error, ok
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.service.client import Client
@@ -15,7 +15,9 @@ from memlego_plugin.service.client import Client
 _ANSWER_S = 10.0
 
 
-def examine(files: Sequence[Path], nova_files: Sequence[Path]) -> Iterator[Finding]:
+def examine(
+    files: Sequence[Path], nova_files: Sequence[Path], os_cloud: str | None = None
+) -> Iterator[Finding]:
     nova = nova_conf.NovaConf.read(nova_files)
     try:
         options = cfg.ConfigOpts()
@@ -43,3 +45,4 @@ def examine(files: Sequence[Path], nova_files: Sequence[Path]) -> Iterator[Findi
         yield from nova_conf.check(nova, settings)
     else:
         yield ok("nova", "there is no nova.conf, so this is taken for a plain libvirt host")
+    yield from flavors.check(os_cloud)

@@ -48,6 +48,12 @@ def test_what_cannot_work_is_refused_with_the_reason_by_the_command_and_at_a_boo
         assert reason in server.fault
 
 
+def test_a_misspelt_key_is_named(rig):
+    flavor = rig.flavor(512, extra_specs={"memlego_min_mb": "128"})
+    named = f"in {flavor.name!r}, the key 'memlego_min_mb' does nothing"
+    assert named in rig.memlego("flavor", "set", flavor.name, check=False).stderr
+
+
 def test_novas_api_refuses_a_bad_key_or_value(rig):
     flavor = rig.flavor(512)
     for key, value, reason in (

@@ -12,7 +12,7 @@ import pytest
 
 from memlego_plugin.bundle import archive, sources, vendordata
 from memlego_plugin.cli.main import main
-from memlego_plugin.errors import InvalidError
+from memlego_plugin.errors import InvalidError, NotFoundError
 from memlego_plugin.host.channel import Channel
 from memlego_plugin.host.protocol import Decoder, Fetch
 from memlego_plugin.sandbox import kernels
@@ -117,6 +117,16 @@ def test_vendor_data_is_merged_once_and_comes_out_again_whole(tmp_path, theirs):
     assert vendordata.update(link, wanted=False)
     assert json.loads(file.read_text()) == theirs
     assert (link.is_symlink(), file.stat().st_mode & 0o777) == (True, 0o640)
+
+
+def test_remove_makes_no_file_and_rewrites_none_that_lacks_our_part(tmp_path):
+    with pytest.raises(NotFoundError, match=r"mistyped\.json does not exist"):
+        vendordata.update(tmp_path / "mistyped.json", wanted=False)
+    assert not any(tmp_path.iterdir())
+    for text in ("", '{"name":"another file"}', "[1]"):
+        (tmp_path / "other").write_text(text)
+        assert not vendordata.update(tmp_path / "other", wanted=False)
+        assert (tmp_path / "other").read_text() == text
 
 
 @pytest.mark.parametrize(

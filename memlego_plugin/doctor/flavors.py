@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The cloud's flavors, if the user has given credentials for it."""
+
+import os
+from collections.abc import Iterator
+
+from memlego_plugin.doctor import cloud
+from memlego_plugin.doctor.findings import Finding, Level, from_error, ok, warning
+from memlego_plugin.errors import InvalidError, MemLegoError
+from memlego_plugin.flavor import PREFIX, Flavor
+
+_ANSWER_S = 10.0
+
+
+def check(os_cloud: str | None) -> Iterator[Finding]:
+    if not (os_cloud or os.environ.get("OS_CLOUD") or os.environ.get("OS_AUTH_URL")):
+        yield ok("flavors", "not checked, as that takes --os-cloud or the OS_* variables")
+        return
+    try:
+        with cloud.compute(os_cloud, _ANSWER_S) as api:
+            flavors = [(each.name, cloud.flavor_of(each)) for each in cloud.all_flavors(api)]
+    except MemLegoError as error:
+        yield warning("flavors", f"not checked: {error}", "check the cloud and the credentials")
+        return
+    mistakes = [f"in {name!r}, {text}" for name, flavor in flavors for text in _mistakes(flavor)]
+    for mistake in mistakes:
+        yield from_error("flavors", mistake, Level.WARNING)
+    if not mistakes:
+        managed = sum(flavor.managed for _, flavor in flavors)
+        yield ok("flavors", f"{managed} of {len(flavors)} are managed, and none has a mistake")
+
+
+def _mistakes(flavor: Flavor) -> Iterator[str]:
+    misspelt = list(flavor.misspelt_keys())
+    yield from misspelt
+    try:
+        flavor.ceiling()
+    except InvalidError as error:
+        yield str(error)
+    if not flavor.managed and not misspelt and any(flavor.own_keys()):
+        yield f"MemLego's keys do nothing without a floor: add {PREFIX}min_mb"
