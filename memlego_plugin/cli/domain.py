@@ -12,6 +12,7 @@ from memlego_plugin.cli.common import (
     plain,
     spec_keys,
 )
+from memlego_plugin.values import parse_number
 
 
 def register(commands: Commands, common: argparse.ArgumentParser) -> None:
@@ -39,7 +40,9 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
     )
     parser.set_defaults(run=_set)
 
-    action("unset", "give a domain back all its RAM and leave it alone").set_defaults(run=_unset)
+    action("unset", "give a domain back all its RAM, and its definition as it was").set_defaults(
+        run=_unset
+    )
 
     parser = action("freeze", "run a command that saves or moves the domain, such as 'virsh save'")
     parser.add_argument("command", nargs="*", metavar="-- COMMAND")
@@ -54,6 +57,11 @@ def _set(args: argparse.Namespace) -> None:
     result = agent(args).call("set_spec", name=args.name, keys=keys, swap_disk=args.swap_disk)
     later = " Its devices change when it is next stopped and started." * result["needs_restart"]
     print(f"{plain(args.name)} is managed.{later}")
+    if parse_number("burst_mb", keys.get("burst_mb", "0")):
+        print(
+            "Burst needs a NUMA node, with which libvirt refuses 'virsh setmaxmem' and a lower "
+            "'setvcpus --maximum'. For those, set --burst-mb 0 first, and the burst again after."
+        )
 
 
 def _unset(args: argparse.Namespace) -> None:

@@ -8,15 +8,19 @@ from lxml import etree
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host.elements import child, remove, set_size_kb, size_kb, size_mb
+from memlego_plugin.spec import BURST_UNIT_MB
 
 _ALIAS = "ua-memlego-burst"
 # This name says that the guest's NUMA node came with the device, and goes with it.
 _ALIAS_WITH_NODE = f"{_ALIAS}-node"
+# What QEMU itself takes of a hard limit.
+_OVERHEAD_MB = 64
 
 
 @dataclass(frozen=True)
 class Device:
     size_mb: int
+    """As much of it as the domain's hard limit leaves room for."""
     requested_mb: int
     plugged_mb: int
     """QEMU tells libvirt of a change up to a second late."""
@@ -35,6 +39,8 @@ def read(root: etree._Element) -> Device | None:
         return None
     sizes = (size_mb(device.find(f"target/{tag}")) for tag in ("size", "requested", "current"))
     size, requested, plugged = sizes
+    if (most_mb := room_mb(root)) is not None:
+        size = min(size, most_mb)
     return Device(size, requested, plugged, etree.tostring(device, encoding="unicode"))
 
 
@@ -45,10 +51,26 @@ def ram_kb(root: etree._Element) -> int:
     return size_kb(root.find("memory")) - burst_kb
 
 
+def others(root: etree._Element) -> list[etree._Element]:
+    """The domain's own memory devices."""
+    ours = _find(root)
+    return [device for device in root.iterfind("devices/memory") if device is not ours]
+
+
+def least_limit_mb(root: etree._Element, burst_mb: int) -> int:
+    return -(-ram_kb(root) // 1024) + burst_mb + _OVERHEAD_MB
+
+
+def room_mb(root: etree._Element) -> int | None:
+    """The most burst that fits under the domain's hard limit, if it has one."""
+    if (limit := root.find("memtune/hard_limit")) is None:
+        return None
+    return max(0, size_mb(limit) - least_limit_mb(root, 0)) // BURST_UNIT_MB * BURST_UNIT_MB
+
+
 def check(root: etree._Element, burst_mb: int) -> None:
     ours = _find(root) is not None
-    others = len(root.findall("devices/memory")) > ours
-    if burst_mb and (others or (not ours and root.find("maxMemory") is not None)):
+    if burst_mb and (others(root) or (not ours and root.find("maxMemory") is not None)):
         raise InvalidError(
             f"burst_mb={burst_mb} needs the domain's memory hot-plug to itself: "
             "remove its <maxMemory> and memory devices, or leave burst_mb out"
@@ -73,7 +95,16 @@ def write(root: etree._Element, burst_mb: int) -> None:
         if root.find("devices/memory") is None:
             remove(root.find("maxMemory"))
             if child(device, "alias").get("name") == _ALIAS_WITH_NODE:
-                remove(root.find("cpu/numa"))
+                _remove_node(root)
+
+
+def _remove_node(root: etree._Element) -> None:
+    """Unless its owner has built on it since."""
+    if len(root.findall("cpu/numa/*")) > 1 or root.find("numatune/memnode") is not None:
+        return
+    remove(root.find("cpu/numa"))
+    if (cpu := root.find("cpu")) is not None and not len(cpu) and not cpu.attrib:
+        remove(cpu)
 
 
 def _find(root: etree._Element) -> etree._Element | None:

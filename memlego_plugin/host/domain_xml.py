@@ -12,8 +12,16 @@ from lxml import etree
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.group import Group, parse_name
-from memlego_plugin.host import burst_xml, disk_xml, region_xml, soft_limit
-from memlego_plugin.host.elements import child, remove, size_mb
+from memlego_plugin.host import (
+    burst_xml,
+    changes_xml,
+    compatibility,
+    disk_xml,
+    region_xml,
+    soft_limit,
+)
+from memlego_plugin.host.elements import child, from_text, remove, size_kb, size_mb, to_text
+from memlego_plugin.host.merge_xml import same
 from memlego_plugin.host.protocol import PORT_NAME
 from memlego_plugin.spec import BURST_UNIT_MB, MAX_SWAP_MB, GuestAgent, Spec, parse_disks
 from memlego_plugin.values import parse_switch
@@ -24,18 +32,10 @@ VERSION = "1"
 
 _SPEC = f"metadata/{{{NAMESPACE}}}spec"
 _CHANNEL = f"devices/channel/target[@name='{PORT_NAME}']/.."
+_AUTODEFLATE = "devices/memballoon[@autodeflate='on']"
 # Its namespace has changed with its version.
 _NOVA = "metadata/{*}instance"
 _WINDOW_PREFIX = "memlego-"
-_PINS_MEMORY = {
-    "memoryBacking/hugepages": "huge pages",
-    "memoryBacking/locked": "locked memory",
-    "launchSecurity": "encrypted memory",
-    "devices/hostdev[@type='pci']": "PCI passthrough",
-    "devices/hostdev[@type='mdev']": "a mediated device",
-    "devices/interface[@type='hostdev']": "PCI passthrough",
-    "devices/interface[@type='vdpa']": "a vDPA port",
-}
 
 
 @dataclass(frozen=True)
@@ -89,14 +89,14 @@ def window_link(uuid: str) -> Path:
 
 
 def has_dirty_ring(xml: str) -> bool:
-    return _read(xml).find("features/kvm/dirty-ring[@state='on']") is not None
+    return from_text(xml).find("features/kvm/dirty-ring[@state='on']") is not None
 
 
 def parse(xml: str) -> Domain:
-    root = _read(xml)
+    root = from_text(xml)
     try:
         uuid = str(UUID(root.findtext("uuid", "")))
-        ram_mb = burst_xml.ram_kb(root) >> 10
+        ram_mb = _ram_kb(root) >> 10
         burst, confinement = burst_xml.read(root), soft_limit.read(root)
     except (ValueError, KeyError) as error:
         raise InvalidError(f"not a domain as libvirt writes it: {error}") from None
@@ -133,7 +133,7 @@ def parse(xml: str) -> Domain:
 
 def default_owner(capabilities_xml: str) -> tuple[int, int]:
     """The user and group that the host runs QEMU as."""
-    label = _read(capabilities_xml).findtext("host/secmodel[model='dac']/baselabel")
+    label = from_text(capabilities_xml).findtext("host/secmodel[model='dac']/baselabel")
     return _owner(label) or (0, 0)
 
 
@@ -148,83 +148,128 @@ def window_probe() -> str:
 
 def burst_probe() -> str:
     """The same for virtio-mem."""
-    root = _read(window_probe())
+    root = from_text(window_probe())
     remove(root.find("devices/shmem"))
     etree.SubElement(child(root, "features"), "acpi")
     burst_xml.write(root, BURST_UNIT_MB)
-    return etree.tostring(root, encoding="unicode")
+    return to_text(root)
 
 
 def without_region(xml: str) -> str:
     """A copy of a running domain's XML, fit to start another QEMU with."""
-    root = _read(xml)
+    root = from_text(xml)
     if not region_xml.read(root):
         return xml
     region_xml.strip(root)
-    return etree.tostring(root, encoding="unicode")
+    return to_text(root)
 
 
 def disks(xml: str) -> dict[str, bool]:
     """Each disk's target, and whether its serial or file name says that it is for swap."""
     return {
         target.get("dev", ""): disk_xml.is_for_swap(disk)
-        for disk in _read(xml).iterfind("devices/disk[@device='disk']")
+        for disk in from_text(xml).iterfind("devices/disk[@device='disk']")
         for target in disk.iterfind("target")
     }
 
 
-def check(xml: str, spec: Spec) -> None:
-    _check(_read(xml), spec)
+def check(xml: str, spec: Spec, is_new: bool) -> None:
+    """More is asked of a spec that `is_new` than of one that the domain has had before."""
+    root = from_text(xml)
+    if is_new:
+        compatibility.check_new_spec(root, spec)
+    _check(root, spec)
+
+
+def devices(xml: str) -> tuple[object, ...]:
+    """All that a spec changes and that a running QEMU cannot take up."""
+    root, domain = from_text(xml), parse(xml)
+    present = (root.find(path) is not None for path in (_CHANNEL, _AUTODEFLATE))
+    burst_mb = domain.burst.size_mb if domain.burst else 0
+    return domain.window_mb, burst_mb, domain.region_bus is not None, *present
 
 
 def spec_element(spec: Spec) -> str:
     """As virDomainSetMetadata takes it: libvirt adds the namespace."""
-    return etree.tostring(etree.Element("spec", attributes(spec)), encoding="unicode")
+    return to_text(etree.Element("spec", attributes(spec)))
+
+
+def written_spec(xml: str) -> str | None:
+    """The same for the one that a domain has, whether or not it can work."""
+    element = from_text(xml).find(_SPEC)
+    return None if element is None else to_text(etree.Element("spec", dict(element.items())))
+
+
+def differ_only_in_spec(first: str, second: str) -> bool:
+    roots = from_text(first), from_text(second)
+    for root in roots:
+        remove(root.find(_SPEC))
+    return same(*map(to_text, roots))
 
 
 def with_spec(xml: str, spec: Spec | None) -> str:
-    """The domain with this spec and the devices that it needs, or with neither."""
-    root = _read(xml)
+    """The domain with this new spec and the devices that it needs, or with neither."""
+    after = with_any_spec(xml, spec)
+    if spec:
+        check(after, spec, is_new=True)
+    return after
+
+
+def with_any_spec(xml: str, spec: Spec | None) -> str:
+    """The same, even if the spec cannot work."""
+    root = from_text(xml)
     name = window_link(root.findtext("uuid", "")).name
+    burst_xml.check(root, spec.burst_mb if spec else 0)
     # Devices that stay are left in place, so that the guest finds them where they were.
     for shmem in root.findall("devices/shmem"):
         stays = spec and shmem.get("name") == name and size_mb(shmem.find("size")) == spec.window_mb
         if shmem.get("name", "").startswith(_WINDOW_PREFIX) and not stays:
             remove(shmem)
-    remove(root.find(_SPEC))
+    if spec:
+        changes_xml.begin(root)
+    else:
+        remove(root.find(_CHANNEL))
+    remove(old := root.find(_SPEC))
     region_xml.strip(root)
     region_xml.drop_reserve(root)
     disk_xml.write_serials(root, wanted=bool(spec and spec.cache_mb))
-    if spec is None:
-        remove(root.find(_CHANNEL))
-        burst_xml.write(root, 0)
-        return etree.tostring(root, encoding="unicode")
+    burst_xml.write(root, spec.burst_mb if spec else 0)
+    changes_xml.drop_unused_controllers(root, keep_bridge=bool(spec and spec.pipe))
+    if spec:
+        _add(root, spec, name)
+    else:
+        changes_xml.end(root, had_spec=old is not None)
+    return to_text(root)
 
-    _check(root, spec)
-    burst_xml.write(root, spec.burst_mb)
+
+def _add(root: etree._Element, spec: Spec, window_name: str) -> None:
     if spec.pipe:
         region_xml.provide_bus(root, spec.window_mb)
     tag = f"{{{NAMESPACE}}}spec"
     etree.SubElement(child(root, "metadata"), tag, attributes(spec), nsmap={PREFIX: NAMESPACE})
-    devices = child(root, "devices")
+    parent = child(root, "devices")
     if root.find(_CHANNEL) is None and spec.agent is not GuestAgent.NONE:
-        channel = etree.SubElement(devices, "channel", type="unix")
+        channel = etree.SubElement(parent, "channel", type="unix")
         etree.SubElement(channel, "source", mode="bind")
         etree.SubElement(channel, "target", type="virtio", name=PORT_NAME)
-    if spec.window_mb and devices.find(f"shmem[@name='{name}']") is None:
+    if spec.window_mb and parent.find(f"shmem[@name='{window_name}']") is None:
         # Only a master's contents are saved and migrated with the guest.
-        window = etree.SubElement(devices, "shmem", name=name, role="master")
+        window = etree.SubElement(parent, "shmem", name=window_name, role="master")
         etree.SubElement(window, "model", type="ivshmem-plain")
         etree.SubElement(window, "size", unit="M").text = str(spec.window_mb)
-    return etree.tostring(root, encoding="unicode")
 
 
-def _read(xml: str) -> etree._Element:
-    parser = etree.XMLParser(resolve_entities=False, no_network=True)
-    try:
-        return etree.fromstring(xml.encode(errors="replace"), parser)
-    except etree.XMLSyntaxError as error:
-        raise InvalidError(f"not XML: {error}") from None
+def _ram_kb(root: etree._Element) -> int:
+    """libvirt's figure has all of each memory device, whether or not that is the host's RAM."""
+    ram_kb = burst_xml.ram_kb(root)
+    if root.find(_SPEC) is not None:
+        # It was admitted with this figure, and any other would have it judged again.
+        return ram_kb
+    for device in burst_xml.others(root):
+        if device.get("model") != "dimm":
+            plugged = (size_kb(device.find(f"target/{tag}")) for tag in ("requested", "current"))
+            ram_kb -= size_kb(device.find("target/size")) - max(plugged)
+    return ram_kb
 
 
 def _read_spec(root: etree._Element) -> Spec | None:
@@ -269,12 +314,7 @@ def _networks(root: etree._Element, spec: Spec | None) -> dict[str, str]:
 def _check(root: etree._Element, spec: Spec) -> None:
     spec.check_ram(burst_xml.ram_kb(root) >> 10)
     burst_xml.check(root, spec.burst_mb)
-    for path, what in _PINS_MEMORY.items():
-        if root.find(path) is not None:
-            raise InvalidError(
-                f"the domain has {what}, so a balloon would free nothing: "
-                "remove that, or leave the domain unmanaged"
-            )
+    compatibility.check_movable(root)
     if not any(
         b.get("model", "").startswith("virtio") for b in root.iterfind("devices/memballoon")
     ):

@@ -3,7 +3,23 @@
 
 from lxml import etree
 
+from memlego_plugin.errors import InvalidError
+
+QEMU_NAMESPACE = "http://libvirt.org/schemas/domain/qemu/1.0"
+
 _BYTES_PER_UNIT = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def from_text(xml: str) -> etree._Element:
+    parser = etree.XMLParser(resolve_entities=False, no_network=True)
+    try:
+        return etree.fromstring(xml.encode(errors="replace"), parser)
+    except etree.XMLSyntaxError as error:
+        raise InvalidError(f"not XML: {error}") from None
+
+
+def to_text(element: etree._Element) -> str:
+    return etree.tostring(element, encoding="unicode")
 
 
 def size_kb(element: etree._Element | None) -> int:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import libvirt
 
 from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError, suggest
-from memlego_plugin.host import domain_xml, soft_limit, stale_watches
+from memlego_plugin.host import definition, domain_xml, soft_limit, stale_watches
 from memlego_plugin.host.connections import Connections, is_out_of_reach
+from memlego_plugin.host.definition import Undo
 from memlego_plugin.spec import Spec
 
 _STATS_PERIOD_S = 1
@@ -100,9 +101,7 @@ def find_uuid(uri: str, name: str) -> str:
 
 
 def set_spec(domain: libvirt.virDomain, spec: Spec | None, flags: int) -> None:
-    element = domain_xml.spec_element(spec) if spec else None
-    kind = libvirt.VIR_DOMAIN_METADATA_ELEMENT
-    domain.setMetadata(kind, element, domain_xml.PREFIX, domain_xml.NAMESPACE, flags)
+    definition.set_spec_element(domain, domain_xml.spec_element(spec) if spec else None, flags)
 
 
 class DomainHandle:
@@ -138,9 +137,8 @@ class DomainHandle:
 
     def definition(self) -> str | None:
         """What the next start will use, passwords and all. None for a transient domain."""
-        flags = libvirt.VIR_DOMAIN_XML_INACTIVE | libvirt.VIR_DOMAIN_XML_SECURE
         with self._domain() as domain:
-            return str(domain.XMLDesc(flags)) if domain.isPersistent() else None
+            return definition.read(domain) if domain.isPersistent() else None
 
     def disk_mb(self, target: str) -> int:
         with self._domain() as domain:
@@ -198,13 +196,13 @@ class DomainHandle:
         with self._domain() as domain:
             stale_watches.clear(domain)
 
-    def define(self, xml: str) -> None:
+    def write_spec(self, spec: Spec | None, undo: Undo) -> None:
         with self._domain() as domain:
-            domain.connect().defineXML(xml)
+            definition.write_spec(domain, spec, undo)
 
-    def set_live_spec(self, spec: Spec | None) -> None:
+    def revert_spec(self, undo: Undo) -> None:
         with self._domain() as domain:
-            set_spec(domain, spec, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+            definition.revert(domain, undo)
 
     @contextmanager
     def _domain(self, afresh: bool = True) -> Iterator[libvirt.virDomain]:

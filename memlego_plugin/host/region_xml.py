@@ -13,10 +13,9 @@ from lxml import etree
 from lxml.builder import E, ElementMaker
 
 from memlego_plugin.host.doorbell import VECTORS
-from memlego_plugin.host.elements import child, remove
+from memlego_plugin.host.elements import QEMU_NAMESPACE, child, remove
 
 _NAME = re.compile(r"memlego\.([0-9a-f]{16})\.([0-9]{1,4})m")
-_QEMU = "http://libvirt.org/schemas/domain/qemu/1.0"
 _BRIDGE_ALIAS = "ua-memlego-bridge"
 _BRIDGE = f"devices/controller/alias[@name='{_BRIDGE_ALIAS}']/.."
 _LAST_SLOT = 0x1F
@@ -79,17 +78,17 @@ def provide_bus(root: etree._Element, window_mb: int) -> None:
         slot = max(set(range(_LAST_SLOT)) - used, default=0)
         parts = E.alias(name=_BRIDGE_ALIAS), _address(0, slot)
         child(root, "devices").append(E.controller(*parts, type="pci", model="pci-bridge"))
-    qemu = ElementMaker(namespace=_QEMU, nsmap={"qemu": _QEMU})
+    qemu = ElementMaker(namespace=QEMU_NAMESPACE, nsmap={"qemu": QEMU_NAMESPACE})
     size = str((_RESERVE_MB + window_mb) << 20)
     reserve = qemu.property(name="pref64-reserve", type="unsigned", value=size)
-    if (overrides := root.find(f"{{{_QEMU}}}override")) is None:
+    if (overrides := root.find(f"{{{QEMU_NAMESPACE}}}override")) is None:
         root.append(overrides := qemu.override())
     overrides.append(qemu.device(qemu.frontend(reserve), alias=_BRIDGE_ALIAS))
 
 
 def drop_reserve(root: etree._Element) -> None:
-    """The bridge stays, as other devices may be behind it."""
-    for overrides in root.findall(f"{{{_QEMU}}}override"):
+    """The bridge goes with the other unused controllers, as devices may be behind it."""
+    for overrides in root.findall(f"{{{QEMU_NAMESPACE}}}override"):
         remove(overrides.find(f"*[@alias='{_BRIDGE_ALIAS}']"))
         if not len(overrides):
             remove(overrides)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The libvirt domain of a sandbox guest, before it is given a spec."""
+"""The libvirt domain of a sandbox guest."""
 
 from pathlib import Path
 
@@ -73,6 +73,14 @@ def build(guest: GuestPlan, index: int, accel: str) -> str:
         type="kvm" if accel == "kvm" else "qemu",
     )
     return etree.tostring(domain, encoding="unicode")
+
+
+def without_autodeflate(xml: str) -> str:
+    """A domain's first spec turns that on, and no later one does."""
+    root = etree.fromstring(xml)
+    for balloon in root.iterfind("devices/memballoon"):
+        balloon.set("autodeflate", "off")
+    return etree.tostring(root, encoding="unicode")
 
 
 def _disk(target: str, serial: str, path: Path, driver: dict[str, str]) -> etree._Element:

@@ -143,6 +143,9 @@ def _start_guests(sandbox: Sandbox, plan: Plan, accel: str, progress: Progress) 
                         if guest.cache_disks:
                             keys["cache_disks"] = ",".join(guest.cache_disks)
                         sandbox.agent.call("set_spec", name=guest.name, keys=keys)
+                        if not guest.autodeflate:
+                            xml = domains[guest.name].XMLDesc()
+                            connection.defineXML(domain.without_autodeflate(xml))
                 except MemLegoError:
                     domains[guest.name].undefine()
                     raise

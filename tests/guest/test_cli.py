@@ -228,8 +228,9 @@ def test_up_again_restarts_what_died_and_refuses_other_settings(rig):
 
 
 def test_up_again_can_add_a_guest(rig):
-    sandbox(rig.paths.root, "up", *UP, "--guest", "late:ram_mb=192,min_mb=160")
+    sandbox(rig.paths.root, "up", *UP, "--guest", "late:ram_mb=192,min_mb=160,autodeflate=off")
     rig.run("web", "ping -c 1 late")
+    assert "autodeflate='off'" in rig.virsh("dumpxml", "late").stdout
 
 
 def test_a_bad_sandbox_is_refused_before_anything_is_made(tmp_path):

@@ -1,10 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 import re
+from xml.sax.saxutils import quoteattr
 
 import pytest
 
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import domain_xml
+from memlego_plugin.host.elements import QEMU_NAMESPACE
 from memlego_plugin.spec import GuestAgent, Spec
 
 UUID = "0b1f0a52-7c5e-4d0e-9c53-2f8f6f1d7a11"
@@ -91,6 +93,102 @@ def test_a_domain_that_cannot_be_managed_is_refused(xml, message):
         domain_xml.with_spec(xml, SPEC)
 
 
+def qemu(*words):
+    arguments = "".join(f"<q:arg value={quoteattr(word)}/>" for word in words)
+    return domain(f'<q:commandline xmlns:q="{QEMU_NAMESPACE}">{arguments}</q:commandline>')
+
+
+def memory(model, source="", plugged=""):
+    target = f'<target><size unit="M">256</size>{plugged}</target>'
+    return domain(devices=f'{BALLOON}<memory model="{model}">{source}{target}</memory>')
+
+
+def backing(text):
+    return domain(f"<memoryBacking>{text}</memoryBacking>")
+
+
+def machine(attributes):
+    return domain(f"<os><type {attributes}>hvm</type></os>")
+
+
+def limit(size_mb):
+    return domain(f'<memtune><hard_limit unit="KiB">{size_mb << 10}</hard_limit></memtune>')
+
+
+BURST = Spec(256, burst_mb=256)
+NEWLY_REFUSED = [
+    (memory("virtio-mem"), SPEC, "a virtio-mem device of its own"),
+    (memory("nvdimm"), SPEC, "an NVDIMM"),
+    (memory("virtio-pmem"), SPEC, "virtio-pmem"),
+    (memory("sgx-epc"), SPEC, "SGX"),
+    (memory("dimm", "<source><pagesize>2048</pagesize></source>"), SPEC, "a DIMM of huge pages"),
+    (domain(devices=BALLOON + '<disk type="nvme"/>'), SPEC, "an NVMe disk"),
+    (domain(devices=BALLOON + '<disk><backingStore type="nvme"/></disk>'), SPEC, "an NVMe disk"),
+    (domain(devices=BALLOON + '<disk type="vhostvdpa"/>'), SPEC, "a vDPA disk"),
+    (backing('<source type="memfd"/><access mode="private"/>'), SPEC, "each page twice"),
+    (qemu("-device", "vfio-pci,host=01:00.0"), SPEC, "'-device vfio-pci,host=01:00.0' in <qemu:"),
+    (qemu("--device", '{"id":"a","driver":"vfio-pci"}'), SPEC, "would free nothing"),
+    (qemu("-overcommit", "cpu-pm=on,mem-lock=on"), SPEC, "would free nothing"),
+    (qemu("-drive", "file=nvme://0000:01:00.0/1"), SPEC, "would free nothing"),
+    (qemu("-blockdev", "node-name=a,driver=nvme"), SPEC, "would free nothing"),
+    (qemu("-netdev", "vhost-vdpa,id=a"), SPEC, "would free nothing"),
+    (qemu("-m", "8G"), SPEC, "its RAM is not what libvirt says"),
+    (qemu("-device", "pc-dimm,memdev=a"), SPEC, "its RAM is not what libvirt says"),
+    (machine('arch="aarch64"'), SPEC, "the domain is aarch64: use swap_mb=0"),
+    (machine('arch="i686"'), BURST, "the domain is i686: use burst_mb=0"),
+    (machine('arch="s390x"'), Spec(256, pipe=True), "use pipe=false"),
+    (machine('arch="x86_64" machine="microvm"'), Spec(256, cache_mb=8), "is microvm"),
+    (limit(1300), BURST, "use 128 or less, or raise the limit to 1344 MiB"),
+]
+
+
+@pytest.mark.parametrize(
+    ("xml", "spec", "message"), NEWLY_REFUSED, ids=[case[2] for case in NEWLY_REFUSED]
+)
+def test_some_domains_get_no_new_spec_but_keep_one_that_they_have(xml, spec, message):
+    with pytest.raises(InvalidError, match=re.escape(message)):
+        domain_xml.with_spec(xml, spec)
+    parsed = domain_xml.parse(domain_xml.with_any_spec(xml, spec))
+    assert (parsed.problem, parsed.terms) == (None, (1024, 256))
+
+
+@pytest.mark.parametrize(
+    ("xml", "spec"),
+    [
+        (backing('<source type="memfd"/><access mode="shared"/>'), BURST),
+        (backing('<access mode="shared"/>'), BURST),
+        (memory("dimm", "<source><pagesize>4</pagesize></source>"), SPEC),
+        (qemu("-device", "nvme,drive=a", "-drive", "file=/vfio-pci/nvme.img"), SPEC),
+        (qemu("-overcommit", "mem-lock=off", "-append", "vfio-pci.ids=1:2"), SPEC),
+        (machine('arch="aarch64"'), Spec(256)),
+        (limit(1344), BURST),
+    ],
+    ids=range(7),
+)
+def test_what_only_looks_like_those_is_accepted(xml, spec):
+    assert domain_xml.parse(domain_xml.with_spec(xml, spec)).spec == spec
+
+
+@pytest.mark.parametrize(("limit_mb", "burst_mb"), [(1024, 0), (1300, 128), (4096, 256)])
+def test_a_guest_is_offered_no_burst_beyond_a_hard_limit_that_it_has(limit_mb, burst_mb):
+    parsed = domain_xml.parse(domain_xml.with_any_spec(limit(limit_mb), BURST))
+    assert parsed.burst.size_mb == burst_mb
+
+
+@pytest.mark.parametrize(
+    ("xml", "ram_mb"),
+    [
+        (memory("dimm"), 1024),
+        (memory("nvdimm"), 768),
+        (memory("virtio-mem", plugged='<requested unit="M">64</requested>'), 832),
+        (memory("virtio-mem", plugged="<requested>0</requested><current>32768</current>"), 800),
+    ],
+    ids=range(4),
+)
+def test_an_unmanaged_domain_counts_as_the_ram_that_it_can_touch(xml, ram_mb):
+    assert domain_xml.parse(xml).ram_mb == ram_mb
+
+
 def test_a_clone_must_get_a_window_of_its_own():
     other = UUID.replace("0b1f", "ffff")
     clone = domain_xml.with_spec(domain(), SPEC).replace(f"<uuid>{UUID}", f"<uuid>{other}")
@@ -116,7 +214,7 @@ SIZES = '<currentMemory unit="KiB">1048576</currentMemory><vcpu>4</vcpu>'
 OWN_NODE = '<cpu><numa><cell id="0" cpus="0-3" memory="1048576"/></numa></cpu>'
 
 
-@pytest.mark.parametrize("cpu", ["<cpu/>", OWN_NODE])
+@pytest.mark.parametrize("cpu", ["", '<cpu mode="host-model"/>', OWN_NODE])
 def test_burst_goes_in_changes_size_and_comes_out_and_is_no_part_of_the_ram(cpu):
     before = xml = domain(f"<metadata/>{SIZES}{cpu}")
     for burst_mb in (512, 128):
