@@ -44,7 +44,9 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         run=_unset
     )
 
-    parser = action("freeze", "run a command that saves or moves the domain, such as 'virsh save'")
+    parser = action(
+        "freeze", "run a command that saves or moves a trust group's member, such as 'virsh save'"
+    )
     parser.add_argument("command", nargs="*", metavar="-- COMMAND")
     parser.set_defaults(run=_freeze)
 
@@ -54,7 +56,9 @@ def _set(args: argparse.Namespace) -> None:
     for key in ("trust_group", "cache_disks"):
         if (value := getattr(args, key)) is not None:
             keys[key] = value
-    result = agent(args).call("set_spec", name=args.name, keys=keys, swap_disk=args.swap_disk)
+    # It may have to wait for a start of the domain.
+    client = agent(args, makes_room=True)
+    result = client.call("set_spec", name=args.name, keys=keys, swap_disk=args.swap_disk)
     later = " Its devices change when it is next stopped and started." * result["needs_restart"]
     print(f"{plain(args.name)} is managed.{later}")
     if parse_number("burst_mb", keys.get("burst_mb", "0")):
@@ -65,7 +69,7 @@ def _set(args: argparse.Namespace) -> None:
 
 
 def _unset(args: argparse.Namespace) -> None:
-    result = agent(args).call("unset_spec", name=args.name)
+    result = agent(args, makes_room=True).call("unset_spec", name=args.name)
     later = " It leaves the pool now, and its devices go when it stops." * result["needs_restart"]
     print(f"{plain(args.name)} is not managed.{later}")
 

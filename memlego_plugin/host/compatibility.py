@@ -66,6 +66,7 @@ def check_movable(root: etree._Element) -> None:
 def check_new_spec(root: etree._Element, spec: Spec) -> None:
     for obstacle in _obstacles(root):
         raise _refusal(obstacle)
+    _check_backing(root)
     _check_machine(root, spec)
     room_mb = burst_xml.room_mb(root)
     if room_mb is not None and spec.burst_mb > room_mb:
@@ -87,20 +88,30 @@ def _obstacles(root: etree._Element) -> Iterator[str]:
             yield f"{what}, which a balloon neither counts nor frees"
         if size_kb(device.find("source/pagesize")) > _PAGE_KB:
             yield "a DIMM of huge pages, of which a balloon would free nothing"
-    if root.find("memoryBacking/source[@type='memfd']") is not None and any(
-        root.find(path) is not None
-        for path in (
-            "memoryBacking/access[@mode='private']",
-            "cpu/numa/cell[@memAccess='private']",
-            "devices/memory[@access='private']",
-        )
-    ):
+    if root.find("memoryBacking/source[@type='memfd']") is not None and _has(root, "private"):
         yield "private access to memfd memory, so the host would hold each page twice"
     arguments = root.iterfind(f"{{{QEMU_NAMESPACE}}}commandline/{{{QEMU_NAMESPACE}}}arg")
     for option, value in pairwise(each.get("value", "") for each in arguments):
         for options, values, outcome in _ARGUMENTS:
             if re.fullmatch(f"--?({options})", option) and re.search(values, value):
                 yield f"{f'{option} {value}'[:80]!r} in <qemu:commandline>, {outcome}"
+
+
+def _check_backing(root: etree._Element) -> None:
+    """QEMU punches ballooned pages out of a memfd, and the host counts the rest as QEMU's. Out of
+    a file on disk they leave the page cache only as whole folios, and nothing counts the rest."""
+    source = root.find("memoryBacking/source")
+    kind = None if source is None else source.get("type")
+    if kind == "file" or (kind != "memfd" and _has(root, "shared")):
+        raise InvalidError(
+            "the domain keeps its RAM in a file, of which a balloon would free little: "
+            "put <source type='memfd'/> in its <memoryBacking>, or leave the domain unmanaged"
+        )
+
+
+def _has(root: etree._Element, access: str) -> bool:
+    paths = ("memoryBacking/access[@mode", "cpu/numa/cell[@memAccess", "devices/memory[@access")
+    return any(root.find(f"{path}='{access}']") is not None for path in paths)
 
 
 def _check_machine(root: etree._Element, spec: Spec) -> None:

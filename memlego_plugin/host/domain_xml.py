@@ -207,11 +207,11 @@ def differ_only_in_spec(first: str, second: str) -> bool:
     return same(*map(to_text, roots))
 
 
-def with_spec(xml: str, spec: Spec | None) -> str:
-    """The domain with this new spec and the devices that it needs, or with neither."""
+def with_spec(xml: str, spec: Spec | None, is_new: bool = True) -> str:
+    """The domain with this spec and the devices that it needs, or with neither."""
     after = with_any_spec(xml, spec)
     if spec:
-        check(after, spec, is_new=True)
+        check(after, spec, is_new)
     return after
 
 

@@ -204,6 +204,10 @@ class DomainHandle:
         with self._domain() as domain:
             definition.revert(domain, undo)
 
+    def set_live_spec(self, spec: Spec | None) -> None:
+        with self._domain() as domain:
+            set_spec(domain, spec, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
     @contextmanager
     def _domain(self, afresh: bool = True) -> Iterator[libvirt.virDomain]:
         with translated_errors(), self._connections.domain(self._uuid, afresh) as domain:

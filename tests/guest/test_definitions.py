@@ -287,10 +287,12 @@ def test_sets_during_a_start_all_count(host):
             assert host.rig.window(domain.UUIDString()).stat().st_size == window_mb << 20
 
 
-def test_no_edit_of_another_tool_is_undone(host):
-    """Each of its edits adds something that no later one would put back."""
+@pytest.mark.parametrize("runs", [False, True], ids=["stopped", "running"])
+def test_no_edit_of_another_tool_is_undone(host, runs):
     dice, kind = random.Random(0), libvirt.VIR_DOMAIN_METADATA_ELEMENT
     with host.defined(xml_of("q35")) as domain, ThreadPoolExecutor() as threads:
+        if runs:
+            domain.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
         count, ram_kb = 0, 256 << 10
         for turn in range(30):
             keys = {"min_mb": 64, "cache_mb": 16 << turn % 3, "pipe": True}
@@ -302,8 +304,8 @@ def test_no_edit_of_another_tool_is_undone(host):
                 else:
                     domain.setMetadata(kind, "<a/>", "x", f"urn:x{(count := count + 1)}", CONFIG)
             ours.result()
-            assert (domain.maxMemory(), len(find(domain, "metadata/{*}a"))) == (ram_kb, count)
             parsed = domain_xml.parse(domain.XMLDesc(INACTIVE))
+            assert (parsed.ram_mb << 10, len(find(domain, "metadata/{*}a"))) == (ram_kb, count)
             assert (parsed.window_mb, bool(parsed.spec)) == ((16, 32, 0)[turn % 3], turn % 3 < 2)
 
 

@@ -126,6 +126,8 @@ NEWLY_REFUSED = [
     (domain(devices=BALLOON + '<disk><backingStore type="nvme"/></disk>'), SPEC, "an NVMe disk"),
     (domain(devices=BALLOON + '<disk type="vhostvdpa"/>'), SPEC, "a vDPA disk"),
     (backing('<source type="memfd"/><access mode="private"/>'), SPEC, "each page twice"),
+    (backing('<access mode="shared"/>'), SPEC, "put <source type='memfd'/> in"),
+    (backing('<source type="file"/>'), SPEC, "keeps its RAM in a file"),
     (qemu("-device", "vfio-pci,host=01:00.0"), SPEC, "'-device vfio-pci,host=01:00.0' in <qemu:"),
     (qemu("--device", '{"id":"a","driver":"vfio-pci"}'), SPEC, "would free nothing"),
     (qemu("-overcommit", "cpu-pm=on,mem-lock=on"), SPEC, "would free nothing"),
@@ -148,7 +150,7 @@ NEWLY_REFUSED = [
 def test_some_domains_get_no_new_spec_but_keep_one_that_they_have(xml, spec, message):
     with pytest.raises(InvalidError, match=re.escape(message)):
         domain_xml.with_spec(xml, spec)
-    parsed = domain_xml.parse(domain_xml.with_any_spec(xml, spec))
+    parsed = domain_xml.parse(domain_xml.with_spec(xml, spec, is_new=False))
     assert (parsed.problem, parsed.terms) == (None, (1024, 256))
 
 
@@ -156,14 +158,13 @@ def test_some_domains_get_no_new_spec_but_keep_one_that_they_have(xml, spec, mes
     ("xml", "spec"),
     [
         (backing('<source type="memfd"/><access mode="shared"/>'), BURST),
-        (backing('<access mode="shared"/>'), BURST),
         (memory("dimm", "<source><pagesize>4</pagesize></source>"), SPEC),
         (qemu("-device", "nvme,drive=a", "-drive", "file=/vfio-pci/nvme.img"), SPEC),
         (qemu("-overcommit", "mem-lock=off", "-append", "vfio-pci.ids=1:2"), SPEC),
         (machine('arch="aarch64"'), Spec(256)),
         (limit(1344), BURST),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_what_only_looks_like_those_is_accepted(xml, spec):
     assert domain_xml.parse(domain_xml.with_spec(xml, spec)).spec == spec
