@@ -5,7 +5,7 @@ from memlego_plugin.host import protocol
 
 _EDGES = (0, 0, 1, 1, 2, 7, 16, 31, 255, 4096, 32767, 32768, 2**31 - 1, 2**31, 2**32 - 1)
 # Each side of the lengths that some message has, at least or at most.
-_LENGTHS = (0, 16, 20, 24, 36, 40, 60, 64, 784, 4120, 4136, 5136, protocol.MAX_PAYLOAD - 1)
+_LENGTHS = (0, 16, 20, 24, 36, 40, 60, 64, 784, 2960, 4120, 4136, 5136, protocol.MAX_PAYLOAD - 1)
 
 
 def words(dice, count):
@@ -17,7 +17,7 @@ def frame(dice):
     length = max(0, dice.choice(_LENGTHS) + dice.choice((-1, 0, 0, 0, 1)))
     payload = (words(dice, 16) + dice.randbytes(length))[:length]
     return protocol.frame(
-        dice.randrange(11), payload, dice.choice((*[protocol.VERSION] * 30, 0, 2))
+        dice.randrange(12), payload, dice.choice((*[protocol.VERSION] * 30, 0, 2))
     )
 
 

@@ -16,6 +16,7 @@
 #define FILLING_LOOK_MS	200
 #define STEADY_LOOK_MS	1000
 #define OFF_LOOK_MS	60000
+#define CHECK_WAIT_MS	3000
 #define CHUNK_BLOCKS	512
 #define STEP_CHUNKS	8
 
@@ -84,6 +85,32 @@ static void read_state(struct cache_brick *cache)
 	cache->disks = answer.disks;
 }
 
+/*
+ * A new disk may have the address of one that has gone, or be a second path to one that
+ * is cached. Only the host can tell, so it is asked. If it is silent, nothing is cached.
+ */
+static void check_new_disks(struct cache_brick *cache)
+{
+	uint32_t newest = disks_newest_seq(), answered = cache->offer.fields.disk_seq;
+	uint32_t *asked = &cache->report.fields.disk_seq;
+
+	*asked = MAX(*asked, MAX(newest, 1));
+	if (cache->checked_seq == *asked)
+		return;
+	/* A host that sends no disk_seq names disks by serial alone. */
+	if (answered == *asked || !answered) {
+		cache->checked_seq = *asked;
+		cache->check_due_ms = 0;
+		cache->is_check_overdue = false;
+		sync_soon(cache);
+	} else if (!cache->check_due_ms) {
+		cache->check_due_ms = now_ms() + CHECK_WAIT_MS;
+	} else if (!cache->is_check_overdue && now_ms() >= cache->check_due_ms) {
+		cache->is_check_overdue = true;
+		sync_soon(cache);
+	}
+}
+
 void cache_maintain(struct cache_brick *cache)
 {
 	struct memlego_cache_report *fields = &cache->report.fields;
@@ -93,7 +120,8 @@ void cache_maintain(struct cache_brick *cache)
 	if (errand_collect(syncing, MEMLEGO_CACHE_NO_DISK)) {
 		bool failed = syncing->outcome.status > MEMLEGO_CACHE_READY;
 
-		errand_judge(syncing, failed);
+		/* What has changed meanwhile may be a disk to drop, and that cannot wait. */
+		errand_judge(syncing, failed && cache->is_in_step);
 		cache->is_in_step &= !failed;
 		fields->status = syncing->outcome.status;
 		fields->error = syncing->outcome.error;
@@ -102,8 +130,10 @@ void cache_maintain(struct cache_brick *cache)
 		return;
 	}
 	read_state(cache);
+	if (cache->heard)
+		check_new_disks(cache);
 	if (cache->heard && !cache->is_in_step && errand_may_start(syncing)) {
-		errand_start(syncing, disks_sync, &cache->offer);
+		errand_start(syncing, disks_sync, cache);
 		cache->is_in_step = syncing->fd >= 0;
 	}
 	fields->want = cache->heard ? want(&cache->report.state, cache->offer.fields.most_chunks) :

@@ -5,13 +5,18 @@
 #include "errand.h"
 #include "frame.h"
 
-/* The tenant's own choices, which 'memlego-guest cache' keeps: lines of +SERIAL and -SERIAL. */
+/* The tenant's own choices, which 'memlego-guest cache' keeps: lines of +LABEL and -LABEL. */
 #define CHOICES_PATH "/etc/memlego-cache"
+/* For that command: a line with the diskseq and the label of each disk that may be cached. */
+#define LABELS_PATH "/run/memlego-disks"
 
 struct cache_brick {
 	bool heard;			/* until then, the module keeps the disks that it has */
 	bool is_in_step;		/* the module has the disks that it should */
 	struct cache_offer offer;
+	uint32_t checked_seq;		/* the offer is true of disks up to this diskseq */
+	int64_t check_due_ms;		/* zero unless there is a newer one */
+	bool is_check_overdue;
 	struct timespec choices_changed;
 	struct errand syncing;
 	struct cache_report report;
@@ -27,7 +32,9 @@ void cache_maintain(struct cache_brick *cache);
 /* Whether more than its counters has changed since the host was @told. */
 bool cache_is_news(const struct cache_brick *cache, const struct cache_report *told);
 
-/* disks.c, for an errand: @argument is a struct cache_offer. */
+/* disks.c. The highest diskseq of any disk with a device behind it. Waits for no disk. */
+uint32_t disks_newest_seq(void);
+/* For an errand: @argument is a struct cache_brick. */
 struct outcome disks_sync(const void *argument);
 
 #endif

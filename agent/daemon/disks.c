@@ -1,22 +1,33 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Finding the disks to cache. Only those that the host has listed qualify, by their
- * serials, as it alone knows which are shared. Reading a serial waits for the disk.
+ * Finding the disks to cache. Only those that the host has listed qualify, as it
+ * alone knows which have one writer. Reading a serial waits for the disk.
  */
 
 #include <dirent.h>
+#include <err.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "cache.h"
+#include "disk_address.h"
 #include "module.h"
 
 #define VPD_HEADER_BYTES 4
+
+/* What the guest has for one entry of the host's list. */
+struct match {
+	uint32_t count;		/* of disks that fit it */
+	uint32_t seq;
+	struct memlego_device device;
+};
 
 /* @text has room for a NUL after the @room bytes. */
 static bool read_attribute(const char *disk, const char *name, off_t offset, char *text, size_t room)
@@ -35,7 +46,37 @@ static bool read_attribute(const char *disk, const char *name, off_t offset, cha
 	return length > 0;
 }
 
-static bool is_chosen(const struct memlego_offered_disk *disk)
+/* Zero if it has gone. */
+static uint32_t read_seq(const char *disk)
+{
+	char text[24];
+
+	if (!read_attribute(disk, "diskseq", 0, text, sizeof(text) - 1))
+		return 0;
+	return strtoul(text, NULL, 10);
+}
+
+uint32_t disks_newest_seq(void)
+{
+	DIR *disks = opendir("/sys/block");
+	struct dirent *disk;
+	uint32_t newest = 0;
+
+	if (!disks)
+		return 0;
+	while ((disk = readdir(disks))) {
+		char path[PATH_MAX];
+		uint32_t seq;
+
+		snprintf(path, sizeof(path), "/sys/block/%s/device", disk->d_name);
+		seq = access(path, F_OK) ? 0 : read_seq(disk->d_name);
+		newest = MAX(newest, seq);
+	}
+	closedir(disks);
+	return newest;
+}
+
+static bool is_chosen(const struct memlego_addressed_disk *disk)
 {
 	FILE *choices = fopen(CHOICES_PATH, "re");
 	bool chosen = disk->is_chosen;
@@ -45,49 +86,105 @@ static bool is_chosen(const struct memlego_offered_disk *disk)
 		return chosen;
 	while (fgets(line, sizeof(line), choices)) {
 		line[strcspn(line, "\r\n")] = 0;
-		if (line[0] && !strncmp(line + 1, disk->serial, MEMLEGO_SERIAL_BYTES))
+		if (line[0] && !strncmp(line + 1, disk->label, MEMLEGO_SERIAL_BYTES))
 			chosen = line[0] == '+';
 	}
 	fclose(choices);
 	return chosen;
 }
 
-static void add_if_wanted(const struct cache_offer *offer, const char *name,
-			  struct memlego_cache_disks *list)
+static void match_disk(const struct cache_offer *offer, const char *name, struct match *matches)
 {
-	char serial[MEMLEGO_SERIAL_BYTES + 1], numbers[32];
-	struct memlego_device *device = &list->devices[list->count];
+	char serial[MEMLEGO_SERIAL_BYTES + 1] = "", address[MEMLEGO_ADDRESS_BYTES], numbers[32];
+	char link[PATH_MAX], path[PATH_MAX] = "";
+	struct memlego_device device;
+	uint32_t seq;
 
-	if (!read_attribute(name, "serial", 0, serial, MEMLEGO_SERIAL_BYTES) &&
-	    !read_attribute(name, "device/vpd_pg80", VPD_HEADER_BYTES, serial, MEMLEGO_SERIAL_BYTES))
+	snprintf(link, sizeof(link), "/sys/block/%s", name);
+	if (readlink(link, path, sizeof(path) - 1) < 0)
 		return;
-	for (uint32_t i = 0; i < offer->count; i++) {
-		if (strncmp(serial, offer->disks[i].serial, MEMLEGO_SERIAL_BYTES))
-			continue;
-		if (is_chosen(&offer->disks[i]) &&
-		    read_attribute(name, "dev", 0, numbers, sizeof(numbers) - 1) &&
-		    sscanf(numbers, "%u:%u", &device->major, &device->minor) == 2)
-			list->count++;
+	if (!disk_address(path, address))
+		address[0] = 0;
+	if (!read_attribute(name, "serial", 0, serial, MEMLEGO_SERIAL_BYTES))
+		read_attribute(name, "device/vpd_pg80", VPD_HEADER_BYTES, serial, MEMLEGO_SERIAL_BYTES);
+	if (!read_attribute(name, "dev", 0, numbers, sizeof(numbers) - 1) ||
+	    sscanf(numbers, "%u:%u", &device.major, &device.minor) != 2)
 		return;
+	/* Last, so that a disk which has taken the name meanwhile shows as new. */
+	seq = read_seq(name);
+
+	for (uint32_t i = 0; seq && i < offer->count; i++) {
+		const struct memlego_addressed_disk *disk = &offer->disks[i];
+		bool is_there = disk->address[0] ? !strncmp(address, disk->address, sizeof(address)) :
+						   disk->serial[0] != 0;
+
+		if (is_there && !strncmp(serial, disk->serial, MEMLEGO_SERIAL_BYTES))
+			matches[i] = (struct match){ matches[i].count + 1, seq, device };
 	}
 }
 
-static void find_wanted(const struct cache_offer *offer, struct memlego_cache_disks *list)
+static void match_disks(const struct cache_offer *offer, struct match *matches)
 {
 	DIR *disks = opendir("/sys/block");
 	struct dirent *disk;
 
 	if (!disks)
 		return;
-	while (list->count < MEMLEGO_MAX_DISKS && (disk = readdir(disks)))
-		add_if_wanted(offer, disk->d_name, list);
+	while ((disk = readdir(disks)))
+		match_disk(offer, disk->d_name, matches);
 	closedir(disks);
+}
+
+static bool is_listed(const struct memlego_cache_disks *list, const struct memlego_device *device)
+{
+	for (uint32_t i = 0; i < list->count; i++)
+		if (!memcmp(&list->devices[i], device, sizeof(*device)))
+			return true;
+	return false;
+}
+
+/* What is cached stays so while the host is asked, or a new daemon would empty the cache. */
+static bool is_allowed(const struct cache_brick *cache, const struct match *match)
+{
+	return match->count == 1 && !cache->is_check_overdue &&
+	       (match->seq <= cache->checked_seq || is_listed(&cache->disks, &match->device));
+}
+
+static void publish_labels(const struct cache_brick *cache, const struct match *matches)
+{
+	FILE *labels = fopen(LABELS_PATH ".new", "we");
+
+	for (uint32_t i = 0; labels && i < cache->offer.count; i++)
+		if (is_allowed(cache, &matches[i]))
+			fprintf(labels, "%u %.*s\n", matches[i].seq, MEMLEGO_SERIAL_BYTES,
+				cache->offer.disks[i].label);
+	if (!labels || fclose(labels) || rename(LABELS_PATH ".new", LABELS_PATH))
+		warn(LABELS_PATH);
+}
+
+/* Returns how many disks are chosen, whether or not they are found. */
+static uint32_t find_wanted(const struct cache_brick *cache, struct memlego_cache_disks *list)
+{
+	struct match matches[MEMLEGO_MAX_DISKS] = { 0 };
+	uint32_t chosen = 0;
+
+	match_disks(&cache->offer, matches);
+	publish_labels(cache, matches);
+	for (uint32_t i = 0; i < cache->offer.count; i++) {
+		if (!is_chosen(&cache->offer.disks[i]))
+			continue;
+		chosen++;
+		if (is_allowed(cache, &matches[i]))
+			list->devices[list->count++] = matches[i].device;
+	}
+	return chosen;
 }
 
 /* The descriptor lasts until the child exits. */
 struct outcome disks_sync(const void *argument)
 {
-	const struct cache_offer *offer = argument;
+	const struct cache_brick *cache = argument;
+	const struct cache_offer *offer = &cache->offer;
 	bool is_on = offer->fields.most_chunks;
 	int error = is_on ? module_load(offer->fields.window_mb) : 0;
 	static struct memlego_cache_answer answer;
@@ -103,11 +200,11 @@ struct outcome disks_sync(const void *argument)
 	if (is_on && !answer.state.room_chunks)
 		return (struct outcome){ MEMLEGO_CACHE_NO_WINDOW, 0 };
 	if (is_on)
-		find_wanted(offer, &list);
+		chosen = find_wanted(cache, &list);
 	if (ioctl(control, MEMLEGO_CACHE_SET_DISKS, &list))
 		return (struct outcome){ MEMLEGO_CACHE_NO_DISK, errno };
-	for (uint32_t i = 0; is_on && i < offer->count; i++)
-		chosen += is_chosen(&offer->disks[i]);
+	if (list.count < chosen && cache->check_due_ms)
+		return (struct outcome){ MEMLEGO_CACHE_OFF, EAGAIN };
 	/* One that has just been plugged in may take a moment to show. */
 	if (list.count < chosen)
 		return (struct outcome){ MEMLEGO_CACHE_NO_DISK, ENODEV };

@@ -55,15 +55,24 @@ static bool parse_group(const uint8_t *payload, size_t length, struct group *gro
 	return true;
 }
 
-static bool parse_cache(const uint8_t *payload, size_t length, struct cache_offer *offer)
+/* The shorter form of an entry is the start of the longer. */
+static bool parse_cache(const uint8_t *payload, size_t length, size_t entry_bytes,
+			struct cache_offer *offer)
 {
-	if (length < sizeof(offer->fields) || length > sizeof(offer->fields) + sizeof(offer->disks))
+	if (length < sizeof(offer->fields) ||
+	    length > sizeof(offer->fields) + MEMLEGO_MAX_DISKS * entry_bytes)
 		return false;
 
 	memset(offer, 0, sizeof(*offer));
 	memcpy(&offer->fields, payload, sizeof(offer->fields));
-	offer->count = (length - sizeof(offer->fields)) / sizeof(*offer->disks);
-	memcpy(offer->disks, payload + sizeof(offer->fields), offer->count * sizeof(*offer->disks));
+	offer->count = (length - sizeof(offer->fields)) / entry_bytes;
+	for (uint32_t i = 0; i < offer->count; i++) {
+		struct memlego_addressed_disk *disk = &offer->disks[i];
+
+		memcpy(disk, payload + sizeof(offer->fields) + i * entry_bytes, entry_bytes);
+		if (!disk->label[0])
+			memcpy(disk->label, disk->serial, sizeof(disk->label));
+	}
 	return true;
 }
 
@@ -87,8 +96,14 @@ static bool parse(const struct memlego_header *header, const uint8_t *payload,
 		return parse_offer(payload, header->length, &message->offer);
 	if (header->type == MEMLEGO_GROUP)
 		return parse_group(payload, header->length, &message->group);
+	if (header->type == MEMLEGO_CACHE_BY_ADDRESS) {
+		message->type = MEMLEGO_CACHE;
+		return parse_cache(payload, header->length, sizeof(struct memlego_addressed_disk),
+				   &message->cache);
+	}
 	if (header->type == MEMLEGO_CACHE)
-		return parse_cache(payload, header->length, &message->cache);
+		return parse_cache(payload, header->length, sizeof(struct memlego_offered_disk),
+				   &message->cache) && !message->cache.fields.disk_seq;
 	return header->type == MEMLEGO_TERMS && parse_terms(payload, header->length, &message->terms);
 }
 

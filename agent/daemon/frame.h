@@ -32,7 +32,7 @@ struct pipe_report {
 struct cache_offer {
 	struct memlego_cache_offer fields;
 	uint32_t count;
-	struct memlego_offered_disk disks[MEMLEGO_MAX_DISKS];
+	struct memlego_addressed_disk disks[MEMLEGO_MAX_DISKS];
 };
 
 struct cache_report {
@@ -41,7 +41,7 @@ struct cache_report {
 };
 
 struct message {
-	enum memlego_type type;
+	enum memlego_type type;		/* MEMLEGO_CACHE for either form of that */
 	union {
 		struct offer offer;
 		struct memlego_terms terms;

@@ -2,6 +2,7 @@
 /* memlego-guestd status: asks the daemon that is running, and prints its answer. */
 
 #include <err.h>
+#include <errno.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
@@ -77,6 +78,8 @@ static const char *cache_obstacle(const struct status *status)
 	case MEMLEGO_CACHE_READY:
 		return NULL;
 	case MEMLEGO_CACHE_OFF:
+		if (status->cache.fields.error == EAGAIN)
+			return "the host has yet to check a new disk: if that lasts, ask its operator";
 		return "it is starting";
 	case MEMLEGO_CACHE_NO_DISK:
 		return "a disk that was named is missing, or of a kind that cannot be cached";

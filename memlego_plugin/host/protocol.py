@@ -23,8 +23,11 @@ GROUP = 6
 PIPES = 7
 CACHE = 8
 CACHING = 9
+CACHE_BY_ADDRESS = 10
 MAX_DISKS = 32
 SERIAL_BYTES = 20
+ADDRESS_BYTES = 48
+NO_DISK_SEQ = 2**32 - 1
 MAX_LINKS = 256
 
 _PREFIX = struct.Struct("<4sI")
@@ -37,9 +40,10 @@ _PRESSURE = struct.Struct("<15I")
 _GROUP = struct.Struct("<III4x")
 _LINK = struct.Struct("<6s6sII")
 _PIPES = struct.Struct("<8I4Q")
-_CACHE = struct.Struct("<III4x")
+_CACHE = struct.Struct("<IIII")
 _DISK = struct.Struct(f"<{SERIAL_BYTES}sI")
-_CACHING = struct.Struct("<III4xIIIHH4Q")
+_ADDRESSED_DISK = struct.Struct(f"<{SERIAL_BYTES}sI{SERIAL_BYTES}s{ADDRESS_BYTES}s")
+_CACHING = struct.Struct("<IIIIIIIHH4Q")
 _PAGES_PER_CHUNK = CHUNK_BYTES // 4096
 # A connection may begin in the middle of a frame. More than that is not an accident.
 _MOST_GARBAGE = _HEADER_BYTES + MAX_PAYLOAD
@@ -196,6 +200,9 @@ class Pipes:
 class OfferedDisk:
     serial: str
     is_chosen: bool
+    label: str
+    address: str
+    is_known_by_serial: bool
 
 
 @dataclass(frozen=True)
@@ -206,11 +213,24 @@ class CacheOffer:
     most_chunks: int
     chunks: int
     disks: tuple[OfferedDisk, ...] = ()
+    disk_seq: int = NO_DISK_SEQ
+    """That of a `Caching` which came before the disks were listed. Never zero."""
 
     def encode(self) -> bytes:
-        disks = (_DISK.pack(disk.serial.encode(), disk.is_chosen) for disk in self.disks)
-        fields = _CACHE.pack(self.window_mb, self.most_chunks, self.chunks)
-        return frame(CACHE, fields + b"".join(disks))
+        """Two frames, of which a daemon takes the one that it knows best."""
+        by_address = by_serial = _CACHE.pack(
+            self.window_mb, self.most_chunks, self.chunks, self.disk_seq
+        )
+        for disk in self.disks:
+            serial, label, address = (
+                disk.serial.encode(),
+                disk.label.encode(),
+                disk.address.encode(),
+            )
+            by_address += _ADDRESSED_DISK.pack(serial, disk.is_chosen, label, address)
+            if disk.is_known_by_serial:
+                by_serial += _DISK.pack(serial, disk.is_chosen)
+        return frame(CACHE_BY_ADDRESS, by_address) + frame(CACHE, by_serial)
 
 
 class CacheStatus(enum.IntEnum):
@@ -227,6 +247,8 @@ class Caching:
     status: CacheStatus
     error: int = 0
     want: int = 0
+    disk_seq: int = 0
+    """Rises with each disk that the guest finds. Zero if its daemon knows no addresses."""
     chunks: int = 0
     room_chunks: int = 0
     stored_blocks: int = 0

@@ -116,6 +116,8 @@ def _cache_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
         return None
     if said.status is CacheStatus.NO_MODULE:
         return _no_module(said.error)
+    if said.status is CacheStatus.OFF and said.error == errno.EAGAIN:
+        return "the guest has found a new disk, and waits for libvirt's word on it"
     return _CACHE_REASONS[said.status] + (f" ({os.strerror(said.error)})" if said.error else "")
 
 

@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The daemon's framing on standard I/O: each message is echoed as its brick's answer. */
+/*
+ * The daemon's framing on standard I/O: each message is echoed as its brick's answer.
+ * With arguments, it shows its constants or the address for a path in sysfs.
+ */
 
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 #include <memlego/layout.h>
 
+#include "disk_address.h"
 #include "frame.h"
 
 #define SHOW(name) printf(#name " %d\n", name)
@@ -47,6 +51,7 @@ static void show_constants(void)
 	SHOW(MEMLEGO_CACHE_NO_DISK);
 	SHOW(MEMLEGO_MAX_DISKS);
 	SHOW(MEMLEGO_SERIAL_BYTES);
+	SHOW(MEMLEGO_ADDRESS_BYTES);
 	SHOW(MEMLEGO_MAX_LINKS);
 	SHOW(MEMLEGO_SLOTS);
 	SHOW(MEMLEGO_FIRST_PEER);
@@ -118,17 +123,17 @@ static size_t echo_group(uint8_t *frame, const struct group *group)
 
 static size_t echo_cache(uint8_t *frame, const struct cache_offer *offer)
 {
-	const struct memlego_offered_disk *last = &offer->disks[MAX(offer->count, 1) - 1];
+	const struct memlego_addressed_disk *last = &offer->disks[MAX(offer->count, 1) - 1];
 	struct cache_report report = {
-		.fields = { MEMLEGO_CACHE_NO_DISK, 19, offer->fields.most_chunks, 0 },
+		.fields = { MEMLEGO_CACHE_NO_DISK, 19, offer->fields.most_chunks, offer->fields.disk_seq },
 		.state = {
 			.chunks = offer->fields.chunks,
 			.room_chunks = offer->fields.window_mb,
 			.stored_blocks = last->serial[MEMLEGO_SERIAL_BYTES - 1],
 			.disks = offer->count,
 			.disks_aside = last->is_chosen,
-			.hits = 1,
-			.misses = 2,
+			.hits = last->label[MEMLEGO_SERIAL_BYTES - 1],
+			.misses = last->address[MEMLEGO_ADDRESS_BYTES - 2],
 			.bypassed = 3,
 			.lost_blocks = 4,
 		},
@@ -156,6 +161,12 @@ int main(int argc, char **argv)
 
 	if (argc > 1 && !strcmp(argv[1], "constants")) {
 		show_constants();
+		return 0;
+	}
+	if (argc > 2 && !strcmp(argv[1], "address")) {
+		char address[MEMLEGO_ADDRESS_BYTES];
+
+		puts(disk_address(argv[2], address) ? address : "");
 		return 0;
 	}
 	while ((byte = getchar()) != EOF) {

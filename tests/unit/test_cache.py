@@ -7,49 +7,8 @@ import pytest
 from memlego_plugin import flavor, tools
 from memlego_plugin.bundle.sources import SOURCES
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.host import domain_xml
 from memlego_plugin.policy.cache import CacheWish, Record, divide
 from memlego_plugin.spec import Spec
-
-VOLUME, SHARED = "0a1b2c3d-0000-4000-8000-000000000001", "ffffffff-0000-4000-8000-000000000001"
-DISKS = {
-    "vda": ("disk", ""),
-    "vdb": ("disk.eph0", ""),
-    "vdc": ("disk.swap", ""),
-    "vdd": ("lun1", f"<serial>{VOLUME}</serial>"),
-    "vde": ("lun2", f"<serial>{SHARED}</serial><shareable/>"),
-    # virtio shows only the first 20 characters.
-    "vdf": ("lun3", f"<serial>{SHARED[:-1]}2</serial>"),
-    "vdg": ("lun4", "<shareable/>"),
-}
-XML = (
-    f"<domain><name>g</name><uuid>{VOLUME}</uuid><memory unit='M'>512</memory><devices>"
-    + "".join(
-        f"<disk device='disk'><source file='/x/{file}'/>"
-        f"<target dev='{dev}' bus='virtio'/>{more}</disk>"
-        for dev, (file, more) in DISKS.items()
-    )
-    + "<memballoon model='virtio'/></devices></domain>"
-)
-
-
-@pytest.mark.parametrize(
-    ("typed", "serials"),
-    [
-        ("", []),
-        (" Ephemeral ", ["memlego-vdb"]),
-        ("volumes", [VOLUME[:20]]),
-        (f"/dev/vda, {VOLUME.upper()}, vde, vdf, vdg", ["memlego-vda", VOLUME[:20]]),
-        ("ALL", ["memlego-vda", "memlego-vdb", VOLUME[:20]]),
-    ],
-)
-def test_an_image_names_disks_but_never_one_that_is_or_looks_shared(typed, serials):
-    spec = flavor.resolve(Spec(128, cache_mb=64), {"memlego_cache_disks": typed})
-    xml = domain_xml.with_spec(XML, spec)
-    domain = domain_xml.parse(xml)
-    assert (domain.spec, domain.window_mb) == (spec, 64)
-    assert [disk.serial for disk in domain.cacheable if disk.is_among(spec.cache_disks)] == serials
-    assert "memlego" not in domain_xml.with_spec(xml, None)
 
 
 def test_an_image_only_takes_away():

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 import asyncio
 import random
+import struct
 import subprocess
 import zlib
 from contextlib import suppress
@@ -50,6 +51,7 @@ OFFERS = st.builds(
 def twin(tmp_path_factory):
     program = tmp_path_factory.mktemp("twin") / "twin"
     sources = [Path(__file__).with_name("frame_twin.c"), SOURCES / "daemon/frame.c"]
+    sources.append(SOURCES / "daemon/disk_address.c")
     flags = ["-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined,bounds-strict"]
     flags += ["-fno-sanitize-recover=all", f"-I{SOURCES}/daemon", f"-I{SOURCES}/include"]
     subprocess.run(["cc", *flags, "-o", program, *sources], check=True)
@@ -81,6 +83,7 @@ def test_c_and_python_agree_on_the_constants(twin):
         **{f"CACHE_{status.name}": str(status.value) for status in CacheStatus},
         "MAX_DISKS": str(protocol.MAX_DISKS),
         "SERIAL_BYTES": str(protocol.SERIAL_BYTES),
+        "ADDRESS_BYTES": str(protocol.ADDRESS_BYTES),
         "MAX_LINKS": str(protocol.MAX_LINKS),
         "SLOTS": str(group.MOST_MEMBERS),
         "FIRST_PEER": str(doorbell.FIRST_PEER),
@@ -101,9 +104,48 @@ def test_c_and_python_agree_on_rosters_and_pipes(twin, count):
 
 @pytest.mark.parametrize("count", [1, protocol.MAX_DISKS])
 def test_c_and_python_agree_on_the_cache(twin, count):
-    offer = CacheOffer(512, 200, 64, (OfferedDisk("s" * 19 + "z", True),) * count)
-    expected = Caching(CacheStatus.NO_DISK, 19, 200, 64, 512, ord("z"), count, 1, 1, 2, 3, 4)
-    assert through(twin, offer.encode()) == [expected]
+    disk = OfferedDisk("s" * 19 + "z", True, "l" * 19 + "y", "a" * 46 + "x", True)
+    figures = 64, 512, ord("z"), count, 1, ord("y"), ord("x"), 3, 4
+    expected = Caching(CacheStatus.NO_DISK, 19, 200, 7, *figures)
+    assert through(twin, CacheOffer(512, 200, 64, (disk,) * count, 7).encode()) == [expected]
+
+
+def test_each_end_serves_one_that_knows_disks_only_by_serial(twin):
+    def by_serial(disk_seq):
+        fields = struct.pack("<IIII20sI", 512, 200, 64, disk_seq, b"s" * 19 + b"z", 1)
+        return protocol.frame(protocol.CACHE, fields)
+
+    (said,) = through(twin, by_serial(0))
+    assert (said.disks, said.stored_blocks, said.hits, said.misses) == (1, ord("z"), ord("z"), 0)
+    disks = (
+        OfferedDisk("", True, "memlego-vda", "00/03.0", False),
+        OfferedDisk("s" * 19 + "z", True, "s" * 19 + "z", "00/04.0", True),
+    )
+    assert CacheOffer(512, 200, 64, disks, 7).encode().endswith(by_serial(7))
+
+
+@pytest.mark.parametrize(
+    ("path", "address"),
+    [
+        ("pci0000:00/0000:00:1f.0/virtio1/block/vda", "00/1f.0"),
+        ("pci0000:fe/0000:fe:00.0/0000:ff:01.2/virtio12/block/vdb", "fe/00.0/01.2"),
+        (
+            "pci0000:00/0000:00:05.0/virtio2/host3/target3:0:2/3:0:2:16684/block/sda",
+            "00/05.0/0:2:300",
+        ),
+        ("pci0000:00/0000:00:05.0/host0/target0:0:1/0:0:1:0/block/sda", "00/05.0/0:1:0"),
+        ("pci0000:00/0000:00:1f.2/ata1/host0/target0:0:0/0:0:0:0/block/sda", ""),
+        ("pci0000:00/0000:00:05.0/host0/port-0:0/end_device-0:0/target0:0:0/0:0:0:0/block/sda", ""),
+        ("pci0000:00/0000:00:04.0/nvme/nvme0/nvme0n1", ""),
+        ("pci0001:00/0001:00:04.0/virtio1/block/vda", ""),
+        ("pci0000:00" + "/0000:00:04.0" * 10 + "/virtio1/block/vda", ""),
+        ("platform/host2/session1/target2:0:0/2:0:0:1/block/sdb", ""),
+        ("virtual/block/loop0", ""),
+    ],
+)
+def test_the_daemon_has_an_address_only_for_a_virtio_or_scsi_disk_on_pci(twin, path, address):
+    output = subprocess.check_output([twin, "address", f"../devices/{path}"], text=True)
+    assert output == f"{address}\n"
 
 
 @settings(max_examples=50)

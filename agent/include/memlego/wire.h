@@ -31,6 +31,7 @@ enum memlego_type {
 	MEMLEGO_PIPES = 7,
 	MEMLEGO_CACHE = 8,
 	MEMLEGO_CACHING = 9,
+	MEMLEGO_CACHE_BY_ADDRESS = 10,
 };
 
 /* Host to guest, followed by a map of the chunks newly granted. */
@@ -136,16 +137,19 @@ struct memlego_pipe_report {
 };
 
 #define MEMLEGO_SERIAL_BYTES	20
+#define MEMLEGO_ADDRESS_BYTES	48
 
 /*
- * Host to guest, followed by a struct memlego_offered_disk for each disk that may be
- * cached. An offer comes next, whose token thus stands for this message too.
+ * Host to guest, followed by an entry for each disk that may be cached: a struct
+ * memlego_addressed_disk in MEMLEGO_CACHE_BY_ADDRESS, and a struct memlego_offered_disk
+ * in MEMLEGO_CACHE. A host that sets disk_seq sends both, and a daemon takes one.
+ * An offer comes next, whose token thus stands for this message too.
  */
 struct memlego_cache_offer {
 	uint32_t window_mb;
 	uint32_t most_chunks;	/* zero if the brick is off */
 	uint32_t chunks;	/* the last of the window, to use from now on */
-	uint32_t reserved;
+	uint32_t disk_seq;	/* of a report that came before the host listed the disks */
 };
 
 struct memlego_offered_disk {
@@ -153,8 +157,15 @@ struct memlego_offered_disk {
 	uint32_t is_chosen;			/* unless the tenant says otherwise */
 };
 
+struct memlego_addressed_disk {
+	char serial[MEMLEGO_SERIAL_BYTES];	/* likewise, and empty if it has none */
+	uint32_t is_chosen;
+	char label[MEMLEGO_SERIAL_BYTES];	/* what the tenant's choice is saved under */
+	char address[MEMLEGO_ADDRESS_BYTES];	/* empty if the serial alone tells it apart */
+};
+
 enum memlego_cache_status {
-	MEMLEGO_CACHE_OFF = 0,
+	MEMLEGO_CACHE_OFF = 0,		/* with EAGAIN: the host has yet to answer disk_seq */
 	MEMLEGO_CACHE_READY = 1,
 	MEMLEGO_CACHE_NO_MODULE = 2,
 	MEMLEGO_CACHE_OLD_MODULE = 3,
@@ -167,7 +178,7 @@ struct memlego_cache_report {
 	uint32_t status;	/* enum memlego_cache_status */
 	uint32_t error;		/* the errno behind that status, or zero */
 	uint32_t want;
-	uint32_t reserved;
+	uint32_t disk_seq;	/* rises with each new disk; zero if the daemon knows no addresses */
 };
 
 #endif
