@@ -91,7 +91,7 @@ def cache_sentence(guest: Mapping[str, Any]) -> str | None:
     if not (cache := guest.get("cache")):
         return None
     if not cache["disks"]:
-        return f"{guest['name']} has named no disk to cache."
+        return f"{guest['name']} caches no disk."
     return (
         f"{guest['name']} caches in {guest['cache_mb']} MiB: {cache['hits']} hits, "
         f"{cache['misses']} misses, {guest['totals']['cache_revoked_mb']} MiB taken back."

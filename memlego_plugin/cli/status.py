@@ -114,6 +114,8 @@ def _show(status: Mapping[str, Any], with_dirty_rates: bool) -> None:
             print(plain(f"{guest['name']} has no {brick}: {reason}"))
         if sentence := cache_sentence(guest):
             print(plain(sentence))
+        for disk, reason in guest.get("uncached_disks", {}).items():
+            print(plain(f"{guest['name']} does not cache {disk}: {reason}"))
         if guest.get("paused") and not host["paused"]:
             print(plain(f"{guest['name']} is held at its size, until 'memlego resume'."))
         if held := guest.get("confinement"):

@@ -62,7 +62,7 @@ class Disk:
         return None
 
 
-def cacheable(root: etree._Element) -> tuple[Disk, ...]:
+def read(root: etree._Element) -> tuple[Disk, ...]:
     """Every disk, with what stands against caching it."""
     disks = _disks(root)
     serials = [_serial(disk) for disk in root.iterfind("devices/disk")]
@@ -104,10 +104,10 @@ def is_for_swap(disk: etree._Element) -> bool:
     return disk.find("readonly") is None and disk is not _boot_disk(root)
 
 
-def write_serials(root: etree._Element, wanted: bool) -> None:
+def remove_old_serials(root: etree._Element) -> None:
     """Earlier releases gave these to disks that had none. A guest may rely on them by now."""
     for disk in _disks(root):
-        if not wanted and disk.findtext("serial") == _OURS + _target(disk):
+        if disk.findtext("serial") == _OURS + _target(disk):
             remove(disk.find("serial"))
 
 

@@ -66,7 +66,7 @@ class Domain:
     title: str | None = None
     """What its owner calls it."""
     project: str | None = None
-    cacheable: tuple[disk_xml.Disk, ...] = ()
+    disks: tuple[disk_xml.Disk, ...] = ()
 
     @property
     def burst_mb(self) -> int:
@@ -124,7 +124,7 @@ def parse(xml: str) -> Domain:
         region_bus=region_xml.bus(root),
         networks=_networks(root, spec),
         confinement=confinement,
-        cacheable=disk_xml.cacheable(root),
+        disks=disk_xml.read(root),
         window_alias=_attribute(root.find(f"{window}/alias"), "name"),
         title=root.findtext(f"{_NOVA}/{{*}}name") or root.findtext("title"),
         project=_attribute(root.find(f"{_NOVA}/{{*}}owner/{{*}}project"), "uuid"),
@@ -194,8 +194,8 @@ def with_spec(xml: str, spec: Spec | None) -> str:
     remove(root.find(_SPEC))
     region_xml.strip(root)
     region_xml.drop_reserve(root)
-    disk_xml.write_serials(root, wanted=bool(spec and spec.cache_mb))
     if spec is None:
+        disk_xml.remove_old_serials(root)
         remove(root.find(_CHANNEL))
         burst_xml.write(root, 0)
         return etree.tostring(root, encoding="unicode")

@@ -77,7 +77,7 @@ class Cache:
         guest = self._guest
         while guest.run is run and self.said(time.monotonic()) and (seq := self._unchecked_seq()):
             with suppress(MemLegoError):
-                disks = domain_xml.parse(await guest.ask(guest.handle.xml)).cacheable
+                disks = domain_xml.parse(await guest.ask(guest.handle.xml)).disks
                 if disks == self._disks():
                     self._checked_seq = seq
                     run.daemon.wake_link()
@@ -156,13 +156,13 @@ class Cache:
     def _other_writers(self) -> dict[str, str]:
         """Stopped domains count too, as nothing keeps them from starting."""
         others = (each.domain for each in self._domains if each.domain and each is not self._guest)
-        return {key: d.name for d in others for disk in d.cacheable for key in disk.writes}
+        return {key: d.name for d in others for disk in d.disks for key in disk.writes}
 
     def _has_doubts(self) -> bool:
         return any(disk.doubt and disk.is_among(self._chosen()) for disk in self._disks())
 
     def _disks(self) -> tuple[Disk, ...]:
-        return self._guest.domain.cacheable if self._guest.domain else ()
+        return self._guest.domain.disks if self._guest.domain else ()
 
     def _chosen(self) -> tuple[str, ...]:
         return self._guest.spec.cache_disks if self._guest.spec else ()

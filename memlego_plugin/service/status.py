@@ -113,6 +113,7 @@ def _describe_guest(guest: Guest, books: Books, link: SwapLink | None) -> dict[s
         "burst_mb": guest.account.burst_mb,
         "cache_mb": guest.account.entry.cache_chunks * CHUNK_MB,
         "cache": _describe_cache(link, now) if link and spec and spec.cache_mb else None,
+        "uncached_disks": link.cache.uncached(now) if link and spec and spec.cache_mb else {},
         "window": _describe_window(guest.account),
         "confinement": _describe_confinement(guest),
         "trust_group": spec.group.name if spec and spec.group else None,

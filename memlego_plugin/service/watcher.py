@@ -150,6 +150,8 @@ class Watcher:
         manages = not self._books.settings.observes
         if news and manages:
             await self._link(domain)
+            for link in self._broker.links.values():
+                link.cache.reconsider(self._books.guests.values())
         if self._groups and manages and (guest.in_ledger or domain.region):
             await self._groups.follow(guest, news)
         guest.settled = generation

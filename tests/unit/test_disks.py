@@ -261,7 +261,8 @@ def test_no_serial_is_added_and_those_of_an_earlier_release_last_until_unset():
     plain = domain(disk("vda", file("/a")), disk("vdb", file("/b"), "<serial>mine</serial>"))
     assert domain_xml.with_spec(plain, Spec(128, cache_mb=64)).count("<serial>") == 1
     earlier = plain.replace("<address", "<serial>memlego-vda</serial><address", 1)
-    assert "<serial>memlego-vda" in domain_xml.with_spec(earlier, Spec(128, cache_mb=64))
+    for spec in (Spec(128, cache_mb=64), Spec(128)):
+        assert "<serial>memlego-vda" in domain_xml.with_spec(earlier, spec)
     assert domain_xml.with_spec(earlier, None) == domain_xml.with_spec(plain, None)
     # A tenant's saved choice means the same disk with that serial and without.
     for xml in (plain, earlier):
