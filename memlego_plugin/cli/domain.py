@@ -30,7 +30,7 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         "--swap-disk",
         metavar="TARGET",
         help="the disk that has its swap, such as vdb "
-        "(default: one with 'swap' in its serial or file name)",
+        "(default: one with the word 'swap' in its serial or file name)",
     )
     parser.add_argument(
         "--trust-group", metavar="NAME", help="the group to join, with --pipe; '' leaves it"

@@ -77,6 +77,7 @@ class EventFeed:
                 (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_MEMORY_DEVICE_SIZE_CHANGE, Event.CHANGED),
+                (libvirt.VIR_DOMAIN_EVENT_ID_TUNABLE, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_BALLOON_CHANGE, Event.RESIZED),
             ):
                 connection.domainEventRegisterAny(None, kind, self._pass_on, event)

@@ -107,10 +107,11 @@ class MemLegoDriver(driver.LibvirtDriver):
         xml: str = super()._get_guest_xml(context, instance, network_info, *args, **kw)
         spec = instances.spec_of(instance)
         spec = spec and groups.with_group(spec, instance, network_info or ())
+        booting = instance.vm_state == vm_states.BUILDING
         try:
-            return domain_xml.with_spec(xml, spec) if spec else xml
+            return domain_xml.with_spec(xml, spec, is_new=booting) if spec else xml
         except InvalidError as error:
-            if instance.vm_state == vm_states.BUILDING:
+            if booting:
                 with refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
                     raise
             LOG.warning("Instance %s is not managed: %s", instance.uuid, error)

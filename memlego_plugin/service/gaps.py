@@ -151,6 +151,8 @@ def _pressure_gap(guest: Guest, link: SwapLink | None) -> str | None:
 def _burst_gap(guest: Guest, link: SwapLink | None, books: Books) -> str | None:
     if reason := _common_gap(guest) or books.missing_bricks().get("burst"):
         return reason
+    if guest.domain and guest.domain.burst and not guest.domain.burst.size_mb:
+        return "its <hard_limit> leaves no room for burst: raise it"
     if not guest.most_burst_mb:
         return "its QEMU started without virtio-mem: stop and start it"
     if (reason := _pressure_gap(guest, link)) or not guest.run:

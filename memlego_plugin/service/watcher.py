@@ -225,7 +225,7 @@ class Watcher:
             run.resident_mb = await guest.change(procfs.resident_mb, run.pid, self._pooled_mb())
             if not run.resident_mb:
                 # It has ended. A libvirtd that has restarted may give the next one the same ID.
-                run.pid, run.has_claimed = None, False
+                run.pid, run.has_claimed, guest.stale = None, False, True
         if sampled or before != (run.current_mb, run.reach_mb):
             self._note_change(run)
         if run.pid and in_ledger:

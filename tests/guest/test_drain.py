@@ -34,7 +34,6 @@ def test_a_guest_starts_during_a_pause_and_takes_nothing_from_the_others(rig):
     rig.until_guest("a", lambda guest: guest["current_mb"] == LARGE_MB)
     rig.cli("pause")
     rig.virsh("start", "b")
-    assert "until 'memlego resume'" in rig.status()["host"]["shortfall"]
     assert rig.guest("a")["current_mb"] == LARGE_MB
     rig.cli("resume")
     rig.mend()

@@ -97,8 +97,9 @@ def test_an_images_properties_only_take_away_and_a_bad_one_shows_in_the_fault(ri
     modest.until_bricks("balloon")
     assert modest.guest()["missing_bricks"] == {}
 
-    # nova shows a refused rebuild as an error, but has not touched the instance.
+    # nova's API has changed the instance's image before anything of ours could refuse.
     modest.hear("up")
-    modest.do("rebuild", "ERROR", imageRef=rig.image(memlego_agent="instal").id)
-    assert "memlego_agent='instal' is not known" in modest.fault
+    modest.act("rebuild", imageRef=rig.image(memlego_agent="instal").id)
+    modest.until_refused("gives it only the balloon: memlego_agent='instal' is not known")
+    modest.hear("up", new_boot=True)
     assert modest.guest()["state"] == "running"
