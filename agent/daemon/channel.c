@@ -80,6 +80,11 @@ bool channel_receive(struct channel *channel, struct message *message)
 	return false;
 }
 
+void channel_discard(struct channel *channel)
+{
+	channel->reader.length = 0;
+}
+
 void channel_send(struct channel *channel, const uint8_t *frame, size_t length)
 {
 	if (channel->fd < 0)

@@ -12,6 +12,8 @@ struct channel {
 /* None of these blocks. An unplugged port is closed, to be opened again. */
 bool channel_open(struct channel *channel);
 bool channel_receive(struct channel *channel, struct message *message);
+/* Forget what has been read from the port, but not yet received. */
+void channel_discard(struct channel *channel);
 void channel_send(struct channel *channel, const uint8_t *frame, size_t length);
 
 #endif

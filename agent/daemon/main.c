@@ -255,6 +255,11 @@ int main(int argc, char **argv)
 	for (;;) {
 		if (channel.fd < 0 && channel_open(&channel))
 			watch_port(edges, channel.fd);
+		/* What was still in the port's queue, its driver has dropped with the old QEMU. */
+		if (swap_resume(&swap)) {
+			channel_discard(&channel);
+			tell_everything();
+		}
 		tell_pressure(stalled);
 		tell_swap();
 		tell_pipes();

@@ -12,15 +12,24 @@
 #include <unistd.h>
 
 #include "module.h"
+#include "resume_device.h"
 #include "swap.h"
+#include "system.h"
+
+#define RESUME_DEVICE_MS 1000
+
+static bool open_control(struct swap_brick *swap)
+{
+	if (swap->control < 0)
+		swap->control = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
+	return swap->control >= 0;
+}
 
 /* False if the module may hold chunks but cannot be asked which. */
 static bool read_state(struct swap_brick *swap)
 {
 	memset(&swap->state, 0, sizeof(swap->state));
-	if (swap->control < 0)
-		swap->control = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
-	if (swap->control >= 0)
+	if (open_control(swap))
 		return !ioctl(swap->control, MEMLEGO_GET_STATE, &swap->state);
 	return access("/sys/module/memlego", F_OK) && errno == ENOENT;
 }
@@ -37,6 +46,15 @@ void swap_apply(struct swap_brick *swap, const struct offer *offer)
 	memcpy(request.grant, offer->grant, sizeof(request.grant));
 	if (ioctl(swap->control, MEMLEGO_SWAP_OFFER, &request) && errno != ENXIO)
 		warn("passing an offer to the module");
+}
+
+bool swap_resume(struct swap_brick *swap)
+{
+	if (!open_control(swap) || ioctl(swap->control, MEMLEGO_RESUME) != 1)
+		return false;
+	/* To a report without a token, the host answers with its terms. */
+	swap->offer.token = 0;
+	return true;
 }
 
 void swap_refresh(struct swap_brick *swap)
@@ -56,6 +74,11 @@ void swap_maintain(struct swap_brick *swap)
 		/* A takeover that fails has turned swap off and on, so do not keep at it. */
 		errand_judge(takeover, status != MEMLEGO_SWAP_OFF && status != MEMLEGO_SWAP_ON &&
 					       status != MEMLEGO_SWAP_NO_DISK);
+	}
+	/* The tenant may name the disk at any time, and sysfs does not tell of that. */
+	if (swap->swaps.ours_on && now_ms() >= swap->resume_device_at_ms) {
+		resume_device_take();
+		swap->resume_device_at_ms = now_ms() + RESUME_DEVICE_MS;
 	}
 	if (swap->swaps.ours_on || !errand_may_start(takeover) || !read_state(swap))
 		return;

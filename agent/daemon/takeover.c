@@ -18,6 +18,7 @@
 #include <unistd.h>
 
 #include "module.h"
+#include "resume_device.h"
 #include "swaps.h"
 #include "takeover.h"
 
@@ -94,6 +95,7 @@ static struct outcome take_disk(int control, const struct swaps *disk,
 		if (ioctl_patiently(control, MEMLEGO_SWAP_DETACH, NULL))
 			warn("letting go of %s", disk->path);
 	} else {
+		resume_device_take();
 		warnx("swapping to the pool, in front of %s", disk->path);
 		return (struct outcome){ MEMLEGO_SWAP_ON, 0 };
 	}
@@ -124,6 +126,7 @@ struct outcome takeover_run(const void *argument)
 	if (control < 0 || ioctl(control, MEMLEGO_GET_STATE, &state))
 		return (struct outcome){ MEMLEGO_SWAP_NO_MODULE, error };
 
+	resume_device_give_back();
 	if (state.swap_chunks && ioctl_patiently(control, MEMLEGO_SWAP_DETACH, NULL))
 		return (struct outcome){ MEMLEGO_SWAP_TAKEOVER_FAILED, errno };
 	if (!offer->swap_chunks)

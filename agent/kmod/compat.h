@@ -130,6 +130,15 @@ static inline void memlego_vm_flags_set(struct vm_area_struct *vma, unsigned lon
 #endif
 }
 
+static inline void memlego_vm_flags_clear(struct vm_area_struct *vma, unsigned long flags)
+{
+#if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 3, 0)
+	vm_flags_clear(vma, flags);
+#else
+	vma->vm_flags &= ~flags;
+#endif
+}
+
 /* NAPI needs a device, which nobody has to see. */
 static inline struct net_device *memlego_alloc_dummy_netdev(void)
 {

@@ -13,6 +13,7 @@
 #include "cached_disk.h"
 #include "catalogue.h"
 #include "control.h"
+#include "hibernation.h"
 #include "links.h"
 #include "region.h"
 #include "segment.h"
@@ -26,6 +27,7 @@ static void *window_base;
 static size_t window_bytes;
 static struct memlego_swap *swap;
 static u32 swap_chunks;
+static enum { GRANTS_TAKEN, GRANTS_STOPPED, GRANTS_AWAIT_DAEMON } grants;
 /* Not allocated per call: the daemon calls most when memory is shortest. */
 static union {
 	struct memlego_state state;
@@ -68,6 +70,45 @@ void memlego_control_remove_window(void)
 	window_bytes = 0;
 	mutex_unlock(&control_lock);
 	memlego_control_notify();
+}
+
+void memlego_control_stop_grants(void)
+{
+	mutex_lock(&control_lock);
+	grants = GRANTS_STOPPED;
+	memlego_catalogue_resize(NULL, 0, 0);
+	if (swap)
+		memlego_swap_begin_drain(swap);
+	mutex_unlock(&control_lock);
+	memlego_control_notify();
+}
+
+struct memlego_drain memlego_control_get_drain(void)
+{
+	struct memlego_drain drain = { };
+
+	mutex_lock(&control_lock);
+	if (swap)
+		drain = memlego_swap_get_drain(swap);
+	mutex_unlock(&control_lock);
+	return drain;
+}
+
+void memlego_control_allow_resume(void)
+{
+	mutex_lock(&control_lock);
+	if (grants == GRANTS_STOPPED)
+		grants = GRANTS_AWAIT_DAEMON;
+	mutex_unlock(&control_lock);
+	memlego_control_notify();
+}
+
+static int control_resume(void)
+{
+	if (grants != GRANTS_AWAIT_DAEMON)
+		return 0;
+	grants = GRANTS_TAKEN;
+	return 1;
 }
 
 static u32 window_chunks(void)
@@ -157,7 +198,8 @@ static int control_swap_offer(const void __user *user)
 		return -EINVAL;
 	if (!swap || !window_base)
 		return -ENXIO;
-	memlego_swap_offer(swap, offer);
+	if (grants == GRANTS_TAKEN)
+		memlego_swap_offer(swap, offer);
 	return 0;
 }
 
@@ -182,7 +224,8 @@ static int control_cache_resize(const void __user *user)
 
 	if (copy_from_user(&size, user, sizeof(size)))
 		return -EFAULT;
-	resize_cache(size.chunks, size.most_chunks);
+	if (grants == GRANTS_TAKEN)
+		resize_cache(size.chunks, size.most_chunks);
 	return 0;
 }
 
@@ -242,6 +285,9 @@ static long control_ioctl(struct file *file, unsigned int cmd, unsigned long arg
 	case MEMLEGO_GET_CACHE:
 		err = control_get_cache(user);
 		break;
+	case MEMLEGO_RESUME:
+		err = control_resume();
+		break;
 	default:
 		err = -ENOTTY;
 	}
@@ -279,9 +325,12 @@ static int __init memlego_init(void)
 {
 	int err;
 
-	err = memlego_window_register();
+	err = memlego_hibernation_register();
 	if (err)
 		return err;
+	err = memlego_window_register();
+	if (err)
+		goto hibernation;
 	err = memlego_region_register();
 	if (err)
 		goto window;
@@ -297,6 +346,8 @@ region:
 	memlego_region_unregister();
 window:
 	memlego_window_unregister();
+hibernation:
+	memlego_hibernation_unregister();
 	return err;
 }
 
@@ -313,6 +364,7 @@ static void __exit memlego_exit(void)
 	control_swap_detach();
 	mutex_unlock(&control_lock);
 	memlego_window_unregister();
+	memlego_hibernation_unregister();
 }
 
 module_init(memlego_init);

@@ -8,7 +8,6 @@
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
 #include <linux/bio.h>
-#include <linux/delay.h>
 #include <linux/slab.h>
 
 #include "evict.h"
@@ -69,11 +68,12 @@ static void evictor_demote(struct work_struct *work)
 		return;
 	written = evictor_write_batch(evictor, count);
 	memlego_store_end_demotion(evictor->store, evictor->slots, count, written);
-	if (written)
+	if (written) {
 		memlego_evictor_wake(evictor);
-	else
-		pr_warn_ratelimited("cannot write to %pg; its pages stay in the window\n",
-				    evictor->disk);
+		return;
+	}
+	WRITE_ONCE(evictor->failed_writes, evictor->failed_writes + 1);
+	pr_warn_ratelimited("cannot write to %pg; its pages stay in the window\n", evictor->disk);
 }
 
 static void evictor_tidy(struct work_struct *work)
@@ -93,15 +93,6 @@ static void evictor_tidy(struct work_struct *work)
 void memlego_evictor_wake(struct memlego_evictor *evictor)
 {
 	queue_work(evictor->queue, &evictor->demote);
-}
-
-/* Move every page to the disk and give up every chunk, however long it takes. */
-void memlego_evictor_drain(struct memlego_evictor *evictor)
-{
-	memlego_store_offer(evictor->store, 0, NULL);
-	/* At a limit of zero the count only falls; nothing waits on it but this. */
-	while (READ_ONCE(evictor->store->nr_in_use))
-		msleep(20);
 }
 
 static void evictor_free_batch(struct memlego_evictor *evictor)

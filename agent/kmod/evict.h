@@ -17,6 +17,7 @@ struct memlego_evictor {
 	struct workqueue_struct *queue;
 	struct work_struct demote;
 	struct delayed_work tidy;
+	unsigned int failed_writes;	/* batches */
 
 	u32 slots[MEMLEGO_EVICT_BATCH];
 	/* The window has no struct pages, so the disk reads from copies. */
@@ -30,6 +31,5 @@ int memlego_evictor_start(struct memlego_evictor *evictor,
 			  struct memlego_store *store, struct block_device *disk);
 void memlego_evictor_stop(struct memlego_evictor *evictor);
 void memlego_evictor_wake(struct memlego_evictor *evictor);
-void memlego_evictor_drain(struct memlego_evictor *evictor);
 
 #endif

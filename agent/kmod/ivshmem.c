@@ -51,3 +51,57 @@ void *memlego_ivshmem_map(struct pci_dev *pdev)
 	return devm_memremap(&pdev->dev, pci_resource_start(pdev, IVSHMEM_MEMORY_BAR),
 			     pci_resource_len(pdev, IVSHMEM_MEMORY_BAR), MEMREMAP_WB);
 }
+
+/* The bits of one half of a BAR that can be set. */
+static u32 bar_mask(struct pci_dev *pdev, int bar)
+{
+	int where = PCI_BASE_ADDRESS_0 + bar * sizeof(u32);
+	u32 address, mask;
+
+	pci_read_config_dword(pdev, where, &address);
+	pci_write_config_dword(pdev, where, U32_MAX);
+	pci_read_config_dword(pdev, where, &mask);
+	pci_write_config_dword(pdev, where, address);
+	return mask;
+}
+
+bool memlego_ivshmem_is_unchanged(struct pci_dev *pdev)
+{
+	u16 command;
+	u64 mask;
+	u32 id;
+
+	pci_read_config_dword(pdev, PCI_VENDOR_ID, &id);
+	if (id != (pdev->device << 16 | pdev->vendor))
+		return false;
+	pci_read_config_word(pdev, PCI_COMMAND, &command);
+	pci_write_config_word(pdev, PCI_COMMAND, command & ~PCI_COMMAND_MEMORY);
+	mask = (u64)bar_mask(pdev, IVSHMEM_MEMORY_BAR + 1) << 32;
+	mask |= bar_mask(pdev, IVSHMEM_MEMORY_BAR) & PCI_BASE_ADDRESS_MEM_MASK;
+	if (-mask != pci_resource_len(pdev, IVSHMEM_MEMORY_BAR))
+		return false;
+	/* One of another size stays off, as it could cover other devices' addresses. */
+	pci_write_config_word(pdev, PCI_COMMAND, command);
+	return true;
+}
+
+void memlego_ivshmem_rescan(struct pci_dev *pdev)
+{
+	struct pci_bus *bus = pdev->bus;
+	struct pci_dev *listed = NULL;
+
+	pci_lock_rescan_remove();
+	/* It may have been ejected already, and its bus with it. */
+	for_each_pci_dev(listed)
+		if (listed == pdev)
+			break;
+	if (listed) {
+		pci_stop_and_remove_bus_device(pdev);
+		if (pci_scan_slot(bus, pdev->devfn)) {
+			pci_assign_unassigned_bus_resources(bus);
+			pci_bus_add_devices(bus);
+		}
+		pci_dev_put(listed);
+	}
+	pci_unlock_rescan_remove();
+}

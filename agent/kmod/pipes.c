@@ -107,6 +107,11 @@ void memlego_pipes_drain(struct memlego_pipes *pipes)
 	} while (!pipes_are_dry(pipes) && time_before(jiffies, deadline));
 }
 
+void memlego_pipes_reopen(struct memlego_pipes *pipes)
+{
+	WRITE_ONCE(pipes->leaving, false);
+}
+
 void memlego_pipes_get_traffic(struct memlego_pipes *pipes, struct memlego_traffic *traffic)
 {
 	const struct memlego_routes *routes = rtnl_dereference(pipes->routes);

@@ -91,6 +91,8 @@ void memlego_pipes_set_routes(struct memlego_pipes *pipes, struct memlego_routes
 bool memlego_pipes_upkeep(struct memlego_pipes *pipes);
 /* Send all traffic by the NIC from now on, and let the rings run dry. */
 void memlego_pipes_drain(struct memlego_pipes *pipes);
+/* Undo that. */
+void memlego_pipes_reopen(struct memlego_pipes *pipes);
 void memlego_pipes_get_traffic(struct memlego_pipes *pipes, struct memlego_traffic *traffic);
 
 /* send.c. Those that take a peer need bottom halves off. */

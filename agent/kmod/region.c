@@ -2,6 +2,7 @@
 /*
  * A trust group's region: an ivshmem-doorbell device, which the host plugs in
  * once this module is loaded, and takes out before it saves or moves the guest.
+ * A guest that hibernates loses it without being asked.
  */
 
 #include <linux/interrupt.h>
@@ -22,6 +23,8 @@
 #define IDLE_UPKEEP	HZ
 
 static atomic_t has_region;
+static struct pci_dev *lost_device;
+static struct pci_driver region_driver;
 
 void memlego_region_ring(const struct memlego_region *region, unsigned int slot,
 			 enum memlego_vector vector)
@@ -101,6 +104,32 @@ static void region_wipe_desk(struct memlego_region *region)
 	memset((void *)region->own + last_page, 0, sizeof(*region->own) - last_page);
 }
 
+static int region_unpause(struct memlego_region *region)
+{
+	int err;
+
+	if (!region->is_paused || region->is_lost)
+		return 0;
+	memlego_pipes_reopen(region->pipes);
+	err = memlego_links_start(region->pipes);
+	if (err)
+		return err;
+	queue_delayed_work(system_freezable_wq, &region->upkeep, BUSY_UPKEEP);
+	region->is_paused = false;
+	return 0;
+}
+
+/* All traffic takes the NIC, and only programs touch the region. */
+static void region_pause(struct memlego_region *region)
+{
+	if (region->is_paused)
+		return;
+	region->is_paused = true;
+	cancel_delayed_work_sync(&region->upkeep);
+	memlego_pipes_drain(region->pipes);
+	memlego_links_stop();
+}
+
 static int region_start(struct memlego_region *region, struct pci_dev *pdev)
 {
 	int err;
@@ -118,16 +147,15 @@ static int region_start(struct memlego_region *region, struct pci_dev *pdev)
 			      region, "memlego-segments");
 	if (err)
 		goto free_pipes_irq;
-	err = memlego_links_start(region->pipes);
-	if (err)
-		goto free_segments_irq;
 
 	memlego_segments_start(region);
 	INIT_DELAYED_WORK(&region->upkeep, region_upkeep);
-	queue_delayed_work(system_freezable_wq, &region->upkeep, BUSY_UPKEEP);
-	return 0;
+	region->is_paused = true;
+	err = region_unpause(region);
+	if (!err)
+		return 0;
 
-free_segments_irq:
+	memlego_segments_stop();
 	pci_free_irq(pdev, MEMLEGO_VECTOR_SEGMENTS, region);
 free_pipes_irq:
 	pci_free_irq(pdev, MEMLEGO_VECTOR_PIPES, region->pipes);
@@ -164,22 +192,78 @@ static void region_remove(struct pci_dev *pdev)
 {
 	struct memlego_region *region = pci_get_drvdata(pdev);
 
-	cancel_delayed_work_sync(&region->upkeep);
-	memlego_pipes_drain(region->pipes);
-	memlego_links_stop();
+	region_pause(region);
 	memlego_segments_stop();
 	pci_free_irq(pdev, MEMLEGO_VECTOR_SEGMENTS, region);
 	pci_free_irq(pdev, MEMLEGO_VECTOR_PIPES, region->pipes);
 	memlego_pipes_destroy(region->pipes);
-	region_wipe_desk(region);
+	if (!region->is_lost)
+		region_wipe_desk(region);
 	atomic_set(&has_region, 0);
 }
+
+/* Timers would send frames while the BARs are not yet restored. Programs are frozen by now. */
+static int region_suspend(struct device *dev)
+{
+	region_pause(dev_get_drvdata(dev));
+	return 0;
+}
+
+/* Also after a hibernation that has failed: the region is still there, and segments stay shared. */
+static int region_resume(struct device *dev)
+{
+	return region_unpause(dev_get_drvdata(dev));
+}
+
+static int region_freeze(struct device *dev)
+{
+	region_pause(dev_get_drvdata(dev));
+	memlego_segments_fill_copies();
+	return 0;
+}
+
+/* No hot-plug event tells that the device has gone, and its slot takes no other until it has. */
+static void region_rescan(struct work_struct *work)
+{
+	struct pci_dev *pdev = xchg(&lost_device, NULL);
+
+	if (!pdev)
+		return;
+	memlego_ivshmem_rescan(pdev);
+	pci_dev_put(pdev);
+	/* One that came to another slot meanwhile was turned away. */
+	if (driver_attach(&region_driver.driver))
+		pr_warn(KBUILD_MODNAME ": cannot look for a new region\n");
+}
+static DECLARE_WORK(rescan_work, region_rescan);
+
+/* Even if the device is the same one, the image's view of the region is out of date. */
+static int region_restore(struct device *dev)
+{
+	struct memlego_region *region = dev_get_drvdata(dev);
+
+	region->is_lost = true;
+	memlego_segments_stop();
+	pci_dev_put(xchg(&lost_device, pci_dev_get(to_pci_dev(dev))));
+	queue_work(system_freezable_wq, &rescan_work);
+	return 0;
+}
+
+static const struct dev_pm_ops region_pm_ops = {
+	.suspend = region_suspend,
+	.resume = region_resume,
+	.freeze = region_freeze,
+	.thaw = region_resume,
+	.poweroff = region_suspend,
+	.restore = region_restore,
+};
 
 static struct pci_driver region_driver = {
 	.name = KBUILD_MODNAME "-region",
 	.id_table = memlego_ivshmem_ids,
 	.probe = region_probe,
 	.remove = region_remove,
+	.driver.pm = &region_pm_ops,
 };
 
 int memlego_region_register(void)
@@ -189,5 +273,6 @@ int memlego_region_register(void)
 
 void memlego_region_unregister(void)
 {
+	flush_work(&rescan_work);
 	pci_unregister_driver(&region_driver);
 }

@@ -19,6 +19,9 @@ struct memlego_region {
 	void __iomem *registers;
 	struct memlego_pipes *pipes;
 	struct delayed_work upkeep;
+	/* Under the device's lock. */
+	bool is_paused;			/* it has no routes and no upkeep */
+	bool is_lost;			/* in a hibernation, so it is never touched again */
 
 	/* The truth behind our desk's last page. */
 	spinlock_t claims_lock;

@@ -3,7 +3,8 @@
  * /dev/memlego-shm: named segments of the region, for programs to map.
  *
  * A program cannot keep the host from taking the region away, and must not die
- * of it. Its segments then become private copies, at the same addresses.
+ * of it. Its segments then become private copies, at the same addresses, and
+ * each one's status page says so, which libmemlego can read with no system call.
  */
 
 #include <linux/delay.h>
@@ -21,12 +22,15 @@
 #include "listings.h"
 #include "segment.h"
 
-#define CLASH_MS 3000
+#define CLASH_MS	3000
+/* Beyond the largest segment. */
+#define STATUS_PAGE	(1 << (32 - PAGE_SHIFT))
 
 struct segment {
 	struct memlego_holding holding;
 	bool cut_off;
-	void *copy;		/* once cut off, if there was memory for it */
+	u32 *status;		/* a page, for programs to see the same */
+	void *copy;		/* in a hibernation; and once cut off, if there was memory for it */
 };
 
 struct owner {
@@ -40,6 +44,7 @@ static DECLARE_RWSEM(segments_lock);
 static struct memlego_region *region;
 static struct segment *segments[MEMLEGO_SEGMENTS];
 static LIST_HEAD(owners);
+static bool is_hibernating;
 
 static DECLARE_WAIT_QUEUE_HEAD(wake_queue);
 static atomic_t wakes;
@@ -73,6 +78,32 @@ static unsigned int held_chunks(bool only_made_here)
 		if (segments[i] && (segments[i]->holding.made_here || !only_made_here))
 			chunks += memlego_listing_chunks(&segments[i]->holding.listing);
 	return chunks;
+}
+
+static size_t segment_bytes(const struct segment *segment)
+{
+	return PAGE_ALIGN((size_t)segment->holding.listing.size);
+}
+
+static bool segment_reserve_copy(struct segment *segment)
+{
+	if (!segment->copy)
+		segment->copy = vzalloc(segment_bytes(segment));
+	return segment->copy;
+}
+
+static void segment_fill_copy(struct segment *segment)
+{
+	if (segment->copy)
+		memcpy(segment->copy, memlego_region_chunk(region, segment->holding.listing.first),
+		       segment_bytes(segment));
+}
+
+static void segment_free(struct segment *segment)
+{
+	vfree(segment->copy);
+	free_page((unsigned long)segment->status);
+	kfree(segment);
 }
 
 static struct segment *segment_get(const struct memlego_shm_open *request)
@@ -110,14 +141,24 @@ static struct segment *segment_get(const struct memlego_shm_open *request)
 	segment->holding.listing.size = request->size;
 	segment->holding.listing.owners = 1;
 	strscpy(segment->holding.listing.name, request->name, MEMLEGO_NAME_BYTES);
+	err = -ENOMEM;
+	segment->status = (u32 *)get_zeroed_page(GFP_KERNEL_ACCOUNT);
+	if (!segment->status)
+		goto free;
 	err = memlego_listings_acquire(region, &segment->holding,
 				       region->chunks / 4 - held_chunks(true));
-	if (err) {
-		kfree(segment);
-		return ERR_PTR(err);
+	if (err)
+		goto free;
+	if (!is_hibernating || segment_reserve_copy(segment)) {
+		segments[index] = segment;
+		return segment;
 	}
-	segments[index] = segment;
-	return segment;
+
+	err = -ENOMEM;
+	memlego_listings_release(region, &segment->holding);
+free:
+	segment_free(segment);
+	return ERR_PTR(err);
 }
 
 static void segment_put(struct segment *segment)
@@ -136,10 +177,8 @@ static void segment_put(struct segment *segment)
 		}
 		wake_holders(holders);
 	}
-	if (last) {
-		vfree(segment->copy);
-		kfree(segment);
-	}
+	if (last)
+		segment_free(segment);
 }
 
 static int shm_own(struct owner *owner, struct memlego_shm_open *request)
@@ -233,6 +272,8 @@ static long shm_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 		return shm_open_segment(owner, (void __user *)arg);
 	if (cmd == MEMLEGO_SHM_WAIT)
 		return shm_wait(owner, (void __user *)arg);
+	if (cmd == MEMLEGO_SHM_STATUS_PAGE)
+		return STATUS_PAGE;
 	if (cmd != MEMLEGO_SHM_OWNERS && cmd != MEMLEGO_SHM_WAKE)
 		return -ENOTTY;
 
@@ -269,7 +310,15 @@ static vm_fault_t shm_fault(struct vm_fault *vmf)
 	return result;
 }
 
+static vm_fault_t status_fault(struct vm_fault *vmf)
+{
+	const struct segment *segment = vmf->vma->vm_private_data;
+
+	return vmf_insert_pfn(vmf->vma, vmf->address, PHYS_PFN(virt_to_phys(segment->status)));
+}
+
 static const struct vm_operations_struct shm_vm_ops = { .fault = shm_fault };
+static const struct vm_operations_struct status_vm_ops = { .fault = status_fault };
 
 static int shm_mmap(struct file *file, struct vm_area_struct *vma)
 {
@@ -281,8 +330,15 @@ static int shm_mmap(struct file *file, struct vm_area_struct *vma)
 		return -ENXIO;
 	if (!(vma->vm_flags & VM_MAYSHARE))
 		return -EINVAL;
+	if (vma->vm_pgoff == STATUS_PAGE) {
+		if (vma_pages(vma) != 1 || (vma->vm_flags & VM_WRITE))
+			return -EINVAL;
+		memlego_vm_flags_clear(vma, VM_MAYWRITE);
+		vma->vm_ops = &status_vm_ops;
+	} else {
+		vma->vm_ops = &shm_vm_ops;
+	}
 	memlego_vm_flags_set(vma, VM_PFNMAP | VM_IO | VM_DONTEXPAND | VM_DONTDUMP);
-	vma->vm_ops = &shm_vm_ops;
 	return 0;
 }
 
@@ -337,15 +393,17 @@ void memlego_segments_start(struct memlego_region *new)
 
 static void segment_cut_off(struct segment *segment)
 {
-	const struct memlego_listing *listing = &segment->holding.listing;
-	size_t bytes = PAGE_ALIGN((size_t)listing->size);
-	unsigned long holders = memlego_claims_holders(region, listing->first);
+	unsigned long holders = 0;
 
-	segment->copy = vmalloc(bytes);
-	if (segment->copy)
-		memcpy(segment->copy, memlego_region_chunk(region, listing->first), bytes);
 	segment->cut_off = true;
-	memlego_listings_release(region, &segment->holding);
+	/* A program that touches the copy has waited for our lock, and so sees this. */
+	WRITE_ONCE(*segment->status, 1);
+	if (!region->is_lost) {
+		holders = memlego_claims_holders(region, segment->holding.listing.first);
+		segment_reserve_copy(segment);
+		segment_fill_copy(segment);
+		memlego_listings_release(region, &segment->holding);
+	}
 	wake_holders(holders);
 }
 
@@ -363,6 +421,47 @@ void memlego_segments_stop(void)
 		segments[i] = NULL;
 	}
 	region = NULL;
+	up_write(&segments_lock);
+}
+
+int memlego_segments_reserve_copies(void)
+{
+	unsigned int i;
+	int err = 0;
+
+	down_write(&segments_lock);
+	is_hibernating = true;
+	for (i = 0; i < MEMLEGO_SEGMENTS && !err; i++)
+		if (segments[i] && !segment_reserve_copy(segments[i]))
+			err = -ENOMEM;
+	up_write(&segments_lock);
+	return err;
+}
+
+void memlego_segments_fill_copies(void)
+{
+	unsigned int i;
+
+	down_write(&segments_lock);
+	for (i = 0; i < MEMLEGO_SEGMENTS; i++)
+		if (segments[i])
+			segment_fill_copy(segments[i]);
+	up_write(&segments_lock);
+}
+
+/* Those that have been cut off are no longer listed, and keep theirs. */
+void memlego_segments_release_copies(void)
+{
+	unsigned int i;
+
+	down_write(&segments_lock);
+	is_hibernating = false;
+	for (i = 0; i < MEMLEGO_SEGMENTS; i++) {
+		if (segments[i]) {
+			vfree(segments[i]->copy);
+			segments[i]->copy = NULL;
+		}
+	}
 	up_write(&segments_lock);
 }
 

@@ -246,6 +246,16 @@ void memlego_store_get_state(struct memlego_store *store,
 	spin_unlock(&store->lock);
 }
 
+unsigned int memlego_store_count_pages(struct memlego_store *store)
+{
+	unsigned int pages;
+
+	spin_lock(&store->lock);
+	pages = store->stored_pages;
+	spin_unlock(&store->lock);
+	return pages;
+}
+
 void memlego_store_decay_credit(struct memlego_store *store)
 {
 	spin_lock(&store->lock);

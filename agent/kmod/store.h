@@ -65,6 +65,7 @@ void memlego_store_offer(struct memlego_store *store, unsigned int limit,
 			 const u8 *grant);
 void memlego_store_get_state(struct memlego_store *store,
 			     struct memlego_state *state);
+unsigned int memlego_store_count_pages(struct memlego_store *store);
 void memlego_store_decay_credit(struct memlego_store *store);
 
 /* Eviction, by one thread at a time. */

@@ -6,6 +6,7 @@
  */
 
 #include <linux/bio.h>
+#include <linux/delay.h>
 #include <linux/module.h>
 #include <linux/pagemap.h>
 #include <linux/slab.h>
@@ -133,6 +134,18 @@ static void swap_crowded(struct memlego_store *store)
 	memlego_evictor_wake(&container_of(store, struct memlego_swap, store)->evictor);
 }
 
+/* The disk's MAJOR:MINOR, for the daemon to point /sys/power/resume at the right one. */
+static ssize_t backing_dev_show(struct device *dev, struct device_attribute *attr, char *text)
+{
+	struct memlego_swap *swap = dev_to_disk(dev)->private_data;
+
+	return print_dev_t(text, swap->lower.bdev->bd_dev);
+}
+static DEVICE_ATTR_RO(backing_dev);
+
+static struct attribute *swap_attrs[] = { &dev_attr_backing_dev.attr, NULL };
+ATTRIBUTE_GROUPS(swap);
+
 static int swap_add_disk(struct memlego_swap *swap, u32 nr_slots)
 {
 	struct gendisk *disk = memlego_alloc_disk(swap->lower.bdev);
@@ -147,7 +160,7 @@ static int swap_add_disk(struct memlego_swap *swap, u32 nr_slots)
 	set_capacity(disk, (sector_t)nr_slots << PAGE_SECTORS_SHIFT);
 	swap->disk = disk;
 
-	err = add_disk(disk);
+	err = device_add_disk(NULL, disk, swap_groups);
 	if (err)
 		put_disk(disk);
 	return err;
@@ -232,7 +245,23 @@ void memlego_swap_get_state(struct memlego_swap *swap, struct memlego_state *sta
 	memlego_store_get_state(&swap->store, state);
 }
 
+void memlego_swap_begin_drain(struct memlego_swap *swap)
+{
+	memlego_store_offer(&swap->store, 0, NULL);
+}
+
+struct memlego_drain memlego_swap_get_drain(struct memlego_swap *swap)
+{
+	return (struct memlego_drain){
+		.pages = memlego_store_count_pages(&swap->store),
+		.failed_writes = READ_ONCE(swap->evictor.failed_writes),
+	};
+}
+
 void memlego_swap_drain(struct memlego_swap *swap)
 {
-	memlego_evictor_drain(&swap->evictor);
+	memlego_swap_begin_drain(swap);
+	/* At a limit of zero the count only falls. */
+	while (memlego_store_count_pages(&swap->store))
+		msleep(20);
 }

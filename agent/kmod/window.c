@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * The window: an ivshmem-plain device whose BAR is a sparse file on the host.
- * Only granted chunks have memory behind them. Touching any other, even to
- * read it, may stop the guest.
+ * Only granted chunks keep what is written to them. The host punches any other
+ * out, at any time.
  */
 
 #include <linux/module.h>
@@ -39,11 +39,25 @@ static void window_remove(struct pci_dev *pdev)
 	memlego_control_remove_window();
 }
 
+/* The store is empty after a hibernation, but the domain may have been redefined meanwhile. */
+static int window_restore(struct device *dev)
+{
+	if (!memlego_ivshmem_is_unchanged(to_pci_dev(dev))) {
+		dev_warn(dev, "the window has changed during hibernation: reboot to use the pool again\n");
+		memlego_control_remove_window();
+	}
+	return 0;
+}
+
+/* The PCI core saves and restores the BAR, wherever it has been moved. */
+static const struct dev_pm_ops window_pm_ops = { .restore = window_restore };
+
 static struct pci_driver window_driver = {
 	.name = KBUILD_MODNAME,
 	.id_table = memlego_ivshmem_ids,
 	.probe = window_probe,
 	.remove = window_remove,
+	.driver.pm = &window_pm_ops,
 };
 
 int memlego_window_register(void)

@@ -53,6 +53,14 @@ static void *fail(int error)
 	return NULL;
 }
 
+/* The same, and a channel that has been cut off says so. */
+static void *fail_on(struct memlego_channel *channel, int error)
+{
+	if (error == ENOTCONN)
+		segment_tell_cut_off(&channel->segment);
+	return fail(error);
+}
+
 static int wake(const struct memlego_channel *channel)
 {
 	return ioctl(channel->segment.fd, MEMLEGO_SHM_WAKE);
@@ -169,7 +177,7 @@ static void *wait_for_room(struct memlego_channel *channel, int timeout_ms)
 			wake(channel);
 		error = nap(channel, &tx->ring.in->tail, tx->tail, &patience);
 		if (error)
-			return fail(error);
+			return fail_on(channel, error);
 	}
 }
 
@@ -181,6 +189,8 @@ void *memlego_channel_reserve(struct memlego_channel *channel, size_t size, int 
 		return fail(EBADF);
 	if (size > channel->longest)
 		return fail(EMSGSIZE);
+	if (segment_is_cut_off(&channel->segment))
+		return fail_on(channel, ENOTCONN);
 	channel->length = size;
 	room = memlego_sender_reserve(&channel->tx, size) ?: wait_for_room(channel, timeout_ms);
 	channel->in_hand = room;
@@ -195,7 +205,16 @@ int memlego_channel_send(struct memlego_channel *channel, size_t size)
 	}
 	channel->in_hand = false;
 	memlego_sender_commit(&channel->tx, size);
-	return memlego_sender_owes_bell(&channel->tx) ? wake(channel) : 0;
+	if (memlego_sender_owes_bell(&channel->tx) && wake(channel)) {
+		fail_on(channel, errno);
+		return -1;
+	}
+	/* After the barrier in that question, so success means that the commit was to shared memory. */
+	if (segment_is_cut_off(&channel->segment)) {
+		fail_on(channel, ENOTCONN);
+		return -1;
+	}
+	return 0;
 }
 
 const void *memlego_channel_receive(struct memlego_channel *channel, size_t *size, int timeout_ms)
@@ -207,6 +226,8 @@ const void *memlego_channel_receive(struct memlego_channel *channel, size_t *siz
 
 	if (channel->end != MEMLEGO_RECEIVER)
 		return fail(EBADF);
+	if (segment_is_cut_off(&channel->segment))
+		return fail_on(channel, ENOTCONN);
 	if (channel->in_hand && !memlego_receiver_consume(rx, channel->length))
 		memlego_receiver_leave(rx);
 	/* After an error it looks once more, for what was sent just before the other end left. */
@@ -222,7 +243,7 @@ const void *memlego_channel_receive(struct memlego_channel *channel, size_t *siz
 		if (message)
 			break;
 		if (error || !rx->session)
-			return fail(rx->session ? error : EPROTO);
+			return fail_on(channel, rx->session ? error : EPROTO);
 		if (memlego_receiver_sleep(rx))
 			error = nap(channel, &rx->ring.out->head, rx->tail, &patience);
 	}

@@ -13,6 +13,8 @@
 
 #include "guard/segments.h"
 #include "memlego.h"
+#include "page.h"
+#include "say.h"
 #include "segment.h"
 
 _Static_assert(MEMLEGO_NAME_MAX + 1 == MEMLEGO_NAME_BYTES, "the header and the module agree");
@@ -25,6 +27,22 @@ struct owned {
 static pthread_mutex_t owned_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct owned *all_owned;
 
+/* A module without status pages stays loaded from an upgrade until the next boot. */
+static const __u32 no_status;
+
+static bool map_status(struct segment *segment)
+{
+	int number = ioctl(segment->fd, MEMLEGO_SHM_STATUS_PAGE);
+	void *page;
+
+	if (number < 0)
+		return errno == ENOTTY;
+	page = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, segment->fd, (off_t)number * PAGE);
+	if (page != MAP_FAILED)
+		segment->status = page;
+	return page != MAP_FAILED;
+}
+
 bool segment_open(struct segment *segment, const char *name, size_t size)
 {
 	struct memlego_shm_open request = { .size = size };
@@ -34,14 +52,15 @@ bool segment_open(struct segment *segment, const char *name, size_t size)
 		return false;
 	}
 	strcpy(request.name, name);
-	segment->base = MAP_FAILED;
+	*segment = (struct segment){ .base = MAP_FAILED, .status = &no_status };
+	strcpy(segment->name, name);
 	segment->fd = open("/dev/" MEMLEGO_SHM_NAME, O_RDWR | O_CLOEXEC);
 	if (segment->fd < 0) {
 		/* ENOENT is for a segment that does not exist. */
 		errno = errno == ENOENT ? ENOTCONN : errno;
 		return false;
 	}
-	if (!ioctl(segment->fd, MEMLEGO_SHM_OPEN, &request))
+	if (!ioctl(segment->fd, MEMLEGO_SHM_OPEN, &request) && map_status(segment))
 		segment->base = guard_map_segment(segment->fd, request.size, name);
 	segment->size = request.size;
 	if (segment->base == MAP_FAILED)
@@ -55,8 +74,26 @@ void segment_close(struct segment *segment)
 
 	if (segment->base != MAP_FAILED)
 		guard_unmap_segment(segment->base, segment->size);
+	if (segment->status != &no_status)
+		munmap((void *)segment->status, PAGE);
 	close(segment->fd);
 	errno = error;
+}
+
+bool segment_tell_cut_off(struct segment *segment)
+{
+	errno = ENOTCONN;
+	if (__atomic_exchange_n(&segment->is_told, true, __ATOMIC_RELAXED))
+		return false;
+	memlego_say("'%s' is no longer shared, as this guest has lost its trust group's region: "
+		    "to share again, free or close it and open it anew", segment->name);
+	return true;
+}
+
+/* For the calls that a private copy still needs, which fail only to break the news. */
+static bool fails_once(struct segment *segment)
+{
+	return segment_is_cut_off(segment) && segment_tell_cut_off(segment);
 }
 
 void *memlego_shm_malloc(const char *name, size_t size)
@@ -95,27 +132,32 @@ static struct owned *find(const void *base, bool unlink)
 int memlego_shm_free(void *segment)
 {
 	struct owned *owned;
+	bool fails;
 
 	if (!segment)
 		return 0;
 	owned = find(segment, true);
 	if (!owned)
 		return -1;
+	fails = fails_once(&owned->segment);
 	segment_close(&owned->segment);
 	free(owned);
-	return 0;
+	return fails ? -1 : 0;
 }
 
 size_t memlego_shm_size(const void *segment)
 {
-	const struct owned *owned = find(segment, false);
+	struct owned *owned = find(segment, false);
 
-	return owned ? owned->segment.size : 0;
+	return owned && !fails_once(&owned->segment) ? owned->segment.size : 0;
 }
 
 int memlego_shm_owners(const void *segment)
 {
-	const struct owned *owned = find(segment, false);
+	struct owned *owned = find(segment, false);
+	int owners = owned ? ioctl(owned->segment.fd, MEMLEGO_SHM_OWNERS) : -1;
 
-	return owned ? ioctl(owned->segment.fd, MEMLEGO_SHM_OWNERS) : -1;
+	if (owned && owners < 0 && errno == ENOTCONN)
+		segment_tell_cut_off(&owned->segment);
+	return owners;
 }

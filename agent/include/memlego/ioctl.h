@@ -130,6 +130,12 @@ struct memlego_shm_wait {
 /* Cache these whole disks and no others. It waits for their I/O. */
 #define MEMLEGO_CACHE_SET_DISKS	_IOW(MEMLEGO_IOC_MAGIC, 7, struct memlego_cache_disks)
 #define MEMLEGO_GET_CACHE	_IOR(MEMLEGO_IOC_MAGIC, 8, struct memlego_cache_answer)
+/*
+ * A hibernation, even one that fails, gives up every chunk. A grant from before it may be
+ * that of a QEMU which has gone, so none is taken until this has returned 1. The caller must
+ * then discard all that it has read from the host. At other times it returns 0.
+ */
+#define MEMLEGO_RESUME		_IO(MEMLEGO_IOC_MAGIC, 9)
 
 /*
  * On /dev/memlego-shm. An open file owns one segment, to be mapped MAP_SHARED.
@@ -142,5 +148,10 @@ struct memlego_shm_wait {
 /* If the __u32 at the offset has the value, sleep until a wake: perhaps that of another segment. */
 #define MEMLEGO_SHM_WAIT	_IOW(MEMLEGO_IOC_MAGIC, 18, struct memlego_shm_wait)
 #define MEMLEGO_SHM_WAKE	_IO(MEMLEGO_IOC_MAGIC, 19)
+/*
+ * Returns the number of a page of the file, to be mapped alone and read-only. It begins with
+ * a __u32 that is zero until the segment is a private copy. This call works even then.
+ */
+#define MEMLEGO_SHM_STATUS_PAGE	_IO(MEMLEGO_IOC_MAGIC, 20)
 
 #endif
