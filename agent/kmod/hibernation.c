@@ -85,7 +85,12 @@ static struct notifier_block hibernation_notifier = {
 
 int memlego_hibernation_register(void)
 {
-	return register_pm_notifier(&hibernation_notifier);
+	/* Wait out a hibernation that has begun, which we would not hear of. */
+	unsigned int flags = lock_system_sleep();
+	int err = register_pm_notifier(&hibernation_notifier);
+
+	unlock_system_sleep(flags);
+	return err;
 }
 
 void memlego_hibernation_unregister(void)

@@ -7,6 +7,7 @@
 
 #include <linux/interrupt.h>
 #include <linux/io.h>
+#include <linux/random.h>
 #include <linux/sizes.h>
 
 #include "claims.h"
@@ -108,7 +109,7 @@ static int region_unpause(struct memlego_region *region)
 {
 	int err;
 
-	if (!region->is_paused || region->is_lost)
+	if (!region->is_paused)
 		return 0;
 	memlego_pipes_reopen(region->pipes);
 	err = memlego_links_start(region->pipes);
@@ -205,21 +206,31 @@ static void region_remove(struct pci_dev *pdev)
 /* Timers would send frames while the BARs are not yet restored. Programs are frozen by now. */
 static int region_suspend(struct device *dev)
 {
-	region_pause(dev_get_drvdata(dev));
+	struct memlego_region *region = dev_get_drvdata(dev);
+
+	if (region->is_lost)
+		return 0;
+	region_pause(region);
+	region->sleep_mark = get_random_u32() | 1;
+	WRITE_ONCE(region->own->sleep_mark, region->sleep_mark);
 	return 0;
 }
 
 /* Also after a hibernation that has failed: the region is still there, and segments stay shared. */
 static int region_resume(struct device *dev)
 {
-	return region_unpause(dev_get_drvdata(dev));
+	struct memlego_region *region = dev_get_drvdata(dev);
+
+	if (region->is_lost)
+		return 0;
+	WRITE_ONCE(region->own->sleep_mark, 0);
+	return region_unpause(region);
 }
 
 static int region_freeze(struct device *dev)
 {
-	region_pause(dev_get_drvdata(dev));
 	memlego_segments_fill_copies();
-	return 0;
+	return region_suspend(dev);
 }
 
 /* No hot-plug event tells that the device has gone, and its slot takes no other until it has. */
@@ -237,11 +248,18 @@ static void region_rescan(struct work_struct *work)
 }
 static DECLARE_WORK(rescan_work, region_rescan);
 
-/* Even if the device is the same one, the image's view of the region is out of date. */
+/*
+ * The kernel also calls this when a hibernation fails before there is an image. Only then is the
+ * mark still there, as the device is thawed before an image is written. Otherwise our view of
+ * the region is out of date, even if the device is the same one.
+ */
 static int region_restore(struct device *dev)
 {
 	struct memlego_region *region = dev_get_drvdata(dev);
 
+	if (!region->is_lost && memlego_ivshmem_is_unchanged(to_pci_dev(dev)) &&
+	    READ_ONCE(region->own->sleep_mark) == region->sleep_mark)
+		return region_resume(dev);
 	region->is_lost = true;
 	memlego_segments_stop();
 	pci_dev_put(xchg(&lost_device, pci_dev_get(to_pci_dev(dev))));

@@ -22,6 +22,7 @@ struct memlego_region {
 	/* Under the device's lock. */
 	bool is_paused;			/* it has no routes and no upkeep */
 	bool is_lost;			/* in a hibernation, so it is never touched again */
+	u32 sleep_mark;			/* what our desk had at the last suspend or freeze */
 
 	/* The truth behind our desk's last page. */
 	spinlock_t claims_lock;

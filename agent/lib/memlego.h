@@ -11,7 +11,10 @@
 extern "C" {
 #endif
 
-/* Whatever fails returns NULL or -1, and sets errno. A negative timeout never ends. */
+/*
+ * Whatever fails returns NULL or -1, and sets errno. A negative timeout never ends. Once the guest
+ * has lost its group's region, the next call on each segment or channel fails with ENOTCONN.
+ */
 
 #define MEMLEGO_NAME_MAX 43
 
@@ -19,7 +22,7 @@ extern "C" {
 void *memlego_shm_malloc(const char *name, size_t size);
 /* Stop owning it. It is freed when its last owner has done so, or has died. */
 int memlego_shm_free(void *segment);
-/* Zero if this is no segment. */
+/* Zero if it fails. */
 size_t memlego_shm_size(const void *segment);
 /* How many own it. ENOTCONN once the guest has left its host, and this is a private copy. */
 int memlego_shm_owners(const void *segment);

@@ -45,7 +45,8 @@ struct memlego_desk {
 	__u32 version;
 	__u32 seat;		/* as the host names the member; zero if it takes no frames */
 	__u32 joins;		/* rises when it has claimed a segment of another's */
-	__u32 reserved[12];
+	__u32 sleep_mark;	/* not zero while its kernel has suspended the device; peers ignore it */
+	__u32 reserved[11];
 	__u64 claims[MEMLEGO_REGION_CHUNKS / 64];	/* the chunks that it uses */
 	__u8 unused[3008];
 };
