@@ -23,9 +23,8 @@ def address(name, version=4):
     return str(layout.guest_address(index)) if version == 4 else f"fd77::{index + 1}"
 
 
-@contextmanager
-def three_guests(scratch, kernel):
-    """a and b are in one group, and c in another. The `kernel` is b's."""
+def build_programs(scratch):
+    """Returns an archive of those that use libmemlego, for `install_programs`."""
     sources.install_library(scratch, "1")
     environment = {**os.environ, "PKG_CONFIG_PATH": str(scratch / "usr/share/pkgconfig")}
     query = f"--define-variable=prefix={scratch}/usr", "--cflags", "--libs", "memlego"
@@ -35,17 +34,28 @@ def three_guests(scratch, kernel):
     programs += (scratch / f"usr/share/memlego/examples/{name}.c" for name in ("board", "relay"))
     for source in programs:
         run("cc", source, *flags, "-o", scratch / source.stem)
+    run("tar", "-C", scratch, "-cf", scratch / "programs", *(each.stem for each in programs))
+    return scratch / "programs"
+
+
+def install_programs(rig, name, archive):
+    rig.push(name, archive, "/run")
+    rig.run(name, "tar -C /usr/bin -xf /run/programs; rm /run/programs; sync")
+
+
+@contextmanager
+def three_guests(scratch, kernel):
+    """a and b are in one group, and c in another. The `kernel` is b's."""
+    programs = build_programs(scratch)
     guests = []
     for name, keys in GUESTS.items():
         ram_mb = 288 if (name, kernel) == ("b", kernels.DEBUG) else 192
         own = f",kernel={kernel}" * (name == "b")
         guests.append(f"{name}:ram_mb={ram_mb},min_mb={ram_mb},pipe=true,{keys}{own}")
     with running(f"pipe-{kernel}", BUDGET_MB, 2 * REGION_MB, *guests) as rig:
-        run("tar", "-C", scratch, "-cf", scratch / "programs", *(each.stem for each in programs))
 
         def prepare(name):
-            rig.push(name, scratch / "programs", "/run")
-            rig.run(name, "tar -C /usr/bin -xf /run/programs; rm /run/programs; sync")
+            install_programs(rig, name, programs)
             furnish(rig, name)
 
         with ThreadPoolExecutor() as threads:
@@ -124,9 +134,11 @@ class Stream:
 class Shm:
     """One process of shm_tool."""
 
-    def __init__(self, rig, name):
+    def __init__(self, rig, name, errors=None):
+        """`errors` is a file in the guest."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen(rig.command(name, ["shm_tool"]), text=True, **pipes)
+        command = rig.command(name, ["shm_tool", *filter(None, [errors])])
+        self._process = subprocess.Popen(command, text=True, **pipes)
 
     def __enter__(self):
         return self

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -199,6 +200,31 @@ def test_a_save_unplugs_the_region_and_leaves_programs_their_copy(rig):
         until_piped(rig, "a", "b")
         assert (goes("malloc", 0, "kept"), goes("count", 8)) == (MB, MB)
         assert is_piped(rig)
+
+
+def test_the_next_call_on_a_private_copy_fails_and_says_so(rig):
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        peer = stack.enter_context(Shm(rig, "a"))
+        sizes, frees, talks = (stack.enter_context(Shm(rig, "b", "/run/said")) for _ in range(3))
+        assert [tool("malloc", 4096, "s") for tool in (sizes, frees)] == [4096, 4096]
+        sizes("fill", 7)
+        for name, ours, theirs in (("out", "sender", "receiver"), ("in", "receiver", "sender")):
+            opened = threads.submit(peer, theirs, 0, name)
+            assert talks(ours, 0, name) == opened.result() == 0
+        assert (talks("reserve", 5), talks("send", 5), peer("receive", 1000)) == (0, 0, 5)
+        # Neither end has to wait for anything, so neither would call the kernel.
+        assert (peer("reserve", 3), peer("send", 3), talks("reserve", 5)) == (0, 0, 0)
+
+        join(rig, "b", "")
+        rig.until(lambda: not regions_mapped(rig, "b"))
+        calls = "send", "reserve", "receive", "reserve"
+        assert [talks(call, 5) for call in calls] == ["ENOTCONN"] * len(calls)
+        assert peer("receive", 1000) == "EPIPE"
+        assert (frees("free"), frees("free")) == ("ENOTCONN", "EINVAL")
+        assert (sizes("size"), sizes("owners")) == ("ENOTCONN", "ENOTCONN")
+        assert (sizes("size"), sizes("count", 7), sizes("free")) == (4096, 4096, 0)
+    said = [line.split(",")[0] for line in rig.run("b", "cat /run/said").splitlines()]
+    assert said == [f"memlego: '{name}' is no longer shared" for name in ("out", "in", "s", "s")]
 
 
 @pytest.mark.long
