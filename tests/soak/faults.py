@@ -11,6 +11,7 @@ from pathlib import Path
 from memlego_plugin import tools
 from tests.guest import images
 from tests.guest.detached import DetachedLoad
+from tests.guest.hibernation import hibernate
 from tests.soak import broker
 
 KEPT_MB = 230
@@ -23,6 +24,7 @@ KINDS = (
     "save_guest",
     "migrate_guest",
     "revert_guest",
+    "hibernate_guest",
     "kill_daemon",
     "freeze_daemon",
     "kill_broker",
@@ -148,6 +150,17 @@ class Faults:
             yield
             load.finish()
             assert load.do("verify").count == KEPT_MB * 256
+
+    @contextmanager
+    def _hibernate_guest(self):
+        # Linux refuses it to a guest with burst.
+        self.tenants.sort(key=lambda tenant: "burst" in self._rig.guest(tenant.name)["bricks"])
+        tenant = self.tenants[0]
+        with tenant.away():
+            hibernate(self._rig, tenant.name)
+            yield
+            self._rig.until(lambda: self._starts("start", tenant.name), 30)
+            self._rig.until(tenant.serves, 180)
 
     @contextmanager
     def _kill_daemon(self):

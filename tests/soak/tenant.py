@@ -82,6 +82,10 @@ class Tenant:
         self._rig.run(self.name, f"memlego-net check {self.peer} 200000 0.1")
         self.streams_checked += 1
 
+    def serves(self):
+        with suppress(MemLegoError):
+            return self._rig.run(self.name, "pidof memlego-net")
+
     def _answers(self):
         with suppress(MemLegoError):
             return self._rig.run(self.name, "pidof memlego-net || true") == ""

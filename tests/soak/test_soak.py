@@ -20,8 +20,10 @@ from tests.soak.tenant import Tenant
 
 RAM_MB, FLOOR_MB, POOL_MB = 256, 160, 96
 BUDGET_MB = 2 * (FLOOR_MB + 64) + RAM_MB - FLOOR_MB + POOL_MB + 32
-KEYS = f"ram_mb={RAM_MB},min_mb={FLOOR_MB},swap_mb=64,swap_disk_mb=512,burst_mb=128"
+KEYS = f"ram_mb={RAM_MB},min_mb={FLOOR_MB},swap_mb=64,swap_disk_mb=768"
 KEYS += ",pipe=true,trust_group=g,cache_mb=32,cache_disks=vda"
+# The second has no burst, so that it can hibernate.
+GUESTS = f"a:{KEYS},kernel={kernels.SERIES[0]},burst_mb=128", f"b:{KEYS},kernel={kernels.SERIES[1]}"
 BRICKS = ["balloon", "demand", "burst", "swap", "cache", "pipe"]
 BACK_WITHIN_S = 10
 SEED = os.environ.get("MEMLEGO_SEED", "1")
@@ -52,12 +54,12 @@ def prepare(rig, faults):
 
 def seconds_to_serve(rig, faults):
     """Until the policy runs again, and each guest has each brick."""
-    counts = set()
+    counts, wanted = set(), [BRICKS, [brick for brick in BRICKS if brick != "burst"]]
 
     def serves():
         with suppress(MemLegoError):
             status = rig.status()
-            works = [guest["bricks"] for guest in status["guests"]] == [BRICKS] * 2
+            works = [guest["bricks"] for guest in status["guests"]] == wanted
             if works and status["host"]["libvirt"] == "up":
                 counts.add(status["host"]["decisions"]["count"])
             return len(counts) > 1
@@ -109,10 +111,7 @@ def check_no_leak(rig, faults):
 )
 def test_no_byte_guest_floor_or_chunk_is_lost(least_s, at_once, longest_s):
     dice = random.Random(SEED)
-    guests = (
-        f"{name}:{KEYS},kernel={each}" for name, each in zip("ab", kernels.SERIES, strict=True)
-    )
-    with images.able_to_snapshot_and_migrate(), running("soak", BUDGET_MB, POOL_MB, *guests) as rig:
+    with images.able_to_snapshot_and_migrate(), running("soak", BUDGET_MB, POOL_MB, *GUESTS) as rig:
         faults = Faults(rig, dice)
         prepare(rig, faults)
         faults.tenants = [
