@@ -30,6 +30,7 @@ class EventFeed:
 
     `on_listing` gets what the host's QEMU is like, and the UUIDs of the domains to look at: all
     on a new connection, and then any that has come, gone or restarted with no event.
+    `on_boot` gets a domain's UUID and ID when its QEMU has started with no image.
     """
 
     def __init__(
@@ -37,10 +38,12 @@ class EventFeed:
         uri: str,
         on_event: Callable[[str, Event], None],
         on_listing: Callable[[list[str], Qemu], None],
+        on_boot: Callable[[str, int], None],
     ) -> None:
         self._uri = uri
         self._on_event = on_event
         self._on_listing = on_listing
+        self._on_boot = on_boot
         self.connected = False
 
     def start(self) -> None:
@@ -71,7 +74,6 @@ class EventFeed:
         try:
             connection.registerCloseCallback(lambda *_: closed.set(), None)
             for kind, event in (
-                (libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_REBOOT, Event.REBOOTED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_METADATA_CHANGE, Event.CHANGED),
                 (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED, Event.CHANGED),
@@ -81,6 +83,8 @@ class EventFeed:
                 (libvirt.VIR_DOMAIN_EVENT_ID_BALLOON_CHANGE, Event.RESIZED),
             ):
                 connection.domainEventRegisterAny(None, kind, self._pass_on, event)
+            lifecycle = libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE
+            connection.domainEventRegisterAny(None, lifecycle, self._lifecycle, None)
             qemu = probe(connection)
             LOG.info("Following the domains of %s", self._uri)
             known: dict[str, int] = {}
@@ -97,6 +101,11 @@ class EventFeed:
                 connection.unregisterCloseCallback()
             with suppress(libvirt.libvirtError):
                 connection.close()
+
+    def _lifecycle(self, _: object, domain: libvirt.virDomain, *what: object) -> None:
+        if what[:2] == (libvirt.VIR_DOMAIN_EVENT_STARTED, libvirt.VIR_DOMAIN_EVENT_STARTED_BOOTED):
+            self._on_boot(domain.UUIDString(), domain.ID())
+        self._on_event(domain.UUIDString(), Event.CHANGED)
 
     def _pass_on(self, _: object, domain: libvirt.virDomain, *rest: Event) -> None:
         self._on_event(domain.UUIDString(), rest[-1])

@@ -66,7 +66,9 @@ class Agent:
         self._settings = settings
         self._pool = pool
         self._connections = Connections(settings.libvirt_uri)
-        self._feed = EventFeed(settings.libvirt_uri, self._on_event, self._on_listing)
+        self._feed = EventFeed(
+            settings.libvirt_uri, self._on_event, self._on_listing, self._on_boot
+        )
         self._books = Books(settings, pool, self._feed)
         self._broker = SwapBroker(pool, Bundles(settings.bundle_dir), self._books.note_change)
         self._windows = Windows(self._books)
@@ -196,6 +198,14 @@ class Agent:
     def _on_event(self, uuid: str, event: Event) -> None:
         """Runs in libvirt's thread."""
         self._loop.call_soon_threadsafe(self._take_event, uuid, event)
+
+    def _on_boot(self, uuid: str, run_id: int) -> None:
+        """Runs in libvirt's thread."""
+
+        def note() -> None:
+            self._guest(uuid).booted_id = run_id
+
+        self._loop.call_soon_threadsafe(note)
 
     def _take_event(self, uuid: str, event: Event) -> None:
         guest = self._guest(uuid)

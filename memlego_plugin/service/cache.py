@@ -56,7 +56,7 @@ class Cache:
     @property
     def can_be_taken(self) -> bool:
         run = self._guest.run
-        return bool(run and run.has_claimed) and not self._guest.account.window.fills_when_read
+        return bool(run and run.chunks_known) and not self._guest.account.window.fills_when_read
 
     def said(self, now: float) -> Caching | None:
         return self._said if now - self._heard_at < QUIET_S else None

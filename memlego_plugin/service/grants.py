@@ -4,7 +4,7 @@
 Each offer carries a new token, and each report repeats the last token applied.
 A report with the latest token has therefore seen every grant, and a chunk that
 it leaves out is free for certain. Any other report proves nothing and frees nothing.
-The first such report from a QEMU is taken at its word, as an image may have brought any chunks.
+After an image has been loaded, which may bring any chunks, the first such report is believed.
 """
 
 import asyncio
@@ -169,7 +169,7 @@ class SwapLink(Link):
             return False
 
         account, run = self.guest.account, self.guest.run
-        if not run or not (run.has_claimed or await self._adopt(run, report)):
+        if not run or not (run.chunks_known or await self._adopt(run, report)):
             return False
         self._confirmed = report
         may_have_lost = self.cache.can_be_taken and self.cache.is_in_play
@@ -206,8 +206,8 @@ class SwapLink(Link):
             account.adopt(report.held)
             return True
 
-        run.has_claimed = bool(await self.guest.punch(run, adopt))
-        return run.has_claimed
+        run.chunks_known = bool(await self.guest.punch(run, adopt))
+        return run.chunks_known
 
     def _swap_range(self) -> int:
         return self.guest.account.entry.window_chunks - self.cache.most_chunks

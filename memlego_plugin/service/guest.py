@@ -85,8 +85,8 @@ class Run:
     own_mb: int = 0
     """The part of that which is not its guest's. Measured only where it may be large."""
     own_measured_at: float = -math.inf
-    has_claimed: bool = False
-    """Its guest has said which chunks it holds. Until then it may have any, from an image."""
+    chunks_known: bool = False
+    """It has loaded no image, or its guest has said which chunks it holds. Else it may have any."""
     overdrawn_mb: int = 0
     """What it last wrote outside its grants."""
     overdrawn_at: float = -math.inf
@@ -164,6 +164,8 @@ class Guest:
     starting_mb: int = 0
     """Set aside for a QEMU that is about to start."""
     starting_since: float = 0.0
+    booted_id: int | None = None
+    """The ID of a QEMU that has just started with no image."""
     kept_mb: int = 0
     """What its last QEMU had, which stays its own while it is expected back."""
     excess_mb: int = 0

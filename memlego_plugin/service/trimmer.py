@@ -2,7 +2,7 @@
 """Taking back what a window holds outside its grants.
 
 QEMU reads all of a window to save, load, dump or sample it, and on tmpfs a read allocates.
-Once a guest has said what it holds, the rest is punched out. Until then any page may have
+Once it is known what a guest holds, the rest is punched out. Until then any page may have
 its data, so pages are only reclaimed: the kernel drops those that were never written.
 """
 
@@ -75,7 +75,7 @@ class Trimmer:
         began, run, account = time.monotonic(), guest.run, guest.account
         try:
             written = None
-            if run and run.has_claimed:
+            if run and run.chunks_known:
                 written = await guest.punch(run, _punch_strays, account)
                 if written:
                     run.overdrawn_mb, run.overdrawn_at = written * CHUNK_MB, began

@@ -152,7 +152,7 @@ class Watcher:
             return True
         news, self._owes_a_look = news or self._owes_a_look, False
         if not guest.run and not guest.expected:
-            guest.kept_mb = 0
+            guest.kept_mb, guest.booted_id = 0, None
         if news and not guest.run:
             await self._windows.clean_up(guest, domain)
         manages = not self._books.settings.observes
@@ -221,11 +221,13 @@ class Watcher:
         elif guest.state is State.RUNNING:
             await self._read_balloon(run, domain)
         run.pid = run.pid or await guest.change(procfs.find_qemu, guest.uuid)
+        if run.pid and guest.booted_id == run.id:
+            run.chunks_known, guest.booted_id = True, None
         if run.pid:
             run.resident_mb = await guest.change(procfs.resident_mb, run.pid, self._pooled_mb())
             if not run.resident_mb:
                 # It has ended. A libvirtd that has restarted may give the next one the same ID.
-                run.pid, run.has_claimed, guest.stale = None, False, True
+                run.pid, run.chunks_known, guest.stale = None, False, True
         if sampled or before != (run.current_mb, run.reach_mb):
             self._note_change(run)
         if run.pid and in_ledger:

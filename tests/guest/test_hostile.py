@@ -108,6 +108,11 @@ def window_tool(rig, action, held):
     return sum(int(rig.run("evil", f"window_tool {action} {start} {end}")) for start, end in runs)
 
 
+def test_a_guest_that_has_booted_and_never_reports_keeps_nothing_that_it_writes(host):
+    host.run("evil", "window_tool fill 0 16")
+    host.until(lambda: host.backed_mb("evil") == 0)
+
+
 def test_chunks_that_one_guest_filled_read_as_zeros_in_the_next(rig, neighbour):
     # More than half of the pool, so the half obtained below must come from the neighbour.
     rig.swap_until("good", neighbour, 36)
