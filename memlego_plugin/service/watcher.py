@@ -170,7 +170,11 @@ class Watcher:
         is_same = run and run.id == presence.run_id and presence.state is State.RUNNING
         if not is_same or not before or guest.busy or self._books.settings.observes:
             return False
-        return await repairs.put_back(guest, before, domain, self._books.events)
+        try:
+            return await repairs.put_back(guest, before, domain, self._books.events)
+        except MemLegoError as error:
+            LOG.warning("Cannot put back what %r has lost: %s", guest.name, error)
+            return False
 
     async def _follow_move(self) -> None:
         """Once libvirt's job has begun, a move lasts for as long as that does."""
@@ -225,7 +229,7 @@ class Watcher:
             run.chunks_known, guest.booted_id = True, None
         if run.pid:
             run.resident_mb = await guest.change(procfs.resident_mb, run.pid, self._pooled_mb())
-            if not run.resident_mb:
+            if not run.resident_mb and await guest.change(procfs.find_qemu, guest.uuid) != run.pid:
                 # It has ended. A libvirtd that has restarted may give the next one the same ID.
                 run.pid, run.chunks_known, guest.stale = None, False, True
         if sampled or before != (run.current_mb, run.reach_mb):

@@ -52,11 +52,19 @@ def set_keys(rig, name, **keys):
     rig.agent.call("set_spec", name=name, keys={key: str(value) for key, value in keys.items()})
 
 
+def test_burst_that_another_tool_plugs_is_taken_back(rig):
+    rig.until(lambda: not rig.guest("g")["burst_mb"])
+    with rig.stopped(int(rig.paths.agent_pid.read_text())):
+        rig.virsh("update-memory-device", "g", "--live", "--requested-size=128MiB")
+        rig.until(lambda: plugged_mb(rig, "g") == 128)
+    rig.until(lambda: plugged_mb(rig, "g") == rig.guest("g")["burst_mb"] == 0)
+
+
 def test_it_is_charged_to_the_pool_outlives_a_save_and_an_agent_and_goes_back(rig):
     def charged():
         return rig.guest("g")["burst_mb"], rig.status()["host"]["pool_granted_mb"]
 
-    assert charged() == (0, 0)
+    rig.until(lambda: charged() == (0, 0))
     with Load(rig, "g") as load:
         with Meter(rig) as meter:
             grow(rig, "g", load)

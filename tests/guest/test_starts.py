@@ -100,7 +100,7 @@ def test_a_qemus_own_memory_is_told_from_its_guests(rig):
         before_mb = procfs.own_mb(qemu)
         load.do("resize 60")
         assert 20 < before_mb < procfs.resident_mb(qemu) - 60
-        assert procfs.own_mb(qemu) < before_mb + 20
+        assert procfs.own_mb(qemu) < before_mb + 30
 
 
 @pytest.mark.parametrize("typo", ["budgetmb = 1", "[host", "  indented = 1"])

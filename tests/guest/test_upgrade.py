@@ -18,6 +18,7 @@ pytestmark = pytest.mark.long
 EARLIER = {
     "27aacba": ["balloon", "swap"],
     "e5cb09a": ["balloon", "demand", "swap"],
+    "ee16bf2": ["balloon", "demand", "swap"],
 }
 GUEST = "g:ram_mb=256,min_mb=160,swap_mb=64,swap_disk_mb=384"
 DATA_MB = 260
@@ -49,7 +50,7 @@ def rig(release):
         words = "sandbox", "up", "--dir=box", "--budget-mb=512", "--pool-mb=64", f"--guest={GUEST}"
         try:
             run(sys.executable, "-c", main, *words, cwd=home, env=theirs)
-            assert "version" not in rig.status()["host"]
+            assert "shortfall" not in rig.status()["host"]
             yield rig
         finally:
             rig.down()
@@ -66,7 +67,15 @@ def test_the_agent_is_upgraded_under_a_guest_that_swaps(rig, release):
         rig.start_agent()
         load.finish()
         rig.until_bricks("g", *EARLIER[release])
-        assert rig.status()["host"]["version"]
+        assert "shortfall" in rig.status()["host"]
+        assert load.do("verify").count == DATA_MB * 256
+        rig.virsh("dump", "--live", "g", "/run/guests/g/dump")
+        assert rig.qemu("g") == qemu
+
+        # The earlier release's save guard would refuse this.
+        rig.virsh("managedsave", "g")
+        rig.virsh("start", "g")
+        qemu = rig.qemu("g")
         assert load.do("verify").count == DATA_MB * 256
 
         load.do("resize 0")

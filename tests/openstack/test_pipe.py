@@ -62,6 +62,16 @@ def pair(rig, flavor, host=None):
     return streamer, listener
 
 
+def test_a_member_whose_migration_nova_refuses_keeps_its_region_throughout(rig, flavor):
+    server = rig.boot(flavor, DAEMON, metadata={KEY: "db"})
+    server.until_bricks("balloon", "demand", "pipe")
+    (before,) = groups(rig, server.host)
+    # The hosts share no storage, which nova finds out after the driver's own check.
+    server.act("os-migrateLive", as_admin=True, host=None, block_migration=False)
+    server.until_refused("is not on shared storage")
+    assert [group["region"] for group in groups(rig, server.host)] == [before["region"]]
+
+
 @pytest.mark.long
 def test_a_group_is_drawn_together_and_its_stream_outlives_migrating_apart_and_back(rig):
     # With a window too, for which post-copy is off: a host may lack the userfaultfd that it needs.
