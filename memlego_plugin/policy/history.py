@@ -33,6 +33,8 @@ class History:
     """Until then that word is not taken."""
     yielding_since: float | None = None
     """Since when its burst has been in the way of its balloon."""
+    growing_to_mb: int = 0
+    """A target that it has not reached, and may still be acting on after that was lowered."""
 
     @property
     def present_mb(self) -> float:
@@ -49,7 +51,7 @@ def update(history: History | None, guest: Guest, now: float, tuning: Tuning) ->
     history = history or History(guest.current_mb)
     if guest.sample and guest.sample.taken_at > history.sampled_at:
         history = _take_sample(history, guest.sample, now, tuning)
-    if guest.current_mb > max(guest.reach_mb, history.current_mb):
+    if guest.current_mb > max(guest.reach_mb, history.current_mb, history.growing_to_mb):
         # It deflated by itself, which a kernel does on the brink of killing something.
         history = replace(
             history,
@@ -64,6 +66,13 @@ def update(history: History | None, guest: Guest, now: float, tuning: Tuning) ->
         history = replace(history, squeezed_at=now)
     if history.giving_since or guest.current_mb > guest.target_mb:
         history = _judge_donor(history, guest, now, tuning)
+    has_turned = guest.current_mb < history.current_mb or guest.current_mb <= guest.target_mb
+    growing_to_mb = max(
+        guest.reach_mb * (guest.reach_mb > guest.current_mb),
+        history.growing_to_mb * (not has_turned),
+    )
+    if growing_to_mb != history.growing_to_mb:
+        history = replace(history, growing_to_mb=growing_to_mb)
     if history.current_mb != guest.current_mb:
         history = replace(history, current_mb=guest.current_mb)
     return history

@@ -79,8 +79,11 @@ class Account:
                 self._note(self.entry)
 
     def describe(self, name: str, admitted: tuple[int, int] | None) -> None:
+        """Writes even what is unchanged, so that a new spec fails before anything else is done."""
         with self._lock:
-            self._write(replace(self.entry, name=name, admitted=admitted))
+            entry = replace(self.entry, name=name, admitted=admitted)
+            self._ledger.write(entry)
+            self.entry, self._is_written = entry, True
 
     def note_admission(self, name: str, admitted: tuple[int, int] | None) -> None:
         """Of a spec that the domain has already."""

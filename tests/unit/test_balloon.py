@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 import pytest
 
+from memlego_plugin.policy import history
+from memlego_plugin.policy.model import Guest
 from memlego_plugin.policy.presets import PRESETS
 from tests.unit.world import TUNING, Vm, World
 
@@ -96,6 +98,18 @@ def test_when_a_guest_deflates_by_itself_the_others_make_room():
     world.run(3)
     assert world["a"].target_mb >= 700
     assert world.charged_mb() <= 1024
+
+
+def test_a_guest_that_was_still_growing_when_its_target_fell_is_not_taken_to_have_deflated():
+    def stuck_after(*sizes):
+        past = None
+        for now, (current_mb, target_mb) in enumerate(sizes):
+            guest = Guest("a", 1024, 128, 1000, current_mb, target_mb, target_mb, None)
+            past = history.update(past, guest, now, TUNING)
+        return past.stuck_until > 0
+
+    assert not stuck_after((184, 408), (398, 184), (398, 184), (399, 184), (300, 184))
+    assert stuck_after((184, 408), (398, 184), (184, 184), (200, 184))
 
 
 def test_demand_rises_at_once_and_falls_slowly():
