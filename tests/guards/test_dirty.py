@@ -76,7 +76,7 @@ def test_the_command_names_what_is_wrong(host):
     )
 
 
-def test_an_emulated_guest_is_not_sampled_if_that_would_stop_it(host):
-    assert "g has no dirty rate: it is emulated" in host.cli("status", "--dirty-rate").stdout
+def test_an_emulated_guest_with_a_window_is_sampled_and_runs_on(host):
+    assert "dirty MiB/s" in host.cli("status", "--dirty-rate").stdout
     assert "dirty_rate" not in host.guest("g")
     host.run("g", "true")

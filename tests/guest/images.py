@@ -54,6 +54,8 @@ def second_host(rig, *names):
         mock.patch.object(files, "_LIBVIRTD_CONF", settings),
         running("second-host", plan.budget_mb, plan.pool_mb) as other,
     ):
+        # With the first host's address, it would reset the guests' connections to that.
+        run(*other.namespace.enter(), "ip", "address", "flush", "dev", layout.BRIDGE)
         for name in names:
             bind = "mount", "--mkdir", "--bind", rig.paths.guests / name, _home(name)
             run(*other.namespace.enter(), *bind)
