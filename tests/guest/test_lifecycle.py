@@ -55,6 +55,7 @@ def test_qemu_is_not_root_and_alone_may_open_its_window(rig):
     assert window.st_mode & 0o777 == 0o600
 
 
+@pytest.mark.long
 def test_managedsave_while_swapping_keeps_the_data_and_leaves_nothing_inflated(rig, swapped):
     swapped.begin("touch 5")
     rig.virsh("managedsave", "g")

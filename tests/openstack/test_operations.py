@@ -199,6 +199,7 @@ def test_burst_outlives_a_suspend_and_a_live_migration_and_then_goes_back(rig):
     server.until_guest(lambda guest: guest["burst_mb"] == 0, "its burst to go back")
 
 
+@pytest.mark.long
 def test_a_window_larger_than_the_budget_is_suspended_and_migrated_and_stays_empty(rig):
     def check():
         server.until_guest(lambda g: g["state"] == "running" and g["current_mb"], "the instance")
