@@ -49,10 +49,11 @@ def able_to_snapshot_and_migrate():
 @contextmanager
 def second_host(rig, *names):
     """With the same budget and pool, and these guests' disks."""
-    plan, settings = rig.stored()[0], f'{files._LIBVIRTD_CONF}host_uuid = "{uuid.uuid4()}"\n'
+    plan, accel = rig.stored()
+    settings = f'{files._LIBVIRTD_CONF}host_uuid = "{uuid.uuid4()}"\n'
     with (
         mock.patch.object(files, "_LIBVIRTD_CONF", settings),
-        running("second-host", plan.budget_mb, plan.pool_mb) as other,
+        running("second-host", plan.budget_mb, plan.pool_mb, kind=type(rig), accel=accel) as other,
     ):
         # With the first host's address, it would reset the guests' connections to that.
         run(*other.namespace.enter(), "ip", "address", "flush", "dev", layout.BRIDGE)

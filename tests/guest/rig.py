@@ -158,13 +158,13 @@ class Rig(Sandbox):
 
 
 @contextmanager
-def running(label, budget_mb, pool_mb, *guests):
+def running(label, budget_mb, pool_mb, *guests, kind=Rig, accel="auto"):
     """The logs are kept under build/test-logs."""
     # Not /tmp, which may be in RAM. The name has what XML, URIs and shells must not trip on.
     with tempfile.TemporaryDirectory(prefix="memlego test &%d'-", dir="/var/tmp") as directory:
-        rig = Rig(Path(directory))
+        rig = kind(Path(directory))
         try:
-            up(rig, (Plan.checked if guests else Plan)(budget_mb, pool_mb, guests))
+            up(rig, (Plan.checked if guests else Plan)(budget_mb, pool_mb, guests), accel)
             yield rig
         finally:
             rig.down()

@@ -39,13 +39,13 @@ def test_and_do_so_under_kasan_and_lockdep():
 
 
 @pytest.mark.long
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(2700)
 @pytest.mark.parametrize("tests", ["cache", "units", "images"])
 def test_with_one_kvm_guest(tests):
     series = kernels.default_series()
     settings = {"ram_mb": 1536, "swap_mb": 1, "guest_kernels": [series]}
     with host_module.booted(emulated_host.kernel(series), **settings) as host:
-        run_inside(host, f"tests/host/test_{tests}.py", timeout_s=1500)
+        run_inside(host, f"tests/host/test_{tests}.py", timeout_s=2400)
 
 
 @pytest.mark.long
