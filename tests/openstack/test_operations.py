@@ -409,6 +409,7 @@ def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
                 server.act("evacuate", as_admin=True, host=other.name)
                 until(lambda: rig.placement(other.name, "usages")[FLOOR_CLASS], "the scheduler")
             server.until_refused("MemLego: no agent")
+            until(lambda: not cloud.report(other.name).agent_up, "its report")
         assert (server.host, other.leftovers()) == (lost.name, [])
         until(lambda: cloud.report(other.name).agent_up, "its report")
         server.do("evacuate", as_admin=True, host=other.name)
