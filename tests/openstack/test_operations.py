@@ -402,6 +402,11 @@ def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
     lost.power_off()
     rig.admin.compute.update_service_forced_down(service, forced=True)
     try:
+        silent = rig.memlego("status", "--all-hosts", check=False)
+        assert silent.returncode == 4
+        assert f"Host {other.name}" in silent.stdout
+        assert f"the agent of '{lost.name}' did not answer" in silent.stderr
+
         # The scheduler goes by the last report, and the agent has the last word.
         with ExitStack() as agent_down:
             with other.paused("n-cpu"):
@@ -416,10 +421,6 @@ def test_evacuation_from_a_host_that_has_lost_its_power(cloud, rig, flavor):
         until(lambda: server.host == other.name, "nova to record its new host")
         server.hear("up", new_boot=True)
         server.until_bricks("balloon", "demand", "swap")
-        silent = rig.memlego("status", "--all-hosts", check=False)
-        assert silent.returncode == 4
-        assert f"Host {other.name}" in silent.stdout
-        assert f"the agent of '{lost.name}' did not answer" in silent.stderr
     finally:
         cloud.set_up(True, True)
         rig.admin.compute.update_service_forced_down(service, forced=False)
