@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 from lxml import etree
 
+from memlego_plugin.host.elements import QEMU_NAMESPACE
+
 _NOVA = "{http://openstack.org/xmlns/libvirt/nova/"
-_QEMU = "{http://libvirt.org/schemas/domain/qemu/1.0}"
+_QEMU = f"{{{QEMU_NAMESPACE}}}"
 _CHANGES_LOCKS = re.compile("share-rw|locking")
 _NAMED_BY = ("file", "dev", "name", "volume")
 # Their names mean the same through any monitor, portal or server.

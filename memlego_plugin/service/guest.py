@@ -186,6 +186,8 @@ class Guest:
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     plugging: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held while its region is put in or taken out."""
+    editing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held while its spec is changed."""
     ask: Worker = field(default_factory=lambda: Worker("libvirt"))
     change: Worker = field(default_factory=lambda: Worker("pool"))
     totals: Totals = field(default_factory=Totals)

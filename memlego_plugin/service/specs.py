@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from memlego_plugin.errors import (
     InvalidError,
@@ -32,9 +31,6 @@ from memlego_plugin.values import parse_keys
 LOG = logging.getLogger(__name__)
 
 _ANSWER_S = 20.0
-
-# The API and the drain each have their own Specs.
-_locks: WeakKeyDictionary[Guest, asyncio.Lock] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -230,7 +226,7 @@ class Specs:
 @asynccontextmanager
 async def _turn(guest: Guest) -> AsyncIterator[None]:
     with at_work_on(guest):
-        async with _locks.setdefault(guest, asyncio.Lock()):
+        async with guest.editing:
             yield
 
 
