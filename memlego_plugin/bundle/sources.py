@@ -31,7 +31,7 @@ VAULT = Module("memlego_vault", "vault/kmod", "vault/dkms.conf")
 def module_files(module: Module = BRICKS) -> list[Path]:
     """Relative to SOURCES. What a build in place has left there is not among them."""
     own = SOURCES / module.directory
-    files = [own / "Kbuild", *own.glob("*.[ch]"), *SOURCES.glob("include/*/*.h")]
+    files = [own / "Kbuild", *own.rglob("*.[ch]"), *SOURCES.glob("include/*/*.h")]
     return sorted(file.relative_to(SOURCES) for file in files if ".mod." not in file.name)
 
 
