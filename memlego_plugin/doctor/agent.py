@@ -61,7 +61,7 @@ def _check_guests(status: Mapping[str, Any]) -> Iterator[Finding]:
     for guest in lacking[:_MOST_GUESTS]:
         brick, reason = next(iter(guest["missing_bricks"].items()))
         text = f"{guest['name']!r} has no {brick}: {reason}"
-        yield warning("guests", text, "see 'A brick is missing' in docs/troubleshooting.md")
+        yield warning("guests", text, "see docs/operator/troubleshooting.md#a-brick-is-missing")
     if len(lacking) > _MOST_GUESTS:
         yield warning("guests", f"{len(lacking)} lack a brick in all", "see 'memlego status'")
     if not lacking:

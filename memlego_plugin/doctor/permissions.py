@@ -64,7 +64,7 @@ def _security_modules() -> Iterator[Finding]:
         )
     if _text(_SELINUX) == "1":
         text = "SELinux is enforcing, and libvirt labels no window"
-        yield warning(_CHECK, text, "apply the labels of docs/security.md")
+        yield warning(_CHECK, text, "apply the labels of docs/operator/security.md")
 
 
 def _text(path: Path) -> str:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The agent's status as Prometheus metrics. docs/metrics.md lists them."""
+"""The agent's status as Prometheus metrics. docs/operator/monitoring.md lists them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

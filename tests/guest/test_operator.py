@@ -143,7 +143,7 @@ def test_prometheus_has_data_for_every_rule_and_every_panel(rig, prometheus):
     with pytest.raises(OSError, match="refused"):
         rig.fetch(f"http://10.77.0.1:{DEFAULT_METRICS_PORT}/metrics")
     assert "memlego_guest_pipe_transmit_bytes_total{" in scrape
-    documented = (ETC.parent / "docs/metrics.md").read_text()
+    documented = (ETC.parent / "docs/operator/monitoring.md").read_text()
     for name in re.findall(r"^# TYPE memlego_(\w+)", scrape, re.MULTILINE):
         assert f"`{name}`" in documented
 

@@ -54,7 +54,7 @@ def test_the_wheel_and_the_sdist_have_every_source(repository, dist):
     with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == wanted
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
-        assert any(name.endswith("/docs/host.md") for name in sdist.getnames())
+        assert any(name.endswith("/docs/operator/install-libvirt.md") for name in sdist.getnames())
 
 
 @pytest.mark.long

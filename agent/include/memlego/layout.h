@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0 */
 /*
- * A trust group's region: see docs/formats.md. It begins with one desk for each
+ * A trust group's region: see docs/contributor/formats.md.
+ * It begins with one desk for each
  * slot, which only that slot's member writes, and which the host wipes when the
  * member has gone. The host's twin is memlego_plugin/host/doorbell.py.
  */

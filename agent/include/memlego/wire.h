@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The channel between memlego-guestd and memlego-agent: see docs/formats.md.
+ * The channel between memlego-guestd and memlego-agent:
+ * see docs/contributor/formats.md.
  * Its twin is memlego_plugin/host/protocol.py. Integers are little-endian.
  */
 #ifndef MEMLEGO_WIRE_H
