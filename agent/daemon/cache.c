@@ -13,17 +13,17 @@
 #include "module.h"
 #include "system.h"
 
-#define FILLING_LOOK_MS	200
-#define STEADY_LOOK_MS	1000
-#define OFF_LOOK_MS	60000
+#define FILLING_POLL_MS	200
+#define STEADY_POLL_MS	1000
+#define OFF_POLL_MS	60000
 #define CHECK_WAIT_MS	3000
 #define CHUNK_BLOCKS	512
 #define STEP_CHUNKS	8
 
 static void sync_soon(struct cache_brick *cache)
 {
-	cache->is_in_step = false;
-	cache->syncing.retry_at_ms = cache->look_at_ms = 0;
+	cache->is_synced = false;
+	cache->syncing.retry_at_ms = cache->poll_at_ms = 0;
 }
 
 void cache_apply(struct cache_brick *cache, const struct cache_offer *offer)
@@ -37,19 +37,19 @@ void cache_apply(struct cache_brick *cache, const struct cache_offer *offer)
 			warn("resizing the cache");
 		close(control);
 	}
-	if (!cache->heard || !offer->fields.most_chunks != !cache->offer.fields.most_chunks ||
+	if (!cache->has_message || !offer->fields.most_chunks != !cache->offer.fields.most_chunks ||
 	    memcmp(offer->disks, cache->offer.disks, sizeof(offer->disks)))
 		sync_soon(cache);
-	cache->heard = true;
+	cache->has_message = true;
 	cache->offer = *offer;
-	cache->look_at_ms = 0;
+	cache->poll_at_ms = 0;
 }
 
 void cache_refresh(struct cache_brick *cache)
 {
 	struct stat file = { 0 };
 
-	if (!cache->heard)
+	if (!cache->has_message)
 		return;
 	stat(CHOICES_PATH, &file);
 	if (memcmp(&file.st_ctim, &cache->choices_changed, sizeof(file.st_ctim)))
@@ -77,9 +77,9 @@ static void read_state(struct cache_brick *cache)
 	if (control >= 0)
 		close(control);
 	/* Whoever has removed the module can stop us before it is back. */
-	if (cache->is_in_step && answer.state.disks < cache->report.state.disks) {
-		cache->is_in_step = false;
-		cache->syncing.retry_at_ms = now_ms() + 2 * STEADY_LOOK_MS;
+	if (cache->is_synced && answer.state.disks < cache->report.state.disks) {
+		cache->is_synced = false;
+		cache->syncing.retry_at_ms = now_ms() + 2 * STEADY_POLL_MS;
 	}
 	cache->report.state = answer.state;
 	cache->disks = answer.disks;
@@ -114,39 +114,39 @@ static void check_new_disks(struct cache_brick *cache)
 void cache_maintain(struct cache_brick *cache)
 {
 	struct memlego_cache_report *fields = &cache->report.fields;
-	struct errand *syncing = &cache->syncing;
+	struct child_job *syncing = &cache->syncing;
 	uint64_t misses = cache->report.state.misses;
 
-	if (errand_collect(syncing, MEMLEGO_CACHE_NO_DISK)) {
+	if (child_job_collect(syncing, MEMLEGO_CACHE_NO_DISK)) {
 		bool failed = syncing->outcome.status > MEMLEGO_CACHE_READY;
 
 		/* What has changed meanwhile may be a disk to drop, and that cannot wait. */
-		errand_judge(syncing, failed && cache->is_in_step);
-		cache->is_in_step &= !failed;
+		child_job_back_off(syncing, failed && cache->is_synced);
+		cache->is_synced &= !failed;
 		fields->status = syncing->outcome.status;
 		fields->error = syncing->outcome.error;
 		cache->report.state.disks = 0;
-	} else if (now_ms() < cache->look_at_ms) {
+	} else if (now_ms() < cache->poll_at_ms) {
 		return;
 	}
 	read_state(cache);
-	if (cache->heard)
+	if (cache->has_message)
 		check_new_disks(cache);
-	if (cache->heard && !cache->is_in_step && errand_may_start(syncing)) {
-		errand_start(syncing, disks_sync, cache);
-		cache->is_in_step = syncing->fd >= 0;
+	if (cache->has_message && !cache->is_synced && child_job_may_start(syncing)) {
+		child_job_start(syncing, disks_sync, cache);
+		cache->is_synced = syncing->fd >= 0;
 	}
-	fields->want = cache->heard ? want(&cache->report.state, cache->offer.fields.most_chunks) :
+	fields->want = cache->has_message ? want(&cache->report.state, cache->offer.fields.most_chunks) :
 				      cache->report.state.chunks;
-	cache->look_at_ms = now_ms() + (!cache->offer.fields.most_chunks ? OFF_LOOK_MS :
-					misses != cache->report.state.misses ? FILLING_LOOK_MS :
-					STEADY_LOOK_MS);
+	cache->poll_at_ms = now_ms() + (!cache->offer.fields.most_chunks ? OFF_POLL_MS :
+					misses != cache->report.state.misses ? FILLING_POLL_MS :
+					STEADY_POLL_MS);
 }
 
-bool cache_is_news(const struct cache_brick *cache, const struct cache_report *told)
+bool cache_is_news(const struct cache_brick *cache, const struct cache_report *sent)
 {
 	const struct cache_report *now = &cache->report;
 
-	return memcmp(&now->fields, &told->fields, sizeof(told->fields)) ||
-	       now->state.disks != told->state.disks || now->state.chunks != told->state.chunks;
+	return memcmp(&now->fields, &sent->fields, sizeof(sent->fields)) ||
+	       now->state.disks != sent->state.disks || now->state.chunks != sent->state.chunks;
 }

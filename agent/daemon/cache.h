@@ -11,17 +11,17 @@
 #define LABELS_PATH "/run/memlego-disks"
 
 struct cache_brick {
-	bool heard;			/* until then, the module keeps the disks that it has */
-	bool is_in_step;		/* the module has the disks that it should */
+	bool has_message;			/* until then, the module keeps the disks that it has */
+	bool is_synced;		/* the module has the disks that it should */
 	struct cache_offer offer;
 	uint32_t checked_seq;		/* the offer is true of disks up to this diskseq */
 	int64_t check_due_ms;		/* zero unless there is a newer one */
 	bool is_check_overdue;
 	struct timespec choices_changed;
-	struct errand syncing;
+	struct child_job syncing;
 	struct cache_report report;
 	struct memlego_cache_disks disks;
-	int64_t look_at_ms;		/* when cache_maintain() is due */
+	int64_t poll_at_ms;		/* when cache_maintain() is due */
 };
 
 void cache_apply(struct cache_brick *cache, const struct cache_offer *offer);
@@ -29,12 +29,12 @@ void cache_apply(struct cache_brick *cache, const struct cache_offer *offer);
 void cache_refresh(struct cache_brick *cache);
 /* Give the module its disks, loading it if need be, and bring cache->report up to date. */
 void cache_maintain(struct cache_brick *cache);
-/* Whether more than its counters has changed since the host was @told. */
-bool cache_is_news(const struct cache_brick *cache, const struct cache_report *told);
+/* Whether more than its counters has changed since the host was @sent. */
+bool cache_is_news(const struct cache_brick *cache, const struct cache_report *sent);
 
 /* disks.c. The highest diskseq of any disk with a device behind it. Waits for no disk. */
 uint32_t disks_newest_seq(void);
-/* For an errand: @argument is a struct cache_brick. */
+/* For a child job: @argument is a struct cache_brick. */
 struct outcome disks_sync(const void *argument);
 
 #endif

@@ -17,18 +17,18 @@
 #include "system.h"
 #include "workingset.h"
 
-#define BUSY_LOOK_MS	40
-#define IDLE_LOOK_MS	1000
+#define BUSY_POLL_MS	40
+#define IDLE_POLL_MS	1000
 /* With a trigger for stalls, an idle guest need not watch its watermark closely. */
-#define LEAST_LOOK_MS(demand)	((demand)->stalls < 0 ? 100 : 250)
+#define MIN_POLL_MS(demand)	((demand)->stalls < 0 ? 100 : 250)
 #define FILL_PAGES_PER_MS	256	/* what a CPU can fault in */
-#define ASKING_LOOK_MS	250
+#define ASKING_POLL_MS	250
 /* Long enough that the faults of one login do not look like thrashing. */
 #define RATE_MS		1000
 #define GIVING_MS	1000
 #define AHEAD_MS	500
 #define ASKING_MS	300
-#define HURRY_MS	3000
+#define BOOST_MS	3000
 #define PAGING_KB_S	1024
 /* On a slow disk, few faults cost much time. */
 #define STALL_PERCENT	10
@@ -54,8 +54,8 @@ void demand_start(struct demand_brick *demand)
 {
 	demand->stalls = -1;
 	demand->uptime = open("/proc/uptime", O_RDONLY | O_CLOEXEC);
-	gauge_open(&demand->gauge);
-	hurry(false);
+	memstat_open(&demand->memstat);
+	boost_workers(false);
 }
 
 /* With time to spare, a priority would not speed the balloon, but only delay the programs. */
@@ -71,15 +71,15 @@ void demand_apply(struct demand_brick *demand, const struct memlego_terms *terms
 {
 	bool on = terms->flags & MEMLEGO_TERMS_DEMAND;
 
-	if (terms->flags & MEMLEGO_TERMS_HURRY) {
-		if (!demand->hurried_until_ms && is_short_of_cpu(demand)) {
-			hurry(true);
+	if (terms->flags & MEMLEGO_TERMS_BOOST) {
+		if (!demand->boosted_until_ms && is_short_of_cpu(demand)) {
+			boost_workers(true);
 			demand->raised_workers = true;
 		}
 		/* The agent may die before it says that the hurry is over. */
-		demand->hurried_until_ms = now_ms() + HURRY_MS;
-	} else if (demand->hurried_until_ms) {
-		demand->hurried_until_ms = now_ms();
+		demand->boosted_until_ms = now_ms() + BOOST_MS;
+	} else if (demand->boosted_until_ms) {
+		demand->boosted_until_ms = now_ms();
 	}
 	if (on && demand->stalls < 0) {
 		demand->stalls = open_trigger();
@@ -92,7 +92,7 @@ void demand_apply(struct demand_brick *demand, const struct memlego_terms *terms
 	if (terms->ram_mb != demand->terms.ram_mb)
 		demand->now.at_ms = 0;
 	demand->terms = *terms;
-	demand->look_at_ms = 0;
+	demand->poll_at_ms = 0;
 }
 
 static struct reading take_reading(struct demand_brick *demand)
@@ -101,7 +101,7 @@ static struct reading take_reading(struct demand_brick *demand)
 
 	if (demand->terms.flags & MEMLEGO_TERMS_BURST)
 		demand->can_burst = demand->can_burst || burst_prepare();
-	now.memory = gauge_read(&demand->gauge);
+	now.memory = memstat_read(&demand->memstat);
 	now.prefetched = prefetch_count();
 	now.idle_ms = idle_read_ms(demand->uptime);
 	now.stalled_us = demand->stalls < 0 ? 0 : stalls_read_us(demand->stalls);
@@ -161,7 +161,7 @@ static struct memlego_pressure describe(const struct demand_brick *demand,
 				 10 / MAX(now->at_ms - then->at_ms, RATE_MS),
 		.prefetched_mb = mb(now->prefetched),
 		.growth_kb_s = grown < GROWTH_PAGES ? 0 :
-			       grown * 4000 / MAX(now->at_ms - before->at_ms, BUSY_LOOK_MS),
+			       grown * 4000 / MAX(now->at_ms - before->at_ms, BUSY_POLL_MS),
 	};
 }
 
@@ -200,21 +200,21 @@ static bool is_in_need(const struct demand_brick *demand, bool stalled)
 	       (stalled && now->at_ms - demand->shrunk_at_ms > GIVING_MS);
 }
 
-static int64_t next_look_ms(const struct demand_brick *demand, const struct reading *before)
+static int64_t next_poll_ms(const struct demand_brick *demand, const struct reading *before)
 {
 	const struct reading *now = &demand->now;
 
 	if (!(demand->terms.flags & MEMLEGO_TERMS_DEMAND))
-		return IDLE_LOOK_MS;
+		return IDLE_POLL_MS;
 	if (footprint(now) - footprint(before) >= PAGES_PER_MB ||
 	    now->size - before->size >= PAGES_PER_MB)
-		return BUSY_LOOK_MS;
+		return BUSY_POLL_MS;
 	if (demand->pressure.flags & MEMLEGO_PRESSURE_ASKS)
-		return ASKING_LOOK_MS;
-	return MIN(MAX(headroom(demand) / FILL_PAGES_PER_MS, LEAST_LOOK_MS(demand)), IDLE_LOOK_MS);
+		return ASKING_POLL_MS;
+	return MIN(MAX(headroom(demand) / FILL_PAGES_PER_MS, MIN_POLL_MS(demand)), IDLE_POLL_MS);
 }
 
-void demand_look(struct demand_brick *demand, bool stalled)
+void demand_poll(struct demand_brick *demand, bool stalled)
 {
 	struct reading before = demand->now, now = take_reading(demand);
 
@@ -238,25 +238,25 @@ void demand_look(struct demand_brick *demand, bool stalled)
 	if (now.at_ms - demand->asked_at_ms < ASKING_MS)
 		demand->pressure.flags |= MEMLEGO_PRESSURE_ASKS;
 
-	if (demand->hurried_until_ms && now.at_ms >= demand->hurried_until_ms) {
+	if (demand->boosted_until_ms && now.at_ms >= demand->boosted_until_ms) {
 		if (demand->raised_workers)
-			hurry(false);
+			boost_workers(false);
 		demand->raised_workers = false;
-		demand->hurried_until_ms = 0;
+		demand->boosted_until_ms = 0;
 	}
-	demand->look_at_ms = now.at_ms + next_look_ms(demand, &before);
+	demand->poll_at_ms = now.at_ms + next_poll_ms(demand, &before);
 }
 
-bool demand_is_news(const struct demand_brick *demand, const struct memlego_pressure *told)
+bool demand_is_news(const struct demand_brick *demand, const struct memlego_pressure *sent)
 {
 	const struct memlego_pressure *now = &demand->pressure;
 	int64_t step_mb = MAX(mb(demand->now.size) / 64, 4);
 
-#define MOVED(size) (llabs((int64_t)now->size - told->size) >= step_mb)
-	if (now->flags != told->flags || (now->flags & MEMLEGO_PRESSURE_ASKS))
+#define MOVED(size) (llabs((int64_t)now->size - sent->size) >= step_mb)
+	if (now->flags != sent->flags || (now->flags & MEMLEGO_PRESSURE_ASKS))
 		return true;
 	return (demand->terms.flags & MEMLEGO_TERMS_DEMAND) &&
-	       (now->growth_kb_s != told->growth_kb_s ||
+	       (now->growth_kb_s != sent->growth_kb_s ||
 		MOVED(available_mb) || MOVED(ballooned_mb) || MOVED(movable_mb) ||
 		MOVED(cold_anon_mb) || MOVED(hot_anon_mb) || MOVED(hot_file_mb));
 #undef MOVED

@@ -13,14 +13,14 @@
 #include "system.h"
 
 #define RETRY_FIRST_MS	2000
-#define RETRY_MOST_MS	300000
+#define RETRY_MAX_MS	300000
 
-bool errand_may_start(const struct errand *errand)
+bool child_job_may_start(const struct child_job *job)
 {
-	return errand->fd < 0 && now_ms() >= errand->retry_at_ms;
+	return job->fd < 0 && now_ms() >= job->retry_at_ms;
 }
 
-void errand_start(struct errand *errand, struct outcome (*run)(const void *), const void *argument)
+void child_job_start(struct child_job *job, struct outcome (*run)(const void *), const void *argument)
 {
 	int ends[2];
 
@@ -28,8 +28,8 @@ void errand_start(struct errand *errand, struct outcome (*run)(const void *), co
 		warn("pipe");
 		return;
 	}
-	errand->pid = fork();
-	if (!errand->pid) {
+	job->pid = fork();
+	if (!job->pid) {
 		struct outcome outcome;
 
 		/* Above all the port, which a daemon after us must be able to open. */
@@ -41,35 +41,35 @@ void errand_start(struct errand *errand, struct outcome (*run)(const void *), co
 		_exit(write(STDOUT_FILENO, &outcome, sizeof(outcome)) < 0);
 	}
 	close(ends[1]);
-	if (errand->pid < 0) {
+	if (job->pid < 0) {
 		warn("fork");
 		close(ends[0]);
 		return;
 	}
-	errand->fd = ends[0];
+	job->fd = ends[0];
 }
 
-bool errand_collect(struct errand *errand, int if_killed)
+bool child_job_collect(struct child_job *job, int if_killed)
 {
 	ssize_t length;
 
-	if (errand->fd < 0)
+	if (job->fd < 0)
 		return false;
-	length = read(errand->fd, &errand->outcome, sizeof(errand->outcome));
+	length = read(job->fd, &job->outcome, sizeof(job->outcome));
 	if (length < 0 && errno == EAGAIN)
 		return false;
-	if (length != sizeof(errand->outcome))
-		errand->outcome = (struct outcome){ if_killed, EINTR };
-	close(errand->fd);
-	errand->fd = -1;
-	waitpid(errand->pid, NULL, 0);
+	if (length != sizeof(job->outcome))
+		job->outcome = (struct outcome){ if_killed, EINTR };
+	close(job->fd);
+	job->fd = -1;
+	waitpid(job->pid, NULL, 0);
 	return true;
 }
 
-void errand_judge(struct errand *errand, bool failed)
+void child_job_back_off(struct child_job *job, bool failed)
 {
-	int64_t longer_ms = MIN(MAX(errand->retry_gap_ms * 2, RETRY_FIRST_MS), RETRY_MOST_MS);
+	int64_t longer_ms = MIN(MAX(job->retry_gap_ms * 2, RETRY_FIRST_MS), RETRY_MAX_MS);
 
-	errand->retry_gap_ms = failed ? longer_ms : 0;
-	errand->retry_at_ms = now_ms() + errand->retry_gap_ms;
+	job->retry_gap_ms = failed ? longer_ms : 0;
+	job->retry_at_ms = now_ms() + job->retry_gap_ms;
 }

@@ -11,7 +11,7 @@ struct outcome {
 	int error;
 };
 
-struct errand {
+struct child_job {
 	int fd;			/* polls readable when the child ends; -1 if there is none */
 	pid_t pid;
 	struct outcome outcome;	/* of the last one */
@@ -19,11 +19,11 @@ struct errand {
 	int64_t retry_gap_ms;	/* zero unless the last one failed */
 };
 
-bool errand_may_start(const struct errand *errand);
-void errand_start(struct errand *errand, struct outcome (*run)(const void *), const void *argument);
+bool child_job_may_start(const struct child_job *job);
+void child_job_start(struct child_job *job, struct outcome (*run)(const void *), const void *argument);
 /* Returns whether a child has ended. One that was killed has the status @if_killed. */
-bool errand_collect(struct errand *errand, int if_killed);
+bool child_job_collect(struct child_job *job, int if_killed);
 /* After each failure in a row, the next try waits longer. */
-void errand_judge(struct errand *errand, bool failed);
+void child_job_back_off(struct child_job *job, bool failed);
 
 #endif

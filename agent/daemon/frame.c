@@ -40,18 +40,18 @@ static bool parse_group(const uint8_t *payload, size_t length, struct group *gro
 {
 	struct memlego_group fields;
 
-	if (length < sizeof(fields) || length > sizeof(fields) + sizeof(group->roster.links))
+	if (length < sizeof(fields) || length > sizeof(fields) + sizeof(group->peer_table.links))
 		return false;
 
 	memcpy(&fields, payload, sizeof(fields));
 	length -= sizeof(fields);
 	*group = (struct group){
 		.window_mb = fields.window_mb,
-		.roster.token = fields.token,
-		.roster.seat = fields.seat,
-		.roster.count = length / sizeof(struct memlego_link),
+		.peer_table.token = fields.token,
+		.peer_table.membership = fields.membership,
+		.peer_table.count = length / sizeof(struct memlego_link),
 	};
-	memcpy(group->roster.links, payload + sizeof(fields), length);
+	memcpy(group->peer_table.links, payload + sizeof(fields), length);
 	return true;
 }
 

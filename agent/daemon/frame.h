@@ -21,7 +21,7 @@ struct offer {
 
 struct group {
 	uint32_t window_mb;
-	struct memlego_roster roster;
+	struct memlego_peer_table peer_table;
 };
 
 struct pipe_report {

@@ -21,10 +21,10 @@ static int open_counts(const char *path)
 	return fd;
 }
 
-void gauge_open(struct gauge *gauge)
+void memstat_open(struct memstat *memstat)
 {
-	gauge->meminfo = open_counts("/proc/meminfo");
-	gauge->vmstat = open_counts("/proc/vmstat");
+	memstat->meminfo = open_counts("/proc/meminfo");
+	memstat->vmstat = open_counts("/proc/vmstat");
 }
 
 static void read_text(int fd, char text[TEXT_BYTES])
@@ -44,12 +44,12 @@ static int64_t field(const char *text, const char *name)
 	return at ? strtoll(at + strlen(name), NULL, 10) : 0;
 }
 
-struct memory gauge_read(const struct gauge *gauge)
+struct memory memstat_read(const struct memstat *memstat)
 {
 	char text[TEXT_BYTES];
 	struct memory now;
 
-	read_text(gauge->meminfo, text);
+	read_text(memstat->meminfo, text);
 	now.free = field(text, "\nMemFree:") / 4;
 	now.available = field(text, "\nMemAvailable:") / 4;
 	now.anon = (field(text, "\nActive(anon):") + field(text, "\nInactive(anon):")) / 4;
@@ -58,7 +58,7 @@ struct memory gauge_read(const struct gauge *gauge)
 	now.swapped = (field(text, "\nSwapTotal:") - field(text, "\nSwapCached:")) / 4 -
 		      now.swap_free;
 
-	read_text(gauge->vmstat, text);
+	read_text(memstat->vmstat, text);
 	now.ballooned = field(text, "\nballoon_inflate ") - field(text, "\nballoon_deflate ");
 	now.swap_ins = field(text, "\npswpin ");
 	now.swap_outs = field(text, "\npswpout ");
@@ -104,7 +104,7 @@ void zones_read(struct zones *zones)
 		} else if (!strncmp(word, "managed", strlen("managed"))) {
 			managed = field(word, "managed");
 		} else if (!strncmp(word, "start_pfn:", strlen("start_pfn:")) &&
-			   zones->count < MOST_ZONES) {
+			   zones->count < MAX_ZONES) {
 			/* Only a zone with memory has this line, which is its last. */
 			zones->spans[zones->count].first = field(word, "start_pfn:");
 			zones->spans[zones->count++].pages = spanned;

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #define PAGES_PER_MB	256
-#define MOST_ZONES	64
+#define MAX_ZONES	64
 
 /* All in pages. The last three only ever rise. */
 struct memory {
@@ -18,7 +18,7 @@ struct memory {
 };
 
 /* Open for good, so that a reading needs no memory. One for each thread. */
-struct gauge {
+struct memstat {
 	int meminfo, vmstat;
 };
 
@@ -26,12 +26,12 @@ struct zones {
 	int count;
 	struct {
 		uint64_t first, pages;
-	} spans[MOST_ZONES];
+	} spans[MAX_ZONES];
 	int64_t movable;	/* usable pages in the movable zones */
 };
 
-void gauge_open(struct gauge *gauge);
-struct memory gauge_read(const struct gauge *gauge);
+void memstat_open(struct memstat *memstat);
+struct memory memstat_read(const struct memstat *memstat);
 /* How long some task has waited for memory since boot, by @fd of /proc/pressure/memory. */
 int64_t stalls_read_us(int fd);
 /* How long a CPU has been idle since boot, on average, by @fd of /proc/uptime. */

@@ -11,7 +11,7 @@
 #include "hurry.h"
 
 /* A value that nothing else gives a worker, so that ours can be told from others'. */
-#define HURRIED		(-7)
+#define BOOSTED		(-7)
 #define KERNEL_THREADS	"/proc/2/task/2/children"
 
 static bool is_cpu_worker(int pid)
@@ -30,7 +30,7 @@ static bool is_cpu_worker(int pid)
 	       isdigit(name[strlen("kworker/")]);
 }
 
-void hurry(bool on)
+void boost_workers(bool on)
 {
 	FILE *threads = fopen(KERNEL_THREADS, "re");
 	int pid;
@@ -38,7 +38,7 @@ void hurry(bool on)
 	if (!threads)
 		return;
 	while (fscanf(threads, "%d", &pid) == 1)
-		if (getpriority(PRIO_PROCESS, pid) == (on ? 0 : HURRIED) && is_cpu_worker(pid))
-			setpriority(PRIO_PROCESS, pid, on ? HURRIED : 0);
+		if (getpriority(PRIO_PROCESS, pid) == (on ? 0 : BOOSTED) && is_cpu_worker(pid))
+			setpriority(PRIO_PROCESS, pid, on ? BOOSTED : 0);
 	fclose(threads);
 }

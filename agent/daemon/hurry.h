@@ -8,6 +8,6 @@
  * Raise the priority of the kernel's threads that move the balloon, or put it
  * back. That needs no record, so it also undoes what a killed daemon left.
  */
-void hurry(bool on);
+void boost_workers(bool on);
 
 #endif

@@ -120,62 +120,62 @@ static bool listen_to_host(void)
 
 static void tell_pressure(bool stalled)
 {
-	static struct memlego_pressure told;
+	static struct memlego_pressure sent;
 	static struct recall recall;
 
-	if (stalled || now_ms() >= demand.look_at_ms) {
-		demand_look(&demand, stalled);
+	if (stalled || now_ms() >= demand.poll_at_ms) {
+		demand_poll(&demand, stalled);
 		recall_maintain(&recall, &demand, &swap);
-		pressure_pace.news |= demand_is_news(&demand, &told);
+		pressure_pace.news |= demand_is_news(&demand, &sent);
 	}
 	if (take_turn(&pressure_pace)) {
-		told = demand.pressure;
-		channel_send(&channel, frame, frame_put_pressure(frame, &told));
+		sent = demand.pressure;
+		channel_send(&channel, frame, frame_put_pressure(frame, &sent));
 	}
 }
 
 static void tell_swap(void)
 {
-	static struct memlego_report told;
+	static struct memlego_report sent;
 	struct memlego_report report;
 
 	swap_maintain(&swap);
 	report = swap_report(&swap);
-	report_pace.news |= memcmp(&report, &told, sizeof(report)) != 0;
+	report_pace.news |= memcmp(&report, &sent, sizeof(report)) != 0;
 	if (take_turn(&report_pace)) {
-		told = report;
-		channel_send(&channel, frame, frame_put_report(frame, &told, swap.state.held));
+		sent = report;
+		channel_send(&channel, frame, frame_put_report(frame, &sent, swap.state.held));
 	}
 }
 
 static void tell_pipes(void)
 {
-	static struct pipe_report told;
+	static struct pipe_report sent;
 
 	pipe_maintain(&pipes);
-	pipes_pace.news |= pipe_is_news(&pipes, &told) ||
-			   (memcmp(&pipes.report, &told, sizeof(told)) &&
+	pipes_pace.news |= pipe_is_news(&pipes, &sent) ||
+			   (memcmp(&pipes.report, &sent, sizeof(sent)) &&
 			    now_ms() >= pipes_pace.sent_at_ms + TRAFFIC_GAP_MS);
 	if (take_turn(&pipes_pace)) {
-		told = pipes.report;
-		channel_send(&channel, frame, frame_put_pipes(frame, &told));
+		sent = pipes.report;
+		channel_send(&channel, frame, frame_put_pipes(frame, &sent));
 	}
 }
 
 static void tell_cache(void)
 {
-	static struct cache_report told;
+	static struct cache_report sent;
 
 	cache_maintain(&cache);
-	cache_pace.news |= cache_is_news(&cache, &told) ||
-			   (memcmp(&cache.report, &told, sizeof(told)) &&
+	cache_pace.news |= cache_is_news(&cache, &sent) ||
+			   (memcmp(&cache.report, &sent, sizeof(sent)) &&
 			    now_ms() >= cache_pace.sent_at_ms + TRAFFIC_GAP_MS);
 	if (!take_turn(&cache_pace))
 		return;
-	told = cache.report;
+	sent = cache.report;
 	/* Most guests have no cache, and say nothing of it. */
-	if (cache.offer.fields.most_chunks || told.state.chunks || told.state.disks)
-		channel_send(&channel, frame, frame_put_cache(frame, &told));
+	if (cache.offer.fields.most_chunks || sent.state.chunks || sent.state.disks)
+		channel_send(&channel, frame, frame_put_cache(frame, &sent));
 }
 
 static void tell_everything(void)
@@ -198,10 +198,10 @@ static bool wait_for_news(int edges, int swaps)
 		{ .fd = cache.syncing.fd, .events = POLLIN },
 	};
 	int64_t tell_at_ms = MIN(due_ms(&report_pace), MIN(due_ms(&pressure_pace), due_ms(&pipes_pace)));
-	int64_t timeout_ms = MIN(tell_at_ms, MIN(demand.look_at_ms, pipes.look_at_ms)) - now_ms();
+	int64_t timeout_ms = MIN(tell_at_ms, MIN(demand.poll_at_ms, pipes.poll_at_ms)) - now_ms();
 	struct epoll_event edge;
 
-	timeout_ms = MIN(timeout_ms, MIN(due_ms(&cache_pace), cache.look_at_ms) - now_ms());
+	timeout_ms = MIN(timeout_ms, MIN(due_ms(&cache_pace), cache.poll_at_ms) - now_ms());
 	if (resting)
 		timeout_ms = MIN(timeout_ms, status.rest_until_ms - now_ms());
 	if (poll(fds, sizeof(fds) / sizeof(*fds), MAX(timeout_ms, 0)) < 0 && errno != EINTR)

@@ -9,7 +9,7 @@
 #include "module.h"
 
 #define WHY_NOT_PATH	"/run/memlego-module"
-#define MOST_ERRNO	4095
+#define MAX_ERRNO	4095
 
 /* Why no module is installed for this kernel, if install/module knows. */
 static int why_not_installed(void)
@@ -19,26 +19,26 @@ static int why_not_installed(void)
 
 	if (!file)
 		return 0;
-	if (fscanf(file, "%d", &error) != 1 || error < 0 || error > MOST_ERRNO)
+	if (fscanf(file, "%d", &error) != 1 || error < 0 || error > MAX_ERRNO)
 		error = 0;
 	fclose(file);
 	return error;
 }
 
 /* modprobe gives the kernel's answer only in words. */
-static int why_not_loaded(const char *complaint)
+static int why_not_loaded(const char *output)
 {
 	static const int refusals[] = { EKEYREJECTED, ENOKEY, EPERM, ENOEXEC };
 
 	for (size_t i = 0; i < sizeof(refusals) / sizeof(*refusals); i++)
-		if (strstr(complaint, strerror(refusals[i])))
+		if (strstr(output, strerror(refusals[i])))
 			return refusals[i];
 	return why_not_installed();
 }
 
 int module_load(unsigned int window_mb)
 {
-	char command[128], complaint[512] = "";
+	char command[128], output[512] = "";
 	FILE *modprobe;
 
 	if (!access(CONTROL_PATH, F_OK))
@@ -48,7 +48,7 @@ int module_load(unsigned int window_mb)
 	modprobe = popen(command, "re");
 	if (!modprobe)
 		return errno;
-	if (fread(complaint, 1, sizeof(complaint) - 1, modprobe))
-		fputs(complaint, stderr);
-	return pclose(modprobe) ? why_not_loaded(complaint) : 0;
+	if (fread(output, 1, sizeof(output) - 1, modprobe))
+		fputs(output, stderr);
+	return pclose(modprobe) ? why_not_loaded(output) : 0;
 }

@@ -45,7 +45,7 @@ struct area {
 static _Atomic enum prefetch_state state;
 static _Atomic int64_t fetched;
 /* The running pass's own: */
-static struct gauge gauge = { -1, -1 };
+static struct memstat memstat = { -1, -1 };
 static struct memory last;
 static int64_t spare_pages, pooled_pages;
 static bool is_urgent, from_disk, full, pushed;
@@ -55,7 +55,7 @@ static bool may_go_on(void)
 {
 	struct memory before = last;
 
-	last = gauge_read(&gauge);
+	last = memstat_read(&memstat);
 	full = last.free < spare_pages + BATCH || last.ballooned > before.ballooned;
 	/* With memory free, pages go out only for a limit such as its cgroup's. */
 	pushed |= last.swap_outs != before.swap_outs;
@@ -192,7 +192,7 @@ static void *run_pass(void *unused)
 	struct dirent *entry;
 
 	set_thread_niceness(is_urgent ? -NICENESS : NICENESS);
-	last = gauge_read(&gauge);
+	last = memstat_read(&memstat);
 	from_disk = last.swapped - pooled_pages > last.swapped / 8;
 	full = pushed = false;
 	while (processes && !full && (entry = readdir(processes)))
@@ -206,8 +206,8 @@ static void *run_pass(void *unused)
 
 void prefetch_start(int64_t spare, int64_t pooled, bool urgent)
 {
-	if (gauge.meminfo < 0)
-		gauge_open(&gauge);
+	if (memstat.meminfo < 0)
+		memstat_open(&memstat);
 	spare_pages = spare;
 	pooled_pages = pooled;
 	is_urgent = urgent;

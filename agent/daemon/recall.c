@@ -9,7 +9,7 @@
 
 #define WORTHWHILE_PAGES	(8 * PAGES_PER_MB)
 #define RETRY_MS		100
-#define MOST_TRIES		6
+#define MAX_TRIES		6
 
 void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 		     struct swap_brick *swap)
@@ -37,7 +37,7 @@ void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 		swap->draining = false;
 
 	/* Reclaim may merely not have ended yet. */
-	if (state == PREFETCH_FULL || (state == PREFETCH_PARTLY && ++recall->tries < MOST_TRIES)) {
+	if (state == PREFETCH_FULL || (state == PREFETCH_PARTLY && ++recall->tries < MAX_TRIES)) {
 		recall->owed = true;
 		recall->not_before_ms = now->at_ms + (RETRY_MS << recall->tries);
 	} else if (state != PREFETCH_RUNNING && now->memory.swapped < PAGES_PER_MB) {

@@ -12,7 +12,7 @@ struct recall {
 	bool owed;
 };
 
-/* Call after each demand_look(). */
+/* Call after each demand_poll(). */
 void recall_maintain(struct recall *recall, const struct demand_brick *demand,
 		     struct swap_brick *swap);
 

@@ -21,7 +21,7 @@
 struct brick {
 	const char *name;
 	bool is_offered;
-	const char *obstacle;	/* NULL if it works */
+	const char *inactive_reason;	/* NULL if it works */
 };
 
 static struct status ask(void)
@@ -47,7 +47,7 @@ static struct status ask(void)
 	return status;
 }
 
-static const char *swap_obstacle(const struct status *status)
+static const char *swap_inactive_reason(const struct status *status)
 {
 	switch (status->swap.status) {
 	case MEMLEGO_SWAP_ON:
@@ -65,14 +65,14 @@ static const char *swap_obstacle(const struct status *status)
 	}
 }
 
-static const char *pipe_obstacle(const struct status *status)
+static const char *pipe_inactive_reason(const struct status *status)
 {
 	if (status->pipes.fields.status != MEMLEGO_PIPE_READY)
 		return "memlego.ko is not loaded, or too old: see 'journalctl -u memlego-module'";
 	return status->pipes.traffic.region_mb ? NULL : "the host has not given it a region yet";
 }
 
-static const char *cache_obstacle(const struct status *status)
+static const char *cache_inactive_reason(const struct status *status)
 {
 	switch (status->cache.fields.status) {
 	case MEMLEGO_CACHE_READY:
@@ -108,7 +108,7 @@ static void print_working(const struct brick bricks[BRICKS], const char *quote)
 	const char *comma = "";
 
 	for (int i = 0; i < BRICKS; i++) {
-		if (bricks[i].is_offered && !bricks[i].obstacle) {
+		if (bricks[i].is_offered && !bricks[i].inactive_reason) {
 			printf("%s%s%s%s", comma, quote, bricks[i].name, quote);
 			comma = ", ";
 		}
@@ -150,8 +150,8 @@ static void print_json(const struct status *status, const struct brick bricks[BR
 	print_working(bricks, "\"");
 	printf("], \"missing_bricks\": {");
 	for (int i = 0; i < BRICKS; i++) {
-		if (bricks[i].is_offered && bricks[i].obstacle) {
-			printf("%s\"%s\": \"%s\"", comma, bricks[i].name, bricks[i].obstacle);
+		if (bricks[i].is_offered && bricks[i].inactive_reason) {
+			printf("%s\"%s\": \"%s\"", comma, bricks[i].name, bricks[i].inactive_reason);
 			comma = ", ";
 		}
 	}
@@ -179,8 +179,8 @@ static void print_text(const struct status *status, const struct brick bricks[BR
 	print_working(bricks, "");
 	printf("\n");
 	for (int i = 0; i < BRICKS; i++)
-		if (bricks[i].is_offered && bricks[i].obstacle)
-			printf("no %s, as %s\n", bricks[i].name, bricks[i].obstacle);
+		if (bricks[i].is_offered && bricks[i].inactive_reason)
+			printf("no %s, as %s\n", bricks[i].name, bricks[i].inactive_reason);
 }
 
 int status_show(bool as_json)
@@ -193,9 +193,9 @@ int status_show(bool as_json)
 		{ "demand", status.terms.flags & MEMLEGO_TERMS_DEMAND, NULL },
 		{ "burst", status.terms.flags & MEMLEGO_TERMS_BURST,
 		  can_burst ? NULL : "virtio_mem is not loaded, or memory cannot be hot-plugged" },
-		{ "swap", status.is_offered_swap, swap_obstacle(&status) },
-		{ "cache", status.is_offered_cache, cache_obstacle(&status) },
-		{ "pipe", status.is_member, pipe_obstacle(&status) },
+		{ "swap", status.is_offered_swap, swap_inactive_reason(&status) },
+		{ "cache", status.is_offered_cache, cache_inactive_reason(&status) },
+		{ "pipe", status.is_member, pipe_inactive_reason(&status) },
 	};
 
 	(as_json ? print_json : print_text)(&status, bricks);

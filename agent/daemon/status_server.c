@@ -49,7 +49,7 @@ void status_answer(struct status_server *server, const struct demand_brick *dema
 	for (size_t i = 0; i < sizeof(swap->state.held); i++)
 		status.held_chunks += __builtin_popcount(swap->state.held[i]);
 	status.pipes = pipe->report;
-	status.is_member = pipe->group.roster.token != 0;
+	status.is_member = pipe->group.peer_table.token != 0;
 	status.is_offered_cache = cache->offer.fields.most_chunks != 0;
 	status.cache = cache->report;
 	status.cached = cache->disks;

@@ -65,14 +65,14 @@ void swap_refresh(struct swap_brick *swap)
 
 void swap_maintain(struct swap_brick *swap)
 {
-	struct errand *takeover = &swap->takeover;
+	struct child_job *takeover = &swap->takeover;
 
-	if (errand_collect(takeover, MEMLEGO_SWAP_DISK_IN_USE)) {
+	if (child_job_collect(takeover, MEMLEGO_SWAP_DISK_IN_USE)) {
 		int status = takeover->outcome.status;
 
 		swap_refresh(swap);
 		/* A takeover that fails has turned swap off and on, so do not keep at it. */
-		errand_judge(takeover, status != MEMLEGO_SWAP_OFF && status != MEMLEGO_SWAP_ON &&
+		child_job_back_off(takeover, status != MEMLEGO_SWAP_OFF && status != MEMLEGO_SWAP_ON &&
 					       status != MEMLEGO_SWAP_NO_DISK);
 	}
 	/* The tenant may name the disk at any time, and sysfs does not tell of that. */
@@ -80,10 +80,10 @@ void swap_maintain(struct swap_brick *swap)
 		resume_device_take();
 		swap->resume_device_at_ms = now_ms() + RESUME_DEVICE_MS;
 	}
-	if (swap->swaps.ours_on || !errand_may_start(takeover) || !read_state(swap))
+	if (swap->swaps.ours_on || !child_job_may_start(takeover) || !read_state(swap))
 		return;
 	if (swap->state.swap_chunks || (swap->offer.swap_chunks && swap->swaps.has_disk))
-		errand_start(takeover, takeover_run, &swap->offer);
+		child_job_start(takeover, takeover_run, &swap->offer);
 }
 
 static struct outcome current_outcome(const struct swap_brick *swap)

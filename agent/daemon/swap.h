@@ -8,7 +8,7 @@
 
 struct swap_brick {
 	int control;			/* /dev/memlego, or -1 */
-	struct errand takeover;
+	struct child_job takeover;
 	struct memlego_offer offer;	/* the last one applied */
 	struct memlego_state state;	/* as of the last swap_report() */
 	struct swaps swaps;

@@ -36,7 +36,7 @@ static bool again(int result, int *tries)
 	return true;
 }
 
-static int ioctl_patiently(int control, unsigned long request, void *argument)
+static int ioctl_retrying(int control, unsigned long request, void *argument)
 {
 	int result, tries = 0;
 
@@ -46,7 +46,7 @@ static int ioctl_patiently(int control, unsigned long request, void *argument)
 	return result;
 }
 
-static int swapon_patiently(const char *path, int priority)
+static int swapon_retrying(const char *path, int priority)
 {
 	int flags = priority < 0 ? 0 : SWAP_FLAG_PREFER | priority;
 	int result, tries = 0;
@@ -88,11 +88,11 @@ static struct outcome take_disk(int control, const struct swaps *disk,
 	if (swapoff(disk->path))
 		return (struct outcome){ MEMLEGO_SWAP_DISK_IN_USE, errno };
 
-	if (ioctl_patiently(control, MEMLEGO_SWAP_ATTACH, &attach)) {
+	if (ioctl_retrying(control, MEMLEGO_SWAP_ATTACH, &attach)) {
 		failed.error = errno;
-	} else if (swapon_patiently(OUR_SWAP_PATH, disk->priority)) {
+	} else if (swapon_retrying(OUR_SWAP_PATH, disk->priority)) {
 		failed.error = errno;
-		if (ioctl_patiently(control, MEMLEGO_SWAP_DETACH, NULL))
+		if (ioctl_retrying(control, MEMLEGO_SWAP_DETACH, NULL))
 			warn("letting go of %s", disk->path);
 	} else {
 		resume_device_take();
@@ -100,7 +100,7 @@ static struct outcome take_disk(int control, const struct swaps *disk,
 		return (struct outcome){ MEMLEGO_SWAP_ON, 0 };
 	}
 
-	if (swapon_patiently(disk->path, disk->priority))
+	if (swapon_retrying(disk->path, disk->priority))
 		warn("turning %s back on", disk->path);
 	return failed;
 }
@@ -127,7 +127,7 @@ struct outcome takeover_run(const void *argument)
 		return (struct outcome){ MEMLEGO_SWAP_NO_MODULE, error };
 
 	resume_device_give_back();
-	if (state.swap_chunks && ioctl_patiently(control, MEMLEGO_SWAP_DETACH, NULL))
+	if (state.swap_chunks && ioctl_retrying(control, MEMLEGO_SWAP_DETACH, NULL))
 		return (struct outcome){ MEMLEGO_SWAP_TAKEOVER_FAILED, errno };
 	if (!offer->swap_chunks)
 		return (struct outcome){ MEMLEGO_SWAP_OFF, 0 };

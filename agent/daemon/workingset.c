@@ -26,7 +26,7 @@
 #include "workingset.h"
 
 #define SAMPLES		4096
-#define MOST_ORDER	9
+#define MAX_ORDER	9
 /* Scans take no more than one part in this of a CPU. */
 #define DUTY		50
 #define PATIENCE_MS	20000
@@ -40,7 +40,7 @@ struct pages {
 
 struct scanner {
 	int debugfs, commands, flags;
-	struct gauge gauge;
+	struct memstat memstat;
 	struct pages read_before;
 };
 
@@ -67,7 +67,7 @@ static int mount_debugfs(void)
 
 static bool open_scanner(struct scanner *scanner)
 {
-	gauge_open(&scanner->gauge);
+	memstat_open(&scanner->memstat);
 	scanner->flags = open("/proc/kpageflags", O_RDONLY | O_CLOEXEC);
 	scanner->debugfs = mount_debugfs();
 	if (scanner->flags < 0 || scanner->debugfs < 0)
@@ -81,7 +81,7 @@ static uint64_t folio_flags(const struct scanner *scanner, uint64_t frame)
 {
 	uint64_t flags = 0;
 
-	for (int order = 0; order <= MOST_ORDER; order++) {
+	for (int order = 0; order <= MAX_ORDER; order++) {
 		off_t offset = (frame >> order << order) * sizeof(flags);
 
 		if (pread(scanner->flags, &flags, sizeof(flags), offset) != sizeof(flags))
@@ -175,7 +175,7 @@ static void scan(struct scanner *scanner, int64_t period_ms)
 	walk(scanner, true, 0);
 	/* What was touched before the last scan but one is cold. */
 	old = walk(scanner, false, period_ms * 3 / 2 + now_ms() - began_ms);
-	now = gauge_read(&scanner->gauge);
+	now = memstat_read(&scanner->memstat);
 
 	pthread_mutex_lock(&lock);
 	cold.known = true;

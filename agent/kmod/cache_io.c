@@ -2,7 +2,7 @@
 /*
  * A cached disk's requests, on their way to its driver.
  *
- * A write makes the catalogue forget its blocks, and goes on unchanged. A read that
+ * A write makes the index forget its blocks, and goes on unchanged. A read that
  * misses may become a fill, which is stored unless some write to its blocks was with
  * the driver at any time while it was. A fill reads into pages of its own, since a
  * program could change a direct read's and so forge what others read later.
@@ -17,17 +17,17 @@
 #include "cached_disk.h"
 #include "catalogue.h"
 
-#define MOST_BYTES	SZ_64K
-#define MOST_TIMED	SZ_16K
+#define MAX_BYTES	SZ_64K
+#define MAX_TIMED	SZ_16K
 /* Beyond this, a discard is cheaper to answer by forgetting the whole disk. */
-#define MOST_FORGOTTEN	(SZ_32M >> PAGE_SHIFT)
+#define MAX_INVALIDATED	(SZ_32M >> PAGE_SHIFT)
 /* One in this many reads is timed: from the cache, from the disk, and of each while aside. */
-#define HIT_TURN	16
-#define DISK_TURN	1024
-#define ASIDE_TURN	64
+#define HIT_INTERVAL	16
+#define DISK_INTERVAL	1024
+#define BYPASS_INTERVAL	64
 
 struct fill {
-	struct memlego_flight flight;
+	struct memlego_range in_flight;
 	struct memlego_cached_disk *disk;
 	enum memlego_admission admission;
 	bool is_stale;
@@ -56,21 +56,21 @@ static struct memlego_cached_disk *disk_of(struct request *request)
 	return container_of(request->q->mq_ops, struct memlego_cached_disk, ops);
 }
 
-static struct memlego_flight blocks_of(struct request *request)
+static struct memlego_range blocks_of(struct request *request)
 {
 	u64 byte = (u64)blk_rq_pos(request) << SECTOR_SHIFT;
 
 	/* A discard's bios may lie anywhere. */
 	if (blk_rq_is_passthrough(request) ||
 	    (req_op(request) == REQ_OP_DISCARD && request->bio != request->biotail))
-		return (struct memlego_flight){ .end = U64_MAX };
-	return (struct memlego_flight){
+		return (struct memlego_range){ .end = U64_MAX };
+	return (struct memlego_range){
 		.first = byte >> PAGE_SHIFT,
 		.end = DIV_ROUND_UP_ULL(byte + blk_rq_bytes(request), PAGE_SIZE),
 	};
 }
 
-static bool overlap(const struct memlego_flight *one, const struct memlego_flight *other)
+static bool overlap(const struct memlego_range *one, const struct memlego_range *other)
 {
 	return one->first < other->end && other->first < one->end;
 }
@@ -95,13 +95,13 @@ static void copy_out(struct cursor *to, const void *from, unsigned int bytes)
 
 /* Returns the first block that is missing, if any is. Only checked bytes reach the reader. */
 static u64 serve(struct memlego_cached_disk *disk, struct request *request,
-		 const struct memlego_flight *blocks)
+		 const struct memlego_range *blocks)
 {
 	struct memlego_block block = { READ_ONCE(disk->owner), blocks->first };
 	struct cursor to = { request->bio, request->bio->bi_iter };
 	void *staging = get_cpu_ptr(disk->staging);
 
-	for (; block.number < blocks->end && memlego_catalogue_read(block, staging); block.number++)
+	for (; block.number < blocks->end && memlego_index_read(block, staging); block.number++)
 		copy_out(&to, staging, PAGE_SIZE);
 	put_cpu_ptr(disk->staging);
 	return block.number;
@@ -111,7 +111,7 @@ static void fill_done(struct bio *bio)
 {
 	struct fill *fill = container_of(bio, struct fill, bio);
 	struct cursor to = { fill->readers.head, fill->readers.head->bi_iter };
-	unsigned int bytes = (fill->flight.end - fill->flight.first) << PAGE_SHIFT;
+	unsigned int bytes = (fill->in_flight.end - fill->in_flight.first) << PAGE_SHIFT;
 	struct memlego_cached_disk *disk = fill->disk;
 	void *data = page_address(fill->pages);
 	unsigned long flags;
@@ -119,11 +119,11 @@ static void fill_done(struct bio *bio)
 	unsigned int i;
 
 	spin_lock_irqsave(&disk->lock, flags);
-	list_del(&fill->flight.link);
-	if (!bio->bi_status && bytes <= MOST_TIMED)
-		memlego_race_time_disk(&disk->race, ktime_get_ns() - fill->began_ns);
+	list_del(&fill->in_flight.link);
+	if (!bio->bi_status && bytes <= MAX_TIMED)
+		memlego_latency_add_disk(&disk->latency, ktime_get_ns() - fill->began_ns);
 	for (i = 0; i < bytes >> PAGE_SHIFT && !bio->bi_status && !fill->is_stale; i++)
-		memlego_catalogue_store((struct memlego_block){ disk->owner, fill->flight.first + i },
+		memlego_index_store((struct memlego_block){ disk->owner, fill->in_flight.first + i },
 					data + i * PAGE_SIZE, fill->admission);
 	spin_unlock_irqrestore(&disk->lock, flags);
 
@@ -141,10 +141,10 @@ static void fill_done(struct bio *bio)
 
 /* Without the memory for it, the request stays an ordinary one. */
 static void begin_fill(struct memlego_cached_disk *disk, struct request *request,
-		       const struct memlego_flight *blocks, enum memlego_admission admission)
+		       const struct memlego_range *blocks, enum memlego_admission admission)
 {
 	unsigned int bytes = blk_rq_bytes(request);
-	struct memlego_flight *write;
+	struct memlego_range *write;
 	unsigned long flags;
 	struct fill *fill;
 
@@ -159,7 +159,7 @@ static void begin_fill(struct memlego_cached_disk *disk, struct request *request
 		kfree(fill);
 		return;
 	}
-	fill->flight = *blocks;
+	fill->in_flight = *blocks;
 	fill->disk = disk;
 	fill->admission = admission;
 	fill->began_ns = ktime_get_ns();
@@ -172,7 +172,7 @@ static void begin_fill(struct memlego_cached_disk *disk, struct request *request
 	fill->is_stale = disk->has_lost_track;
 	list_for_each_entry(write, &disk->writes, link)
 		fill->is_stale |= overlap(write, blocks);
-	list_add(&fill->flight.link, &disk->fills);
+	list_add(&fill->in_flight.link, &disk->fills);
 	spin_unlock_irqrestore(&disk->lock, flags);
 
 	/* The driver may hand it back to the queue for later. */
@@ -185,7 +185,7 @@ static bool is_cacheable(struct request *request)
 {
 	u64 byte = (u64)blk_rq_pos(request) << SECTOR_SHIFT;
 
-	return blk_rq_bytes(request) && blk_rq_bytes(request) <= MOST_BYTES &&
+	return blk_rq_bytes(request) && blk_rq_bytes(request) <= MAX_BYTES &&
 	       PAGE_ALIGNED(byte | blk_rq_bytes(request)) && !blk_integrity_rq(request) &&
 	       !bio_has_crypt_ctx(request->bio);
 }
@@ -203,7 +203,7 @@ static bool follow_streams(struct memlego_cached_disk *disk, struct request *req
 }
 
 static void miss(struct memlego_cached_disk *disk, struct request *request,
-		 const struct memlego_flight *blocks, u64 number)
+		 const struct memlego_range *blocks, u64 number)
 {
 	struct memlego_block block = { READ_ONCE(disk->owner), number };
 	enum memlego_admission admission;
@@ -213,8 +213,8 @@ static void miss(struct memlego_cached_disk *disk, struct request *request,
 		return;
 	}
 	this_cpu_inc(counts.misses);
-	admission = memlego_catalogue_admit(block);
-	if (admission != MEMLEGO_NOT_YET)
+	admission = memlego_index_admit(block);
+	if (admission != MEMLEGO_REJECT)
 		begin_fill(disk, request, blocks, admission);
 }
 
@@ -222,29 +222,29 @@ static void miss(struct memlego_cached_disk *disk, struct request *request,
 static bool try_read(struct memlego_cached_disk *disk, struct request *request)
 {
 	unsigned int turn = data_race(disk->turn++);
-	struct memlego_flight blocks = blocks_of(request);
-	bool is_aside = READ_ONCE(disk->race.is_aside);
+	struct memlego_range blocks = blocks_of(request);
+	bool is_bypassing = READ_ONCE(disk->latency.is_bypassing);
 	u64 began_ns = 0, missing;
 	unsigned long flags;
 
-	if (!is_cacheable(request) || (is_aside && turn % ASIDE_TURN > 1)) {
+	if (!is_cacheable(request) || (is_bypassing && turn % BYPASS_INTERVAL > 1)) {
 		/* A large read may be split, and its small end is no random read. */
 		follow_streams(disk, request);
 		this_cpu_inc(counts.bypassed);
 		return false;
 	}
-	if (turn % (is_aside ? ASIDE_TURN : DISK_TURN) == 1) {
+	if (turn % (is_bypassing ? BYPASS_INTERVAL : DISK_INTERVAL) == 1) {
 		this_cpu_inc(counts.bypassed);
-		begin_fill(disk, request, &blocks, MEMLEGO_ON_TRIAL);
+		begin_fill(disk, request, &blocks, MEMLEGO_ADMIT_IF_ROOM);
 		return false;
 	}
-	if (!(turn % HIT_TURN) && blk_rq_bytes(request) <= MOST_TIMED)
+	if (!(turn % HIT_INTERVAL) && blk_rq_bytes(request) <= MAX_TIMED)
 		began_ns = ktime_get_ns();
 	missing = serve(disk, request, &blocks);
 	/* While it is aside a miss votes too, or an emptied cache would never come back. */
-	if (began_ns && (missing == blocks.end || is_aside)) {
+	if (began_ns && (missing == blocks.end || is_bypassing)) {
 		spin_lock_irqsave(&disk->lock, flags);
-		memlego_race_time_hit(&disk->race, ktime_get_ns() - began_ns);
+		memlego_latency_add_hit(&disk->latency, ktime_get_ns() - began_ns);
 		spin_unlock_irqrestore(&disk->lock, flags);
 	}
 	if (missing < blocks.end) {
@@ -263,43 +263,43 @@ static struct memlego_write *write_of(struct memlego_cached_disk *disk, struct r
 	return index < disk->nr_tags ? &disk->by_tag[index] : NULL;
 }
 
-static void forget(struct memlego_cached_disk *disk, u64 byte, u64 bytes)
+static void invalidate(struct memlego_cached_disk *disk, u64 byte, u64 bytes)
 {
 	u64 first = byte >> PAGE_SHIFT, count = DIV_ROUND_UP_ULL(byte + bytes, PAGE_SIZE) - first;
 
-	if (count > MOST_FORGOTTEN)
-		WRITE_ONCE(disk->owner, memlego_catalogue_new_owner());
+	if (count > MAX_INVALIDATED)
+		WRITE_ONCE(disk->owner, memlego_index_new_owner());
 	else
-		memlego_catalogue_forget((struct memlego_block){ disk->owner, first }, count);
+		memlego_index_invalidate((struct memlego_block){ disk->owner, first }, count);
 }
 
 static void begin_write(struct memlego_cached_disk *disk, struct request *request)
 {
 	struct memlego_write *write = write_of(disk, request);
-	struct memlego_flight blocks = blocks_of(request);
+	struct memlego_range blocks = blocks_of(request);
 	unsigned long flags;
 	struct fill *fill;
 	struct bio *bio;
 
 	spin_lock_irqsave(&disk->lock, flags);
-	list_for_each_entry(fill, &disk->fills, flight.link)
-		fill->is_stale |= overlap(&fill->flight, &blocks);
+	list_for_each_entry(fill, &disk->fills, in_flight.link)
+		fill->is_stale |= overlap(&fill->in_flight, &blocks);
 	if (write) {
 		/* One that was polled for, or timed out, has ended unseen. */
 		if (write->request)
-			list_del(&write->flight.link);
+			list_del(&write->in_flight.link);
 		*write = (struct memlego_write){ blocks, request };
-		list_add(&write->flight.link, &disk->writes);
+		list_add(&write->in_flight.link, &disk->writes);
 	} else {
 		disk->has_lost_track = true;
 	}
 	if (blk_rq_is_passthrough(request)) {
-		forget(disk, 0, S64_MAX);
+		invalidate(disk, 0, S64_MAX);
 	} else if (req_op(request) == REQ_OP_DISCARD) {
 		__rq_for_each_bio(bio, request)
-			forget(disk, (u64)bio->bi_iter.bi_sector << SECTOR_SHIFT, bio->bi_iter.bi_size);
+			invalidate(disk, (u64)bio->bi_iter.bi_sector << SECTOR_SHIFT, bio->bi_iter.bi_size);
 	} else {
-		forget(disk, (u64)blk_rq_pos(request) << SECTOR_SHIFT, blk_rq_bytes(request));
+		invalidate(disk, (u64)blk_rq_pos(request) << SECTOR_SHIFT, blk_rq_bytes(request));
 	}
 	spin_unlock_irqrestore(&disk->lock, flags);
 }
@@ -311,7 +311,7 @@ static void end_write(struct memlego_cached_disk *disk, struct request *request)
 
 	spin_lock_irqsave(&disk->lock, flags);
 	if (write && write->request == request) {
-		list_del(&write->flight.link);
+		list_del(&write->in_flight.link);
 		write->request = NULL;
 	}
 	spin_unlock_irqrestore(&disk->lock, flags);

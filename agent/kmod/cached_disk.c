@@ -66,7 +66,7 @@ static int attach(dev_t device)
 		goto free;
 	disk->claim = claim;
 	disk->nr_tags = nr_tags;
-	disk->owner = memlego_catalogue_new_owner();
+	disk->owner = memlego_index_new_owner();
 	spin_lock_init(&disk->lock);
 	INIT_LIST_HEAD(&disk->fills);
 	INIT_LIST_HEAD(&disk->writes);
@@ -151,7 +151,7 @@ void memlego_cache_get_disks(struct memlego_cache_state *state, struct memlego_c
 	list_for_each_entry(disk, &disks, link) {
 		list->devices[list->count].major = MAJOR(disk->claim.bdev->bd_dev);
 		list->devices[list->count++].minor = MINOR(disk->claim.bdev->bd_dev);
-		state->disks_aside += READ_ONCE(disk->race.is_aside);
+		state->disks_aside += READ_ONCE(disk->latency.is_bypassing);
 	}
 	spin_unlock(&list_lock);
 	state->disks = list->count;

@@ -9,13 +9,13 @@
 #include "habits.h"
 
 /* Blocks @first to @end - 1, while a request for them is with the driver. */
-struct memlego_flight {
+struct memlego_range {
 	struct list_head link;
 	u64 first, end;
 };
 
 struct memlego_write {
-	struct memlego_flight flight;
+	struct memlego_range in_flight;
 	struct request *request;
 };
 
@@ -27,12 +27,12 @@ struct memlego_cached_disk {
 	void __percpu *staging;			/* a page, in which a block is checked */
 	unsigned int turn;			/* counts reads, roughly */
 
-	spinlock_t lock;			/* for the rest; nests outside the catalogue's */
+	spinlock_t lock;			/* for the rest; nests outside the index's */
 	u64 owner;
 	bool has_lost_track;			/* of a write, so nothing is stored any more */
 	struct list_head fills, writes;
 	struct memlego_streams streams;
-	struct memlego_race race;
+	struct memlego_latency latency;
 	unsigned int nr_tags;
 	struct memlego_write by_tag[];
 };

@@ -7,7 +7,7 @@
  *
  * A block that has just been read is in the page cache too, so it displaces another
  * only when it is read again. Until then it is a ghost: a fingerprint with no data.
- * Victims are chosen by a clock, which spares a cell once for each use.
+ * Victims are chosen by a clock, which spares a slot once for each use.
  */
 
 #include <linux/bitmap.h>
@@ -18,22 +18,22 @@
 
 #include "catalogue.h"
 
-#define CHUNK_CELLS	(1U << (MEMLEGO_CHUNK_SHIFT - PAGE_SHIFT))
-#define NO_CELL		U32_MAX
-#define MOST_USES	3
-#define MOST_TICKS	64
+#define CHUNK_SLOTS	(1U << (MEMLEGO_CHUNK_SHIFT - PAGE_SHIFT))
+#define NO_SLOT		U32_MAX
+#define MAX_USES	3
+#define MAX_TICKS	64
 /* A cache is not worth pushing anything out of the guest's RAM for. */
-#define GFP_CATALOGUE	(GFP_KERNEL | __GFP_NORETRY | __GFP_NOWARN)
+#define GFP_INDEX	(GFP_KERNEL | __GFP_NORETRY | __GFP_NOWARN)
 
-struct cell {
+struct slot {
 	struct memlego_block block;	/* owner is zero if it is free */
 	u64 checksum;
-	u32 next;			/* in its bucket, or among its chunk's free cells */
+	u32 next;			/* in its bucket, or among its chunk's free slots */
 	u32 uses;
 };
 
 struct chunk {
-	struct cell *cells;
+	struct slot *slots;
 	u32 first_free;
 };
 
@@ -52,9 +52,9 @@ static void *window_end;
 static u32 nr_chunks, nr_stored, hand;
 static u64 nr_lost;
 
-static struct cell *cell_at(u32 index)
+static struct slot *slot_at(u32 index)
 {
-	return &tables.chunks[index / CHUNK_CELLS].cells[index % CHUNK_CELLS];
+	return &tables.chunks[index / CHUNK_SLOTS].slots[index % CHUNK_SLOTS];
 }
 
 static void *data_at(u32 index)
@@ -77,23 +77,23 @@ static u16 fingerprint(struct memlego_block block)
 	return (u16)(hash_of(block) >> 16) ?: 1;
 }
 
-/* What points to the block's cell, or else to NO_CELL. */
+/* What points to the block's slot, or else to NO_SLOT. */
 static u32 *link_to(struct memlego_block block)
 {
 	u32 *link = &tables.buckets[hash_of(block) >> (64 - tables.bits)];
 
-	while (*link != NO_CELL && memcmp(&cell_at(*link)->block, &block, sizeof(block)))
-		link = &cell_at(*link)->next;
+	while (*link != NO_SLOT && memcmp(&slot_at(*link)->block, &block, sizeof(block)))
+		link = &slot_at(*link)->next;
 	return link;
 }
 
 static void put_free(u32 index)
 {
-	struct chunk *chunk = &tables.chunks[index / CHUNK_CELLS];
+	struct chunk *chunk = &tables.chunks[index / CHUNK_SLOTS];
 
-	*cell_at(index) = (struct cell){ .next = chunk->first_free };
+	*slot_at(index) = (struct slot){ .next = chunk->first_free };
 	chunk->first_free = index;
-	__set_bit(index / CHUNK_CELLS, has_free);
+	__set_bit(index / CHUNK_SLOTS, has_free);
 }
 
 static u32 take_free(void)
@@ -101,10 +101,10 @@ static u32 take_free(void)
 	u32 number = find_first_bit(has_free, nr_chunks), index;
 
 	if (number >= nr_chunks)
-		return NO_CELL;
+		return NO_SLOT;
 	index = tables.chunks[number].first_free;
-	tables.chunks[number].first_free = cell_at(index)->next;
-	if (cell_at(index)->next == NO_CELL)
+	tables.chunks[number].first_free = slot_at(index)->next;
+	if (slot_at(index)->next == NO_SLOT)
 		__clear_bit(number, has_free);
 	return index;
 }
@@ -112,48 +112,48 @@ static u32 take_free(void)
 static void drop(u32 *link)
 {
 	u32 index = *link;
-	struct cell *cell = cell_at(index);
+	struct slot *slot = slot_at(index);
 
-	if (cell->uses)
-		*ghost_of(cell->block) = fingerprint(cell->block);
-	*link = cell->next;
+	if (slot->uses)
+		*ghost_of(slot->block) = fingerprint(slot->block);
+	*link = slot->next;
 	put_free(index);
 	nr_stored--;
 }
 
-/* Gives up if all that it meets is in use. No cell is free. */
+/* Gives up if all that it meets is in use. No slot is free. */
 static void evict(void)
 {
 	int ticks;
 
-	for (ticks = 0; ticks < MOST_TICKS; ticks++) {
-		struct cell *cell;
+	for (ticks = 0; ticks < MAX_TICKS; ticks++) {
+		struct slot *slot;
 
-		hand = (hand + 1) % (nr_chunks * CHUNK_CELLS);
-		cell = cell_at(hand);
-		if (!cell->uses) {
-			drop(link_to(cell->block));
+		hand = (hand + 1) % (nr_chunks * CHUNK_SLOTS);
+		slot = slot_at(hand);
+		if (!slot->uses) {
+			drop(link_to(slot->block));
 			return;
 		}
-		cell->uses--;
+		slot->uses--;
 	}
 }
 
-bool memlego_catalogue_read(struct memlego_block block, void *page)
+bool memlego_index_read(struct memlego_block block, void *page)
 {
 	unsigned long flags;
 	u32 index, *link;
 	u64 checksum;
 
 	spin_lock_irqsave(&lock, flags);
-	index = nr_chunks ? *link_to(block) : NO_CELL;
-	if (index == NO_CELL) {
+	index = nr_chunks ? *link_to(block) : NO_SLOT;
+	if (index == NO_SLOT) {
 		spin_unlock_irqrestore(&lock, flags);
 		return false;
 	}
 	memcpy(page, data_at(index), PAGE_SIZE);
-	checksum = cell_at(index)->checksum;
-	cell_at(index)->uses = min(cell_at(index)->uses + 1, (u32)MOST_USES);
+	checksum = slot_at(index)->checksum;
+	slot_at(index)->uses = min(slot_at(index)->uses + 1, (u32)MAX_USES);
 	spin_unlock_irqrestore(&lock, flags);
 	if (xxh64(page, PAGE_SIZE, 0) == checksum)
 		return true;
@@ -161,54 +161,54 @@ bool memlego_catalogue_read(struct memlego_block block, void *page)
 	spin_lock_irqsave(&lock, flags);
 	nr_lost++;
 	link = nr_chunks ? link_to(block) : NULL;
-	if (link && *link != NO_CELL)
+	if (link && *link != NO_SLOT)
 		drop(link);
 	spin_unlock_irqrestore(&lock, flags);
 	return false;
 }
 
-enum memlego_admission memlego_catalogue_admit(struct memlego_block block)
+enum memlego_admission memlego_index_admit(struct memlego_block block)
 {
-	enum memlego_admission admission = MEMLEGO_NOT_YET;
+	enum memlego_admission admission = MEMLEGO_REJECT;
 	unsigned long flags;
 
 	spin_lock_irqsave(&lock, flags);
 	if (nr_chunks) {
 		if (*ghost_of(block) == fingerprint(block))
-			admission = MEMLEGO_PROVEN;
-		else if (nr_stored < nr_chunks * CHUNK_CELLS)
-			admission = MEMLEGO_ON_TRIAL;
+			admission = MEMLEGO_ADMIT_REUSED;
+		else if (nr_stored < nr_chunks * CHUNK_SLOTS)
+			admission = MEMLEGO_ADMIT_IF_ROOM;
 		*ghost_of(block) = fingerprint(block);
 	}
 	spin_unlock_irqrestore(&lock, flags);
 	return admission;
 }
 
-void memlego_catalogue_store(struct memlego_block block, const void *page,
+void memlego_index_store(struct memlego_block block, const void *page,
 			     enum memlego_admission admission)
 {
 	u64 checksum = xxh64(page, PAGE_SIZE, 0);
-	bool is_proven = admission == MEMLEGO_PROVEN;
+	bool is_reused = admission == MEMLEGO_ADMIT_REUSED;
 	unsigned long flags;
 	u32 index;
 
 	spin_lock_irqsave(&lock, flags);
-	if (!nr_chunks || *link_to(block) != NO_CELL)
+	if (!nr_chunks || *link_to(block) != NO_SLOT)
 		goto unlock;
-	if (is_proven && nr_stored == nr_chunks * CHUNK_CELLS)
+	if (is_reused && nr_stored == nr_chunks * CHUNK_SLOTS)
 		evict();
 	index = take_free();
-	if (index == NO_CELL)
+	if (index == NO_SLOT)
 		goto unlock;
 	memcpy(data_at(index), page, PAGE_SIZE);
-	*cell_at(index) = (struct cell){ block, checksum, NO_CELL, is_proven };
+	*slot_at(index) = (struct slot){ block, checksum, NO_SLOT, is_reused };
 	*link_to(block) = index;
 	nr_stored++;
 unlock:
 	spin_unlock_irqrestore(&lock, flags);
 }
 
-void memlego_catalogue_forget(struct memlego_block block, u64 count)
+void memlego_index_invalidate(struct memlego_block block, u64 count)
 {
 	unsigned long flags;
 	u32 *link;
@@ -216,13 +216,13 @@ void memlego_catalogue_forget(struct memlego_block block, u64 count)
 	spin_lock_irqsave(&lock, flags);
 	for (; count && nr_stored; count--, block.number++) {
 		link = link_to(block);
-		if (*link != NO_CELL)
+		if (*link != NO_SLOT)
 			drop(link);
 	}
 	spin_unlock_irqrestore(&lock, flags);
 }
 
-u64 memlego_catalogue_new_owner(void)
+u64 memlego_index_new_owner(void)
 {
 	static atomic64_t last;
 
@@ -231,15 +231,15 @@ u64 memlego_catalogue_new_owner(void)
 
 static bool add_chunk(void)
 {
-	struct cell *cells = kvmalloc_array(CHUNK_CELLS, sizeof(*cells), GFP_CATALOGUE);
+	struct slot *slots = kvmalloc_array(CHUNK_SLOTS, sizeof(*slots), GFP_INDEX);
 	u32 i;
 
-	if (!cells)
+	if (!slots)
 		return false;
 	spin_lock_irq(&lock);
-	tables.chunks[nr_chunks] = (struct chunk){ cells, NO_CELL };
-	for (i = CHUNK_CELLS; i--;)
-		put_free(nr_chunks * CHUNK_CELLS + i);
+	tables.chunks[nr_chunks] = (struct chunk){ slots, NO_SLOT };
+	for (i = CHUNK_SLOTS; i--;)
+		put_free(nr_chunks * CHUNK_SLOTS + i);
 	nr_chunks++;
 	spin_unlock_irq(&lock);
 	return true;
@@ -247,16 +247,16 @@ static bool add_chunk(void)
 
 static void remove_chunk(void)
 {
-	struct cell *cells = tables.chunks[nr_chunks - 1].cells;
+	struct slot *slots = tables.chunks[nr_chunks - 1].slots;
 	u32 i;
 
 	spin_lock_irq(&lock);
-	for (i = 0; i < CHUNK_CELLS; i++)
-		if (cells[i].block.owner)
-			drop(link_to(cells[i].block));
+	for (i = 0; i < CHUNK_SLOTS; i++)
+		if (slots[i].block.owner)
+			drop(link_to(slots[i].block));
 	nr_chunks--;
 	spin_unlock_irq(&lock);
-	kvfree(cells);
+	kvfree(slots);
 }
 
 static void free_tables(struct tables *old)
@@ -274,17 +274,17 @@ static void renew_tables(u32 most_chunks)
 	if (!most_chunks)
 		return;
 	tables.most_chunks = most_chunks;
-	tables.bits = order_base_2(most_chunks * CHUNK_CELLS);
-	tables.chunks = kvcalloc(most_chunks, sizeof(*tables.chunks), GFP_CATALOGUE);
-	tables.buckets = kvmalloc(sizeof(u32) << tables.bits, GFP_CATALOGUE);
-	tables.ghosts = kvzalloc(2 * sizeof(u16) << tables.bits, GFP_CATALOGUE);
+	tables.bits = order_base_2(most_chunks * CHUNK_SLOTS);
+	tables.chunks = kvcalloc(most_chunks, sizeof(*tables.chunks), GFP_INDEX);
+	tables.buckets = kvmalloc(sizeof(u32) << tables.bits, GFP_INDEX);
+	tables.ghosts = kvzalloc(2 * sizeof(u16) << tables.bits, GFP_INDEX);
 	if (tables.chunks && tables.buckets && tables.ghosts)
-		memset32(tables.buckets, NO_CELL, 1UL << tables.bits);
+		memset32(tables.buckets, NO_SLOT, 1UL << tables.bits);
 	else
 		free_tables(&tables);
 }
 
-void memlego_catalogue_resize(void *end, u32 chunks, u32 most)
+void memlego_index_resize(void *end, u32 chunks, u32 most)
 {
 	bool afresh = !chunks || most > tables.most_chunks || end != window_end;
 
@@ -300,12 +300,12 @@ void memlego_catalogue_resize(void *end, u32 chunks, u32 most)
 		cond_resched();
 }
 
-u32 memlego_catalogue_chunks(void)
+u32 memlego_index_chunks(void)
 {
 	return nr_chunks;
 }
 
-void memlego_catalogue_get_state(struct memlego_cache_state *state)
+void memlego_index_get_state(struct memlego_cache_state *state)
 {
 	spin_lock_irq(&lock);
 	state->chunks = nr_chunks;

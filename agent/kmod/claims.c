@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * Who uses which chunk of the region. There is no lock for a dead member to
- * hold, and no free list for it to leak: a chunk is free while no desk claims it.
+ * hold, and no free list for it to leak: a chunk is free while no header claims it.
  *
  * A member claims first and looks afterwards, so of two that want one chunk at
  * least one sees the other, and withdraws. A search could still miss a segment
- * that passes from a desk it has yet to read to one that it has read. So whoever
+ * that passes from a header it has yet to read to one that it has read. So whoever
  * joins a segment counts that, and a search during which a count rose is void.
  */
 
@@ -20,28 +20,28 @@ static bool is_set(const u64 *map, unsigned int chunk)
 	return READ_ONCE(map[chunk / 64]) & BIT_ULL(chunk % 64);
 }
 
-static void claims_mark(struct memlego_region *region, unsigned int first, unsigned int count,
-			bool claimed)
+static void mark_allocated(struct memlego_region *region, unsigned int first, unsigned int count,
+			bool allocated)
 {
 	unsigned int chunk;
 
 	for (chunk = first; chunk < first + count; chunk++) {
-		u64 *word = &region->claims[chunk / 64];
+		u64 *word = &region->allocated[chunk / 64];
 
-		*word = claimed ? *word | BIT_ULL(chunk % 64) : *word & ~BIT_ULL(chunk % 64);
-		WRITE_ONCE(region->own->claims[chunk / 64], *word);
+		*word = allocated ? *word | BIT_ULL(chunk % 64) : *word & ~BIT_ULL(chunk % 64);
+		WRITE_ONCE(region->own->allocated[chunk / 64], *word);
 	}
 }
 
-static u64 claimed_by_others(const struct memlego_region *region, unsigned int word)
+static u64 allocated_by_others(const struct memlego_region *region, unsigned int word)
 {
 	unsigned int slot;
-	u64 claimed = 0;
+	u64 allocated = 0;
 
 	for (slot = 0; slot < MEMLEGO_SLOTS; slot++)
-		if (slot != region->slot && memlego_desk_is_taken(&region->desks[slot]))
-			claimed |= READ_ONCE(region->desks[slot].claims[word]);
-	return claimed;
+		if (slot != region->slot && memlego_member_is_present(&region->headers[slot]))
+			allocated |= READ_ONCE(region->headers[slot].allocated[word]);
+	return allocated;
 }
 
 /* The first run in [@from, @to) that is free of others' claims, and of @own if given. */
@@ -49,112 +49,112 @@ static int find_run(const struct memlego_region *region, const u64 *own, unsigne
 		    unsigned int from, unsigned int to)
 {
 	unsigned int chunk, run = 0;
-	u64 claimed = 0;
+	u64 allocated = 0;
 
 	for (chunk = from; chunk < to; chunk++) {
 		if (chunk == from || !(chunk % 64))
-			claimed = claimed_by_others(region, chunk / 64) | (own ? own[chunk / 64] : 0);
-		run = claimed & BIT_ULL(chunk % 64) ? 0 : run + 1;
+			allocated = allocated_by_others(region, chunk / 64) | (own ? own[chunk / 64] : 0);
+		run = allocated & BIT_ULL(chunk % 64) ? 0 : run + 1;
 		if (run == count)
 			return chunk + 1 - count;
 	}
 	return -ENOSPC;
 }
 
-static int claims_try(struct memlego_region *region, unsigned int count, unsigned int lowest)
+static int try_alloc(struct memlego_region *region, unsigned int count, unsigned int lowest)
 {
-	int first = find_run(region, region->claims, count, lowest, region->chunks);
+	int first = find_run(region, region->allocated, count, lowest, region->chunks);
 	u32 joins;
 
 	if (first < 0)
 		return first;
-	claims_mark(region, first, count, true);
-	joins = memlego_claims_joins(region);
+	mark_allocated(region, first, count, true);
+	joins = memlego_chunks_joins(region);
 	if (find_run(region, NULL, count, first, first + count) == first &&
-	    memlego_claims_joins(region) == joins)
+	    memlego_chunks_joins(region) == joins)
 		return first;
-	claims_mark(region, first, count, false);
+	mark_allocated(region, first, count, false);
 	return -EAGAIN;
 }
 
-int memlego_claims_take(struct memlego_region *region, unsigned int count, unsigned int lowest)
+int memlego_chunks_alloc(struct memlego_region *region, unsigned int count, unsigned int lowest)
 {
 	int tries, first = -EAGAIN;
 
-	lowest = max_t(unsigned int, lowest, MEMLEGO_DESK_CHUNKS);
-	spin_lock_bh(&region->claims_lock);
+	lowest = max_t(unsigned int, lowest, MEMLEGO_HEADER_CHUNKS);
+	spin_lock_bh(&region->alloc_lock);
 	/* After a clash, go where the other is unlikely to. */
 	for (tries = 0; tries < TRIES && first == -EAGAIN; tries++)
-		first = claims_try(region, count, lowest + (tries % 2) * region->slot);
-	spin_unlock_bh(&region->claims_lock);
+		first = try_alloc(region, count, lowest + (tries % 2) * region->slot);
+	spin_unlock_bh(&region->alloc_lock);
 	return first;
 }
 
-bool memlego_claims_join(struct memlego_region *region, unsigned int first, unsigned int count)
+bool memlego_chunks_join(struct memlego_region *region, unsigned int first, unsigned int count)
 {
-	bool joined = first >= MEMLEGO_DESK_CHUNKS && first < region->chunks &&
+	bool joined = first >= MEMLEGO_HEADER_CHUNKS && first < region->chunks &&
 		      count <= region->chunks - first;
 	unsigned int i;
 
-	spin_lock_bh(&region->claims_lock);
+	spin_lock_bh(&region->alloc_lock);
 	for (i = 0; joined && i < count; i++)
-		joined = !is_set(region->claims, first + i);
+		joined = !is_set(region->allocated, first + i);
 	if (joined) {
-		claims_mark(region, first, count, true);
+		mark_allocated(region, first, count, true);
 		virt_store_release(&region->own->joins, ++region->joins);
 		virt_mb();
 	}
-	spin_unlock_bh(&region->claims_lock);
+	spin_unlock_bh(&region->alloc_lock);
 	return joined;
 }
 
-void memlego_claims_drop(struct memlego_region *region, unsigned int first, unsigned int count)
+void memlego_chunks_free(struct memlego_region *region, unsigned int first, unsigned int count)
 {
-	spin_lock_bh(&region->claims_lock);
+	spin_lock_bh(&region->alloc_lock);
 	/* Our last use of them comes first. */
 	virt_mb();
-	claims_mark(region, first, count, false);
-	spin_unlock_bh(&region->claims_lock);
+	mark_allocated(region, first, count, false);
+	spin_unlock_bh(&region->alloc_lock);
 }
 
-unsigned long memlego_claims_holders(const struct memlego_region *region, unsigned int chunk)
+unsigned long memlego_chunks_holders(const struct memlego_region *region, unsigned int chunk)
 {
 	unsigned long holders = 0;
 	unsigned int slot;
 
 	for (slot = 0; slot < MEMLEGO_SLOTS; slot++)
-		if (slot != region->slot && memlego_desk_is_taken(&region->desks[slot]) &&
-		    is_set(region->desks[slot].claims, chunk))
+		if (slot != region->slot && memlego_member_is_present(&region->headers[slot]) &&
+		    is_set(region->headers[slot].allocated, chunk))
 			holders |= BIT(slot);
 	return holders;
 }
 
-u32 memlego_claims_joins(const struct memlego_region *region)
+u32 memlego_chunks_joins(const struct memlego_region *region)
 {
 	unsigned int slot;
 	u32 joins = 0;
 
-	/* These order the search, and the claim or listing before it, against the counts. */
+	/* These order the search, and the claim or entry before it, against the counts. */
 	virt_mb();
 	for (slot = 0; slot < MEMLEGO_SLOTS; slot++)
-		joins += READ_ONCE(region->desks[slot].joins);
+		joins += READ_ONCE(region->headers[slot].joins);
 	virt_rmb();
 	return joins;
 }
 
-void memlego_claims_publish(struct memlego_region *region)
+void memlego_chunks_publish(struct memlego_region *region)
 {
-	struct memlego_desk *desk = region->own;
+	struct memlego_member_header *header = region->own;
 
-	spin_lock_bh(&region->claims_lock);
-	memcpy(desk->claims, region->claims, sizeof(desk->claims));
-	WRITE_ONCE(desk->version, MEMLEGO_LAYOUT_VERSION);
-	virt_store_release(&desk->magic, MEMLEGO_DESK_MAGIC);
-	spin_unlock_bh(&region->claims_lock);
+	spin_lock_bh(&region->alloc_lock);
+	memcpy(header->allocated, region->allocated, sizeof(header->allocated));
+	WRITE_ONCE(header->version, MEMLEGO_LAYOUT_VERSION);
+	virt_store_release(&header->magic, MEMLEGO_HEADER_MAGIC);
+	spin_unlock_bh(&region->alloc_lock);
 }
 
-void memlego_claims_init(struct memlego_region *region)
+void memlego_chunks_init(struct memlego_region *region)
 {
-	spin_lock_init(&region->claims_lock);
-	memlego_claims_publish(region);
+	spin_lock_init(&region->alloc_lock);
+	memlego_chunks_publish(region);
 }

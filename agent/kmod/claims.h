@@ -6,18 +6,18 @@
 
 /* None of these sleeps, and none may be called from a hard interrupt. */
 
-void memlego_claims_init(struct memlego_region *region);
-void memlego_claims_publish(struct memlego_region *region);
+void memlego_chunks_init(struct memlego_region *region);
+void memlego_chunks_publish(struct memlego_region *region);
 
 /* Claim @count chunks in a row, none below @lowest. Returns the first, or an errno. */
-int memlego_claims_take(struct memlego_region *region, unsigned int count, unsigned int lowest);
+int memlego_chunks_alloc(struct memlego_region *region, unsigned int count, unsigned int lowest);
 /* Claim what another member has. It must be seen to have it still, afterwards. */
-bool memlego_claims_join(struct memlego_region *region, unsigned int first, unsigned int count);
-void memlego_claims_drop(struct memlego_region *region, unsigned int first, unsigned int count);
+bool memlego_chunks_join(struct memlego_region *region, unsigned int first, unsigned int count);
+void memlego_chunks_free(struct memlego_region *region, unsigned int first, unsigned int count);
 
 /* A bit for each other slot that claims @chunk. */
-unsigned long memlego_claims_holders(const struct memlego_region *region, unsigned int chunk);
-/* A search of the desks has missed nothing if this is the same before and after it. */
-u32 memlego_claims_joins(const struct memlego_region *region);
+unsigned long memlego_chunks_holders(const struct memlego_region *region, unsigned int chunk);
+/* A search of the headers has missed nothing if this is the same before and after it. */
+u32 memlego_chunks_joins(const struct memlego_region *region);
 
 #endif

@@ -32,7 +32,7 @@ static enum { GRANTS_TAKEN, GRANTS_STOPPED, GRANTS_AWAIT_DAEMON } grants;
 static union {
 	struct memlego_state state;
 	struct memlego_swap_offer offer;
-	struct memlego_roster roster;
+	struct memlego_peer_table peer_table;
 	struct memlego_cache_answer cache;
 } argument;
 
@@ -63,7 +63,7 @@ int memlego_control_add_window(void *base, size_t bytes)
 void memlego_control_remove_window(void)
 {
 	mutex_lock(&control_lock);
-	memlego_catalogue_resize(NULL, 0, 0);
+	memlego_index_resize(NULL, 0, 0);
 	if (swap)
 		memlego_swap_drain(swap);
 	window_base = NULL;
@@ -76,7 +76,7 @@ void memlego_control_stop_grants(void)
 {
 	mutex_lock(&control_lock);
 	grants = GRANTS_STOPPED;
-	memlego_catalogue_resize(NULL, 0, 0);
+	memlego_index_resize(NULL, 0, 0);
 	if (swap)
 		memlego_swap_begin_drain(swap);
 	mutex_unlock(&control_lock);
@@ -127,7 +127,7 @@ static void resize_cache(u32 chunks, u32 most)
 	void *end = window_base + ((size_t)window_chunks() << MEMLEGO_CHUNK_SHIFT);
 
 	most = min(most, cache_room_chunks());
-	memlego_catalogue_resize(end, min(chunks, most), most);
+	memlego_index_resize(end, min(chunks, most), most);
 }
 
 static int control_get_state(void __user *user)
@@ -141,7 +141,7 @@ static int control_get_state(void __user *user)
 	state->window_mb = window_bytes / SZ_1M;
 	if (swap)
 		memlego_swap_get_state(swap, state);
-	for (chunk = window_chunks() - memlego_catalogue_chunks(); chunk < window_chunks(); chunk++)
+	for (chunk = window_chunks() - memlego_index_chunks(); chunk < window_chunks(); chunk++)
 		state->held[chunk / 8] |= BIT(chunk % 8);
 	return copy_to_user(user, state, sizeof(*state)) ? -EFAULT : 0;
 }
@@ -168,7 +168,7 @@ static int control_swap_attach(const void __user *user)
 		return PTR_ERR(created);
 	swap = created;
 	swap_chunks = attach.chunks;
-	if (memlego_catalogue_chunks() > cache_room_chunks())
+	if (memlego_index_chunks() > cache_room_chunks())
 		resize_cache(0, 0);
 	memlego_control_notify();
 	return 0;
@@ -203,11 +203,11 @@ static int control_swap_offer(const void __user *user)
 	return 0;
 }
 
-static int control_set_roster(const void __user *user)
+static int control_set_peer_table(const void __user *user)
 {
-	if (copy_from_user(&argument.roster, user, sizeof(argument.roster)))
+	if (copy_from_user(&argument.peer_table, user, sizeof(argument.peer_table)))
 		return -EFAULT;
-	return memlego_links_set_roster(&argument.roster);
+	return memlego_links_set_peer_table(&argument.peer_table);
 }
 
 static int control_get_traffic(void __user *user)
@@ -244,7 +244,7 @@ static int control_get_cache(void __user *user)
 
 	memset(answer, 0, sizeof(*answer));
 	answer->state.room_chunks = cache_room_chunks();
-	memlego_catalogue_get_state(&answer->state);
+	memlego_index_get_state(&answer->state);
 	memlego_cache_get_counts(&answer->state);
 	memlego_cache_get_disks(&answer->state, &answer->disks);
 	return copy_to_user(user, answer, sizeof(*answer)) ? -EFAULT : 0;
@@ -273,8 +273,8 @@ static long control_ioctl(struct file *file, unsigned int cmd, unsigned long arg
 	case MEMLEGO_SWAP_OFFER:
 		err = control_swap_offer(user);
 		break;
-	case MEMLEGO_SET_ROSTER:
-		err = control_set_roster(user);
+	case MEMLEGO_SET_PEER_TABLE:
+		err = control_set_peer_table(user);
 		break;
 	case MEMLEGO_GET_TRAFFIC:
 		err = control_get_traffic(user);

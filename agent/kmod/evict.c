@@ -12,7 +12,7 @@
 
 #include "evict.h"
 
-#define TIDY_PERIOD HZ
+#define MAINTAIN_PERIOD HZ
 
 static void evictor_end_io(struct bio *bio)
 {
@@ -76,10 +76,10 @@ static void evictor_demote(struct work_struct *work)
 	pr_warn_ratelimited("cannot write to %pg; its pages stay in the window\n", evictor->disk);
 }
 
-static void evictor_tidy(struct work_struct *work)
+static void evictor_maintain(struct work_struct *work)
 {
 	struct memlego_evictor *evictor =
-		container_of(work, struct memlego_evictor, tidy.work);
+		container_of(work, struct memlego_evictor, maintain.work);
 	unsigned int chunk = evictor->store->nr_chunks;
 
 	while (chunk && memlego_store_compact(evictor->store, --chunk))
@@ -87,7 +87,7 @@ static void evictor_tidy(struct work_struct *work)
 	memlego_store_decay_credit(evictor->store);
 	/* This is also the retry after a disk error. */
 	memlego_evictor_wake(evictor);
-	queue_delayed_work(evictor->queue, &evictor->tidy, TIDY_PERIOD);
+	queue_delayed_work(evictor->queue, &evictor->maintain, MAINTAIN_PERIOD);
 }
 
 void memlego_evictor_wake(struct memlego_evictor *evictor)
@@ -126,8 +126,8 @@ int memlego_evictor_start(struct memlego_evictor *evictor,
 	evictor->disk = disk;
 	init_completion(&evictor->done);
 	INIT_WORK(&evictor->demote, evictor_demote);
-	INIT_DELAYED_WORK(&evictor->tidy, evictor_tidy);
-	queue_delayed_work(evictor->queue, &evictor->tidy, TIDY_PERIOD);
+	INIT_DELAYED_WORK(&evictor->maintain, evictor_maintain);
+	queue_delayed_work(evictor->queue, &evictor->maintain, MAINTAIN_PERIOD);
 	return 0;
 
 free_batch:
@@ -137,7 +137,7 @@ free_batch:
 
 void memlego_evictor_stop(struct memlego_evictor *evictor)
 {
-	cancel_delayed_work_sync(&evictor->tidy);
+	cancel_delayed_work_sync(&evictor->maintain);
 	cancel_work_sync(&evictor->demote);
 	destroy_workqueue(evictor->queue);
 	evictor_free_batch(evictor);

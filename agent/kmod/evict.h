@@ -16,7 +16,7 @@ struct memlego_evictor {
 	/* Ordered, so the two works never overlap; they alone use the batch. */
 	struct workqueue_struct *queue;
 	struct work_struct demote;
-	struct delayed_work tidy;
+	struct delayed_work maintain;
 	unsigned int failed_writes;	/* batches */
 
 	u32 slots[MEMLEGO_EVICT_BATCH];

@@ -9,7 +9,7 @@
 
 #define MEMLEGO_STREAMS		8
 #define MEMLEGO_STREAM_BYTES	SZ_256K
-#define MEMLEGO_MOST_VOTES	32
+#define MEMLEGO_MAX_VOTES	32
 
 struct memlego_streams {
 	struct memlego_stream {
@@ -40,24 +40,24 @@ static inline bool memlego_is_stream(struct memlego_streams *streams, u64 byte, 
 }
 
 /* Hits vote, and are not averaged: one in which the host took the CPU away would tip that. */
-struct memlego_race {
+struct memlego_latency {
 	u64 disk_ns;
-	int votes_against;
-	bool is_aside;
+	int slow_votes;
+	bool is_bypassing;
 };
 
-static inline void memlego_race_time_disk(struct memlego_race *race, u64 ns)
+static inline void memlego_latency_add_disk(struct memlego_latency *latency, u64 ns)
 {
-	race->disk_ns = race->disk_ns ? (7 * race->disk_ns + ns) / 8 : ns;
+	latency->disk_ns = latency->disk_ns ? (7 * latency->disk_ns + ns) / 8 : ns;
 }
 
-static inline void memlego_race_time_hit(struct memlego_race *race, u64 ns)
+static inline void memlego_latency_add_hit(struct memlego_latency *latency, u64 ns)
 {
-	int vote = race->disk_ns && ns > race->disk_ns ? 1 : -1;
+	int vote = latency->disk_ns && ns > latency->disk_ns ? 1 : -1;
 
-	race->votes_against = clamp(race->votes_against + vote, 0, MEMLEGO_MOST_VOTES);
-	if (!race->votes_against || race->votes_against == MEMLEGO_MOST_VOTES)
-		WRITE_ONCE(race->is_aside, race->votes_against);
+	latency->slow_votes = clamp(latency->slow_votes + vote, 0, MEMLEGO_MAX_VOTES);
+	if (!latency->slow_votes || latency->slow_votes == MEMLEGO_MAX_VOTES)
+		WRITE_ONCE(latency->is_bypassing, latency->slow_votes);
 }
 
 #endif

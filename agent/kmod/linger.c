@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Waiting a moment for an answer. Most of a round trip is the two bells, and
+ * Waiting a moment for an answer. Most of a round trip is the two doorbells, and
  * waking each halted vCPU. So after a frame that is part of a conversation, a CPU
  * with nothing else to do watches the rings, as cpuidle-haltpoll would for an
  * interrupt. Where answers take longer than that, it soon gives up trying.
@@ -13,22 +13,22 @@
 
 #include "pipes.h"
 
-#define MOST_LINGER_US	2000U
-#define MOST_SKIPS	256U
+#define MAX_POLL_US	2000U
+#define MAX_SKIPS	256U
 
 static unsigned int linger_us = 200;
 module_param(linger_us, uint, 0644);
 MODULE_PARM_DESC(linger_us, "how long an idle CPU watches for a peer's answer, up to 2000");
 
-void memlego_linger(struct memlego_linger *linger)
+void memlego_busy_poll_kick(struct memlego_busy_poll *busy_poll)
 {
-	unsigned int skips = READ_ONCE(linger->skips);
+	unsigned int skips = READ_ONCE(busy_poll->skips);
 
 	/* Senders may race here, which costs only a try more or less. */
 	if (skips)
-		WRITE_ONCE(linger->skips, skips - 1);
+		WRITE_ONCE(busy_poll->skips, skips - 1);
 	else if (READ_ONCE(linger_us))
-		wake_up_process(linger->thread);
+		wake_up_process(busy_poll->thread);
 }
 
 static bool has_news(struct memlego_pipes *pipes, unsigned long slots)
@@ -51,12 +51,12 @@ static void set_watching(struct memlego_pipes *pipes, unsigned long slots, bool 
 
 static void watch(struct memlego_pipes *pipes)
 {
-	ktime_t until = ktime_add_us(ktime_get(), min(READ_ONCE(linger_us), MOST_LINGER_US));
-	unsigned long slots = READ_ONCE(pipes->attended);
-	struct memlego_linger *linger = &pipes->linger;
+	ktime_t until = ktime_add_us(ktime_get(), min(READ_ONCE(linger_us), MAX_POLL_US));
+	unsigned long slots = READ_ONCE(pipes->polled_slots);
+	struct memlego_busy_poll *busy_poll = &pipes->busy_poll;
 	bool late = false;
 
-	/* Peers ring no bell meanwhile, so this must not lose its CPU. */
+	/* Peers ring no doorbell meanwhile, so this must not lose its CPU. */
 	preempt_disable();
 	set_watching(pipes, slots, true);
 	while (!late && single_task_running() && !has_news(pipes, slots)) {
@@ -64,8 +64,8 @@ static void watch(struct memlego_pipes *pipes)
 		late = ktime_after(ktime_get(), until);
 	}
 	set_watching(pipes, slots, false);
-	linger->backoff = late ? min(2 * linger->backoff + 1, MOST_SKIPS) : linger->backoff / 4;
-	WRITE_ONCE(linger->skips, late ? linger->backoff : 0);
+	busy_poll->backoff = late ? min(2 * busy_poll->backoff + 1, MAX_SKIPS) : busy_poll->backoff / 4;
+	WRITE_ONCE(busy_poll->skips, late ? busy_poll->backoff : 0);
 	local_bh_disable();
 	if (has_news(pipes, slots))
 		napi_schedule(&pipes->napi);
@@ -73,7 +73,7 @@ static void watch(struct memlego_pipes *pipes)
 	preempt_enable();
 }
 
-static int linger_thread(void *pipes)
+static int busy_poll_thread(void *pipes)
 {
 	for (;;) {
 		set_current_state(TASK_IDLE);
@@ -86,21 +86,21 @@ static int linger_thread(void *pipes)
 	return 0;
 }
 
-int memlego_linger_start(struct memlego_pipes *pipes)
+int memlego_busy_poll_start(struct memlego_pipes *pipes)
 {
 	static const struct sched_attr when_idle = { .sched_policy = SCHED_IDLE };
-	struct task_struct *thread = kthread_run(linger_thread, pipes, "memlego-linger");
+	struct task_struct *thread = kthread_run(busy_poll_thread, pipes, "memlego-linger");
 
 	if (IS_ERR(thread))
 		return PTR_ERR(thread);
 	sched_setattr_nocheck(thread, &when_idle);
-	pipes->linger.thread = thread;
+	pipes->busy_poll.thread = thread;
 	return 0;
 }
 
-void memlego_linger_stop(struct memlego_linger *linger)
+void memlego_busy_poll_stop(struct memlego_busy_poll *busy_poll)
 {
 	/* Or a busy guest would keep the region waiting. */
-	sched_set_normal(linger->thread, 0);
-	kthread_stop(linger->thread);
+	sched_set_normal(busy_poll->thread, 0);
+	kthread_stop(busy_poll->thread);
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * From the host's roster and the guest's NICs to routes. Only a NIC that shares
+ * From the host's peer table and the guest's NICs to routes. Only a NIC that shares
  * its network with a member has a hook, so other traffic pays nothing.
  */
 
@@ -19,7 +19,7 @@ struct hook {
 };
 
 /* All under the RTNL. */
-static struct memlego_roster roster;
+static struct memlego_peer_table peer_table;
 static struct memlego_pipes *pipes;
 static LIST_HEAD(hooks);
 
@@ -96,9 +96,9 @@ static void links_route(const struct net_device *leaving)
 
 	if (!pipes)
 		return;
-	routes = kzalloc(struct_size(routes, route, roster.count), GFP_KERNEL);
-	for (i = 0; routes && i < roster.count; i++) {
-		const struct memlego_link *link = &roster.links[i];
+	routes = kzalloc(struct_size(routes, route, peer_table.count), GFP_KERNEL);
+	for (i = 0; routes && i < peer_table.count; i++) {
+		const struct memlego_link *link = &peer_table.links[i];
 		struct net_device *dev = find_nic(link->ours, leaving);
 
 		if (dev && link->slot != pipes->region->slot && links_hook(dev)) {
@@ -107,7 +107,7 @@ static void links_route(const struct net_device *leaving)
 		}
 	}
 	if (routes)
-		routes->seat = roster.seat;
+		routes->membership = peer_table.membership;
 	links_install(routes);
 }
 
@@ -123,17 +123,17 @@ static int links_event(struct notifier_block *block, unsigned long event, void *
 
 static struct notifier_block links_notifier = { .notifier_call = links_event };
 
-int memlego_links_set_roster(const struct memlego_roster *new)
+int memlego_links_set_peer_table(const struct memlego_peer_table *new)
 {
 	unsigned int i;
 
 	if (new->reserved || new->count > MEMLEGO_MAX_LINKS)
 		return -EINVAL;
 	for (i = 0; i < new->count; i++)
-		if (new->links[i].slot >= MEMLEGO_SLOTS || !new->links[i].seat)
+		if (new->links[i].slot >= MEMLEGO_SLOTS || !new->links[i].membership)
 			return -EINVAL;
 	rtnl_lock();
-	roster = *new;
+	peer_table = *new;
 	links_route(NULL);
 	rtnl_unlock();
 	return 0;
@@ -164,7 +164,7 @@ void memlego_links_stop(void)
 void memlego_links_get_traffic(struct memlego_traffic *traffic)
 {
 	rtnl_lock();
-	traffic->token = roster.token;
+	traffic->token = peer_table.token;
 	if (pipes)
 		memlego_pipes_get_traffic(pipes, traffic);
 	rtnl_unlock();

@@ -6,8 +6,8 @@
 
 struct memlego_pipes;
 
-/* The roster and the region come in either order. */
-int memlego_links_set_roster(const struct memlego_roster *roster);
+/* The peer table and the region come in either order. */
+int memlego_links_set_peer_table(const struct memlego_peer_table *peer_table);
 int memlego_links_start(struct memlego_pipes *pipes);
 void memlego_links_stop(void);
 

@@ -5,27 +5,27 @@
 #include "region.h"
 
 /* A segment that this guest holds. Callers serialize all of these. */
-struct memlego_holding {
-	struct memlego_listing listing;	/* the truth behind our desk's */
-	unsigned int index;		/* in our desk */
+struct memlego_local_entry {
+	struct memlego_dirent dirent;	/* the truth behind our header's */
+	unsigned int index;		/* in our header */
 	bool made_here;
 };
 
-static inline unsigned int memlego_listing_chunks(const struct memlego_listing *listing)
+static inline unsigned int memlego_entry_chunks(const struct memlego_dirent *dirent)
 {
-	return DIV_ROUND_UP_ULL(listing->size, 1 << MEMLEGO_REGION_SHIFT);
+	return DIV_ROUND_UP_ULL(dirent->size, 1 << MEMLEGO_REGION_SHIFT);
 }
 
 /*
- * Join the segment of the listing's name, or else make it, zeroed, if the listing
+ * Join the segment of the entry's name, or else make it, zeroed, if the entry
  * has a size and that is within @quota chunks. -EAGAIN means a clash with another member.
  */
-int memlego_listings_acquire(struct memlego_region *region, struct memlego_holding *holding,
+int memlego_directory_acquire(struct memlego_region *region, struct memlego_local_entry *local,
 			     unsigned int quota);
-void memlego_listings_release(struct memlego_region *region, struct memlego_holding *holding);
-void memlego_listings_publish(struct memlego_region *region, const struct memlego_holding *holding);
+void memlego_directory_release(struct memlego_region *region, struct memlego_local_entry *local);
+void memlego_directory_publish(struct memlego_region *region, const struct memlego_local_entry *local);
 /* In other members. */
-unsigned int memlego_listings_owners(const struct memlego_region *region,
-				     const struct memlego_holding *holding);
+unsigned int memlego_directory_owners(const struct memlego_region *region,
+				     const struct memlego_local_entry *local);
 
 #endif

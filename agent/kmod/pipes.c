@@ -25,27 +25,27 @@ irqreturn_t memlego_pipes_interrupt(int irq, void *data)
 	return IRQ_HANDLED;
 }
 
-/* Take frames under the roster's seat, and have the peers look at our rings. */
+/* Take frames under the peer table's membership, and have the peers look at our rings. */
 static unsigned long pipes_announce(struct memlego_pipes *pipes, bool always)
 {
 	struct memlego_region *region = pipes->region;
 	const struct memlego_routes *routes;
 	unsigned long slots;
 	unsigned int slot;
-	u32 seat;
+	u32 membership;
 
 	rcu_read_lock();
 	routes = rcu_dereference(pipes->routes);
-	seat = routes && !READ_ONCE(pipes->leaving) ? routes->seat : 0;
+	membership = routes && !READ_ONCE(pipes->leaving) ? routes->membership : 0;
 	slots = routes ? routes->slots : 0;
 	rcu_read_unlock();
 
-	if (always || READ_ONCE(region->own->seat) != seat) {
-		WRITE_ONCE(region->own->seat, seat);
+	if (always || READ_ONCE(region->own->membership) != membership) {
+		WRITE_ONCE(region->own->membership, membership);
 		for_each_set_bit(slot, &slots, MEMLEGO_SLOTS)
 			memlego_region_ring(region, slot, MEMLEGO_VECTOR_PIPES);
 	}
-	/* Also in case a bell was lost, or a NIC has become fit to receive. */
+	/* Also in case a doorbell was lost, or a NIC has become fit to receive. */
 	pipes_poll_soon(pipes);
 	return slots;
 }
@@ -59,7 +59,7 @@ void memlego_pipes_set_routes(struct memlego_pipes *pipes, struct memlego_routes
 	synchronize_net();
 	local_bh_disable();
 	for (slot = 0; slot < MEMLEGO_SLOTS; slot++)
-		memlego_send_forget(&pipes->peers[slot], routes);
+		memlego_send_reroute(&pipes->peers[slot], routes);
 	local_bh_enable();
 	/* Frames that were just leaving a backlog. */
 	synchronize_net();
@@ -67,7 +67,7 @@ void memlego_pipes_set_routes(struct memlego_pipes *pipes, struct memlego_routes
 	pipes_announce(pipes, true);
 }
 
-bool memlego_pipes_upkeep(struct memlego_pipes *pipes)
+bool memlego_pipes_maintain(struct memlego_pipes *pipes)
 {
 	unsigned long slots = pipes_announce(pipes, false);
 	unsigned int slot;
@@ -75,25 +75,25 @@ bool memlego_pipes_upkeep(struct memlego_pipes *pipes)
 
 	local_bh_disable();
 	for (slot = 0; slot < MEMLEGO_SLOTS; slot++)
-		busy |= memlego_send_upkeep(&pipes->peers[slot], slots & BIT(slot));
+		busy |= memlego_send_maintain(&pipes->peers[slot], slots & BIT(slot));
 	local_bh_enable();
 	return busy;
 }
 
-static bool pipes_are_dry(struct memlego_pipes *pipes)
+static bool pipes_are_empty(struct memlego_pipes *pipes)
 {
 	unsigned int slot;
-	bool dry = true;
+	bool empty = true;
 
 	for (slot = 0; slot < MEMLEGO_SLOTS; slot++) {
 		struct memlego_peer *peer = &pipes->peers[slot];
 
 		spin_lock_bh(&peer->lock);
-		dry &= !memlego_sender_is_heard(&peer->tx) || !memlego_sender_unread(&peer->tx);
+		empty &= !memlego_sender_is_heard(&peer->tx) || !memlego_sender_unread(&peer->tx);
 		spin_unlock_bh(&peer->lock);
-		dry &= !memlego_receiver_has_news(&peer->rx);
+		empty &= !memlego_receiver_has_news(&peer->rx);
 	}
-	return dry;
+	return empty;
 }
 
 void memlego_pipes_drain(struct memlego_pipes *pipes)
@@ -104,7 +104,7 @@ void memlego_pipes_drain(struct memlego_pipes *pipes)
 	do {
 		pipes_announce(pipes, true);
 		msleep(DRAIN_STEP_MS);
-	} while (!pipes_are_dry(pipes) && time_before(jiffies, deadline));
+	} while (!pipes_are_empty(pipes) && time_before(jiffies, deadline));
 }
 
 void memlego_pipes_reopen(struct memlego_pipes *pipes)
@@ -122,7 +122,7 @@ void memlego_pipes_get_traffic(struct memlego_pipes *pipes, struct memlego_traff
 	for (i = 0; routes && i < routes->count; i++) {
 		const struct memlego_link *link = &routes->route[i].link;
 
-		if (memlego_send_is_open(&pipes->peers[link->slot], link->seat))
+		if (memlego_send_is_open(&pipes->peers[link->slot], link->membership))
 			traffic->peers |= BIT(link->slot);
 	}
 	for (i = 0; i < MEMLEGO_SLOTS; i++) {
@@ -142,8 +142,8 @@ static struct memlego_ring ring_between(struct memlego_region *region, unsigned 
 					unsigned int to)
 {
 	return (struct memlego_ring){
-		.out = &region->desks[from].out[to],
-		.in = &region->desks[to].in[from],
+		.out = &region->headers[from].out[to],
+		.in = &region->headers[to].in[from],
 		.arena = memlego_region_chunk(region, 0),
 		.chunks = region->chunks,
 		.shift = MEMLEGO_REGION_SHIFT,
@@ -174,11 +174,11 @@ struct memlego_pipes *memlego_pipes_create(struct memlego_region *region)
 		peer->rx.sleeps = get_random_u32();
 		memlego_send_init(peer);
 	}
-	hrtimer_init(&pipes->bell_timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL);
-	pipes->bell_timer.function = memlego_send_bells;
+	hrtimer_init(&pipes->doorbell_timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL);
+	pipes->doorbell_timer.function = memlego_send_doorbells;
 	netif_napi_add(pipes->napi_dev, &pipes->napi, memlego_receive_poll);
 	napi_enable(&pipes->napi);
-	if (!memlego_linger_start(pipes))
+	if (!memlego_busy_poll_start(pipes))
 		return pipes;
 	memlego_pipes_destroy(pipes);
 	return NULL;
@@ -190,10 +190,10 @@ void memlego_pipes_destroy(struct memlego_pipes *pipes)
 	unsigned int i;
 
 	napi_disable(&pipes->napi);
-	if (pipes->linger.thread)
-		memlego_linger_stop(&pipes->linger);
+	if (pipes->busy_poll.thread)
+		memlego_busy_poll_stop(&pipes->busy_poll);
 	netif_napi_del(&pipes->napi);
-	hrtimer_cancel(&pipes->bell_timer);
+	hrtimer_cancel(&pipes->doorbell_timer);
 	consume_skb(pipes->cork);
 	for (i = 0; i < MEMLEGO_FRAGS; i++)
 		if (pipes->frags[i].page)

@@ -20,14 +20,14 @@ struct memlego_frame_head {
 
 #define MEMLEGO_FRAGS	16
 
-/* A link of the roster whose NIC has been found. */
+/* A link of the peer table whose NIC has been found. */
 struct memlego_route {
 	struct memlego_link link;
 	struct net_device *dev;
 };
 
 struct memlego_routes {
-	u32 seat;
+	u32 membership;
 	unsigned long slots;		/* a bit for each that some route leads to */
 	unsigned int count;
 	struct memlego_route route[];
@@ -40,11 +40,11 @@ struct memlego_peer {
 	spinlock_t lock;		/* for all down to the receiver */
 	struct memlego_sender tx;
 	struct sk_buff_head backlog;
-	u32 seat;			/* that the backlog is meant for */
+	u32 membership;			/* that the backlog is meant for */
 	unsigned int unanswered;	/* frames sent since one came that was no bare ACK */
 	unsigned int batch_frames, batch_bytes;
 	ktime_t rung_at;
-	u32 most_unread;		/* since the last upkeep */
+	u32 peak_unread;		/* since the last maintenance */
 	u32 seen_tail;
 	unsigned long moved_at;
 	u64 tx_packets, tx_bytes;
@@ -53,7 +53,7 @@ struct memlego_peer {
 	u64 rx_packets, rx_bytes;
 };
 
-struct memlego_linger {
+struct memlego_busy_poll {
 	struct task_struct *thread;
 	unsigned int skips;		/* chances to let pass before the next try */
 	unsigned int backoff;
@@ -65,15 +65,15 @@ struct memlego_pipes {
 	bool leaving;
 	u32 stalls;
 
-	struct memlego_linger linger;
-	struct hrtimer bell_timer;
-	unsigned long bells_owed;	/* a bit for each slot */
+	struct memlego_busy_poll busy_poll;
+	struct hrtimer doorbell_timer;
+	unsigned long doorbells_owed;	/* a bit for each slot */
 	struct sk_buff *cork;		/* sent, and completed by that timer */
 
 	struct net_device *napi_dev;
 	struct napi_struct napi;
 	/* NAPI's own: */
-	unsigned long attended;
+	unsigned long polled_slots;
 	unsigned int first_slot;
 	unsigned int frag;		/* the one being filled */
 	struct page_frag frags[MEMLEGO_FRAGS];
@@ -88,8 +88,8 @@ irqreturn_t memlego_pipes_interrupt(int irq, void *pipes);
 /* On return nothing refers to the devices of the old routes, which are freed. */
 void memlego_pipes_set_routes(struct memlego_pipes *pipes, struct memlego_routes *routes);
 /* Returns whether any ring has memory. */
-bool memlego_pipes_upkeep(struct memlego_pipes *pipes);
-/* Send all traffic by the NIC from now on, and let the rings run dry. */
+bool memlego_pipes_maintain(struct memlego_pipes *pipes);
+/* Send all traffic by the NIC from now on, and let the rings run empty. */
 void memlego_pipes_drain(struct memlego_pipes *pipes);
 /* Undo that. */
 void memlego_pipes_reopen(struct memlego_pipes *pipes);
@@ -97,18 +97,18 @@ void memlego_pipes_get_traffic(struct memlego_pipes *pipes, struct memlego_traff
 
 /* send.c. Those that take a peer need bottom halves off. */
 unsigned int memlego_send_hook(void *pipes, struct sk_buff *skb, const struct nf_hook_state *state);
-bool memlego_send_is_open(const struct memlego_peer *peer, u32 seat);
+bool memlego_send_is_open(const struct memlego_peer *peer, u32 membership);
 void memlego_send_backlog(struct memlego_peer *peer);
-void memlego_send_forget(struct memlego_peer *peer, const struct memlego_routes *routes);
-bool memlego_send_upkeep(struct memlego_peer *peer, bool wanted);
+void memlego_send_reroute(struct memlego_peer *peer, const struct memlego_routes *routes);
+bool memlego_send_maintain(struct memlego_peer *peer, bool wanted);
 void memlego_send_init(struct memlego_peer *peer);
-enum hrtimer_restart memlego_send_bells(struct hrtimer *timer);
+enum hrtimer_restart memlego_send_doorbells(struct hrtimer *timer);
 
-/* linger.c */
-int memlego_linger_start(struct memlego_pipes *pipes);
-void memlego_linger_stop(struct memlego_linger *linger);
+/* busy_poll.c */
+int memlego_busy_poll_start(struct memlego_pipes *pipes);
+void memlego_busy_poll_stop(struct memlego_busy_poll *busy_poll);
 /* An answer may be about to come. */
-void memlego_linger(struct memlego_linger *linger);
+void memlego_busy_poll_kick(struct memlego_busy_poll *busy_poll);
 
 /* receive.c */
 int memlego_receive_poll(struct napi_struct *napi, int budget);

@@ -22,7 +22,7 @@ static bool has_xdp(const struct net_device *dev)
 }
 
 /* Peers that are not listened to use their NICs. */
-static unsigned long slots_to_hear(const struct memlego_pipes *pipes,
+static unsigned long slots_to_poll(const struct memlego_pipes *pipes,
 				   const struct memlego_routes *routes)
 {
 	unsigned long slots = routes ? routes->slots : 0;
@@ -32,7 +32,7 @@ static unsigned long slots_to_hear(const struct memlego_pipes *pipes,
 		const struct memlego_route *route = &routes->route[i];
 
 		if (has_xdp(route->dev) ||
-		    !memlego_desk_is_legible(&pipes->region->desks[route->link.slot]))
+		    !memlego_member_is_compatible(&pipes->region->headers[route->link.slot]))
 			slots &= ~BIT(route->link.slot);
 	}
 	return slots;
@@ -95,7 +95,7 @@ static struct sk_buff *copy_frame(struct memlego_pipes *pipes, const void *from,
 	return skb;
 }
 
-static bool dress(struct sk_buff *skb, const struct memlego_frame_head *head,
+static bool prepare_skb(struct sk_buff *skb, const struct memlego_frame_head *head,
 		  struct net_device *nic)
 {
 	const struct ethhdr *eth = (const struct ethhdr *)skb->data;
@@ -134,7 +134,7 @@ static int receive_from(struct memlego_peer *peer, const struct memlego_routes *
 			kfree_skb(skb);
 			break;
 		}
-		if (skb && dress(skb, &head, find_nic(routes, peer->slot, (void *)skb->data))) {
+		if (skb && prepare_skb(skb, &head, find_nic(routes, peer->slot, (void *)skb->data))) {
 			WRITE_ONCE(peer->rx_packets, peer->rx_packets + 1);
 			WRITE_ONCE(peer->rx_bytes, peer->rx_bytes + length - sizeof(head));
 			if (!head.is_bare_ack)
@@ -159,9 +159,9 @@ int memlego_receive_poll(struct napi_struct *napi, int budget)
 
 	rcu_read_lock();
 	routes = rcu_dereference(pipes->routes);
-	heard = slots_to_hear(pipes, routes);
-	slots = heard | pipes->attended;
-	WRITE_ONCE(pipes->attended, heard);
+	heard = slots_to_poll(pipes, routes);
+	slots = heard | pipes->polled_slots;
+	WRITE_ONCE(pipes->polled_slots, heard);
 	/* The next poll begins after whoever used up this one. */
 	for_each_set_bit_wrap(slot, &slots, MEMLEGO_SLOTS, first) {
 		struct memlego_peer *peer = &pipes->peers[slot];

@@ -20,8 +20,8 @@
 #define IVSHMEM_POSITION	8
 #define IVSHMEM_DOORBELL	12
 
-#define BUSY_UPKEEP	(HZ / 4)
-#define IDLE_UPKEEP	HZ
+#define BUSY_PERIOD	(HZ / 4)
+#define IDLE_PERIOD	HZ
 
 static atomic_t has_region;
 static struct pci_dev *lost_device;
@@ -33,17 +33,17 @@ void memlego_region_ring(const struct memlego_region *region, unsigned int slot,
 	writel((MEMLEGO_FIRST_PEER + slot) << 16 | vector, region->registers + IVSHMEM_DOORBELL);
 }
 
-static void region_upkeep(struct work_struct *work)
+static void region_maintain(struct work_struct *work)
 {
-	struct memlego_region *region = container_of(work, struct memlego_region, upkeep.work);
+	struct memlego_region *region = container_of(work, struct memlego_region, maintain.work);
 
-	if (!memlego_desk_is_legible(region->own)) {
+	if (!memlego_member_is_compatible(region->own)) {
 		pr_warn_ratelimited(KBUILD_MODNAME ": a member has written over the region\n");
 		memlego_segments_publish();
-		memlego_claims_publish(region);
+		memlego_chunks_publish(region);
 	}
-	queue_delayed_work(system_freezable_wq, &region->upkeep,
-			   memlego_pipes_upkeep(region->pipes) ? BUSY_UPKEEP : IDLE_UPKEEP);
+	queue_delayed_work(system_freezable_wq, &region->maintain,
+			   memlego_pipes_maintain(region->pipes) ? BUSY_PERIOD : IDLE_PERIOD);
 }
 
 /* Leaves the device as it was, as it may be another driver's. */
@@ -80,13 +80,13 @@ static int region_map(struct memlego_region *region, struct pci_dev *pdev)
 	chunks = pci_resource_len(pdev, IVSHMEM_MEMORY_BAR) >> MEMLEGO_REGION_SHIFT;
 	if (chunks < 64 || chunks > MEMLEGO_REGION_CHUNKS)
 		return -ERANGE;
-	region->desks = memlego_ivshmem_map(pdev);
-	if (IS_ERR(region->desks))
-		return PTR_ERR(region->desks);
+	region->headers = memlego_ivshmem_map(pdev);
+	if (IS_ERR(region->headers))
+		return PTR_ERR(region->headers);
 	region->registers = pcim_iomap(pdev, IVSHMEM_REGISTER_BAR, 0);
 	if (!region->registers)
 		return -ENOMEM;
-	region->own = &region->desks[region->slot];
+	region->own = &region->headers[region->slot];
 	region->start = pci_resource_start(pdev, IVSHMEM_MEMORY_BAR);
 	region->chunks = chunks;
 
@@ -96,9 +96,9 @@ static int region_map(struct memlego_region *region, struct pci_dev *pdev)
 }
 
 /* An earlier kernel may have left something. The order is that of the host's wipe. */
-static void region_wipe_desk(struct memlego_region *region)
+static void region_wipe_header(struct memlego_region *region)
 {
-	size_t last_page = offsetof(struct memlego_desk, magic);
+	size_t last_page = offsetof(struct memlego_member_header, magic);
 
 	memset(region->own, 0, last_page);
 	virt_mb();
@@ -115,7 +115,7 @@ static int region_unpause(struct memlego_region *region)
 	err = memlego_links_start(region->pipes);
 	if (err)
 		return err;
-	queue_delayed_work(system_freezable_wq, &region->upkeep, BUSY_UPKEEP);
+	queue_delayed_work(system_freezable_wq, &region->maintain, BUSY_PERIOD);
 	region->is_paused = false;
 	return 0;
 }
@@ -126,7 +126,7 @@ static void region_pause(struct memlego_region *region)
 	if (region->is_paused)
 		return;
 	region->is_paused = true;
-	cancel_delayed_work_sync(&region->upkeep);
+	cancel_delayed_work_sync(&region->maintain);
 	memlego_pipes_drain(region->pipes);
 	memlego_links_stop();
 }
@@ -135,8 +135,8 @@ static int region_start(struct memlego_region *region, struct pci_dev *pdev)
 {
 	int err;
 
-	region_wipe_desk(region);
-	memlego_claims_init(region);
+	region_wipe_header(region);
+	memlego_chunks_init(region);
 	region->pipes = memlego_pipes_create(region);
 	if (!region->pipes)
 		return -ENOMEM;
@@ -150,7 +150,7 @@ static int region_start(struct memlego_region *region, struct pci_dev *pdev)
 		goto free_pipes_irq;
 
 	memlego_segments_start(region);
-	INIT_DELAYED_WORK(&region->upkeep, region_upkeep);
+	INIT_DELAYED_WORK(&region->maintain, region_maintain);
 	region->is_paused = true;
 	err = region_unpause(region);
 	if (!err)
@@ -170,7 +170,7 @@ static int region_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	struct memlego_region *region;
 	int slot, err;
 
-	BUILD_BUG_ON(sizeof(struct memlego_desk) != SZ_16K);
+	BUILD_BUG_ON(sizeof(struct memlego_member_header) != SZ_16K);
 
 	slot = region_find_slot(pdev);
 	if (slot < 0)
@@ -199,7 +199,7 @@ static void region_remove(struct pci_dev *pdev)
 	pci_free_irq(pdev, MEMLEGO_VECTOR_PIPES, region->pipes);
 	memlego_pipes_destroy(region->pipes);
 	if (!region->is_lost)
-		region_wipe_desk(region);
+		region_wipe_header(region);
 	atomic_set(&has_region, 0);
 }
 

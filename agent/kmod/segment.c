@@ -22,13 +22,13 @@
 #include "listings.h"
 #include "segment.h"
 
-#define CLASH_MS	3000
+#define CONFLICT_MS	3000
 /* Beyond the largest segment. */
 #define STATUS_PAGE	(1 << (32 - PAGE_SHIFT))
 
 struct segment {
-	struct memlego_holding holding;
-	bool cut_off;
+	struct memlego_local_entry local;
+	bool disconnected;
 	u32 *status;		/* a page, for programs to see the same */
 	void *copy;		/* in a hibernation; and once cut off, if there was memory for it */
 };
@@ -75,14 +75,14 @@ static unsigned int held_chunks(bool only_made_here)
 	unsigned int i, chunks = 0;
 
 	for (i = 0; i < MEMLEGO_SEGMENTS; i++)
-		if (segments[i] && (segments[i]->holding.made_here || !only_made_here))
-			chunks += memlego_listing_chunks(&segments[i]->holding.listing);
+		if (segments[i] && (segments[i]->local.made_here || !only_made_here))
+			chunks += memlego_entry_chunks(&segments[i]->local.dirent);
 	return chunks;
 }
 
 static size_t segment_bytes(const struct segment *segment)
 {
-	return PAGE_ALIGN((size_t)segment->holding.listing.size);
+	return PAGE_ALIGN((size_t)segment->local.dirent.size);
 }
 
 static bool segment_reserve_copy(struct segment *segment)
@@ -95,7 +95,7 @@ static bool segment_reserve_copy(struct segment *segment)
 static void segment_fill_copy(struct segment *segment)
 {
 	if (segment->copy)
-		memcpy(segment->copy, memlego_region_chunk(region, segment->holding.listing.first),
+		memcpy(segment->copy, memlego_region_chunk(region, segment->local.dirent.first),
 		       segment_bytes(segment));
 }
 
@@ -114,21 +114,21 @@ static struct segment *segment_get(const struct memlego_shm_open *request)
 	if (!region)
 		return ERR_PTR(-ENOTCONN);
 	for (i = 0; i < MEMLEGO_SEGMENTS; i++) {
-		struct memlego_listing *listing;
+		struct memlego_dirent *dirent;
 
 		if (!segments[i]) {
 			index = i;
 			continue;
 		}
-		listing = &segments[i]->holding.listing;
-		if (strcmp(listing->name, request->name))
+		dirent = &segments[i]->local.dirent;
+		if (strcmp(dirent->name, request->name))
 			continue;
-		if (request->size && request->size != listing->size)
+		if (request->size && request->size != dirent->size)
 			return ERR_PTR(-EEXIST);
-		if (listing->owners == U16_MAX)
+		if (dirent->owners == U16_MAX)
 			return ERR_PTR(-EMFILE);
-		listing->owners++;
-		memlego_listings_publish(region, &segments[i]->holding);
+		dirent->owners++;
+		memlego_directory_publish(region, &segments[i]->local);
 		return segments[i];
 	}
 	if (index < 0)
@@ -137,15 +137,15 @@ static struct segment *segment_get(const struct memlego_shm_open *request)
 	segment = kzalloc(sizeof(*segment), GFP_KERNEL_ACCOUNT);
 	if (!segment)
 		return ERR_PTR(-ENOMEM);
-	segment->holding.index = index;
-	segment->holding.listing.size = request->size;
-	segment->holding.listing.owners = 1;
-	strscpy(segment->holding.listing.name, request->name, MEMLEGO_NAME_BYTES);
+	segment->local.index = index;
+	segment->local.dirent.size = request->size;
+	segment->local.dirent.owners = 1;
+	strscpy(segment->local.dirent.name, request->name, MEMLEGO_NAME_BYTES);
 	err = -ENOMEM;
 	segment->status = (u32 *)get_zeroed_page(GFP_KERNEL_ACCOUNT);
 	if (!segment->status)
 		goto free;
-	err = memlego_listings_acquire(region, &segment->holding,
+	err = memlego_directory_acquire(region, &segment->local,
 				       region->chunks / 4 - held_chunks(true));
 	if (err)
 		goto free;
@@ -155,7 +155,7 @@ static struct segment *segment_get(const struct memlego_shm_open *request)
 	}
 
 	err = -ENOMEM;
-	memlego_listings_release(region, &segment->holding);
+	memlego_directory_release(region, &segment->local);
 free:
 	segment_free(segment);
 	return ERR_PTR(err);
@@ -163,17 +163,17 @@ free:
 
 static void segment_put(struct segment *segment)
 {
-	struct memlego_holding *holding = &segment->holding;
-	bool last = !--holding->listing.owners;
+	struct memlego_local_entry *local = &segment->local;
+	bool last = !--local->dirent.owners;
 
-	if (!segment->cut_off) {
-		unsigned long holders = memlego_claims_holders(region, holding->listing.first);
+	if (!segment->disconnected) {
+		unsigned long holders = memlego_chunks_holders(region, local->dirent.first);
 
 		if (last) {
-			memlego_listings_release(region, holding);
-			segments[holding->index] = NULL;
+			memlego_directory_release(region, local);
+			segments[local->index] = NULL;
 		} else {
-			memlego_listings_publish(region, holding);
+			memlego_directory_publish(region, local);
 		}
 		wake_holders(holders);
 	}
@@ -189,7 +189,7 @@ static int shm_own(struct owner *owner, struct memlego_shm_open *request)
 		return -EINTR;
 	segment = owner->segment ? ERR_PTR(-EBUSY) : segment_get(request);
 	if (!IS_ERR(segment)) {
-		request->size = segment->holding.listing.size;
+		request->size = segment->local.dirent.size;
 		list_add(&owner->list, &owners);
 		/* For shm_mmap(), which takes no lock. */
 		smp_store_release(&owner->segment, segment);
@@ -200,7 +200,7 @@ static int shm_own(struct owner *owner, struct memlego_shm_open *request)
 
 static int shm_open_segment(struct owner *owner, void __user *user)
 {
-	unsigned long deadline = jiffies + msecs_to_jiffies(CLASH_MS);
+	unsigned long deadline = jiffies + msecs_to_jiffies(CONFLICT_MS);
 	struct memlego_shm_open request;
 	int err;
 
@@ -227,7 +227,7 @@ static int shm_lock_shared(const struct owner *owner)
 
 	if (down_read_killable(&segments_lock))
 		return -EINTR;
-	err = !owner->segment ? -ENXIO : owner->segment->cut_off ? -ENOTCONN : 0;
+	err = !owner->segment ? -ENXIO : owner->segment->disconnected ? -ENOTCONN : 0;
 	if (err)
 		up_read(&segments_lock);
 	return err;
@@ -236,7 +236,7 @@ static int shm_lock_shared(const struct owner *owner)
 /* Ends at any wake, so the caller looks again. */
 static int shm_wait(const struct owner *owner, const void __user *user)
 {
-	const struct memlego_listing *listing;
+	const struct memlego_dirent *dirent;
 	int err, seen = atomic_read(&wakes);
 	struct memlego_shm_wait request;
 	bool unchanged = false;
@@ -247,11 +247,11 @@ static int shm_wait(const struct owner *owner, const void __user *user)
 	err = shm_lock_shared(owner);
 	if (err)
 		return err;
-	listing = &owner->segment->holding.listing;
-	if (request.reserved || request.offset % sizeof(u32) || request.offset >= listing->size)
+	dirent = &owner->segment->local.dirent;
+	if (request.reserved || request.offset % sizeof(u32) || request.offset >= dirent->size)
 		err = -EINVAL;
 	else
-		unchanged = READ_ONCE(*(u32 *)(memlego_region_chunk(region, listing->first) +
+		unchanged = READ_ONCE(*(u32 *)(memlego_region_chunk(region, dirent->first) +
 					       request.offset)) == request.value;
 	up_read(&segments_lock);
 	if (!unchanged)
@@ -265,7 +265,7 @@ static int shm_wait(const struct owner *owner, const void __user *user)
 static long shm_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 {
 	struct owner *owner = file->private_data;
-	const struct memlego_holding *holding;
+	const struct memlego_local_entry *local;
 	int result;
 
 	if (cmd == MEMLEGO_SHM_OPEN)
@@ -280,11 +280,11 @@ static long shm_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 	result = shm_lock_shared(owner);
 	if (result)
 		return result;
-	holding = &owner->segment->holding;
+	local = &owner->segment->local;
 	if (cmd == MEMLEGO_SHM_OWNERS)
-		result = holding->listing.owners + memlego_listings_owners(region, holding);
+		result = local->dirent.owners + memlego_directory_owners(region, local);
 	else
-		wake_holders(memlego_claims_holders(region, holding->listing.first));
+		wake_holders(memlego_chunks_holders(region, local->dirent.first));
 	up_read(&segments_lock);
 	return result;
 }
@@ -292,15 +292,15 @@ static long shm_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 static vm_fault_t shm_fault(struct vm_fault *vmf)
 {
 	const struct segment *segment = vmf->vma->vm_private_data;
-	const struct memlego_listing *listing = &segment->holding.listing;
+	const struct memlego_dirent *dirent = &segment->local.dirent;
 	vm_fault_t result = VM_FAULT_SIGBUS;
 	size_t offset = vmf->pgoff << PAGE_SHIFT;
 
-	if (vmf->pgoff >= PFN_UP((size_t)listing->size))
+	if (vmf->pgoff >= PFN_UP((size_t)dirent->size))
 		return result;
 	down_read(&segments_lock);
-	if (!segment->cut_off) {
-		offset += (size_t)listing->first << MEMLEGO_REGION_SHIFT;
+	if (!segment->disconnected) {
+		offset += (size_t)dirent->first << MEMLEGO_REGION_SHIFT;
 		result = vmf_insert_pfn(vmf->vma, vmf->address, PHYS_PFN(region->start + offset));
 	} else if (segment->copy) {
 		result = vmf_insert_pfn(vmf->vma, vmf->address,
@@ -391,18 +391,18 @@ void memlego_segments_start(struct memlego_region *new)
 	up_write(&segments_lock);
 }
 
-static void segment_cut_off(struct segment *segment)
+static void segment_disconnect(struct segment *segment)
 {
 	unsigned long holders = 0;
 
-	segment->cut_off = true;
+	segment->disconnected = true;
 	/* A program that touches the copy has waited for our lock, and so sees this. */
 	WRITE_ONCE(*segment->status, 1);
 	if (!region->is_lost) {
-		holders = memlego_claims_holders(region, segment->holding.listing.first);
+		holders = memlego_chunks_holders(region, segment->local.dirent.first);
 		segment_reserve_copy(segment);
 		segment_fill_copy(segment);
-		memlego_listings_release(region, &segment->holding);
+		memlego_directory_release(region, &segment->local);
 	}
 	wake_holders(holders);
 }
@@ -417,7 +417,7 @@ void memlego_segments_stop(void)
 		unmap_mapping_range(owner->file->f_mapping, 0, 0, true);
 	for (i = 0; i < MEMLEGO_SEGMENTS; i++) {
 		if (segments[i])
-			segment_cut_off(segments[i]);
+			segment_disconnect(segments[i]);
 		segments[i] = NULL;
 	}
 	region = NULL;
@@ -472,9 +472,9 @@ void memlego_segments_publish(void)
 	down_write(&segments_lock);
 	for (i = 0; i < MEMLEGO_SEGMENTS; i++) {
 		if (segments[i])
-			memlego_listings_publish(region, &segments[i]->holding);
+			memlego_directory_publish(region, &segments[i]->local);
 		else
-			WRITE_ONCE(region->own->listings[i].id, 0);
+			WRITE_ONCE(region->own->directory[i].id, 0);
 	}
 	up_write(&segments_lock);
 }

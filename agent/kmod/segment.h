@@ -16,7 +16,7 @@ void memlego_segments_stop(void);
 int memlego_segments_reserve_copies(void);
 void memlego_segments_fill_copies(void);
 void memlego_segments_release_copies(void);
-/* Write our listings anew. */
+/* Write our directory entries anew. */
 void memlego_segments_publish(void);
 irqreturn_t memlego_segments_interrupt(int irq, void *unused);
 unsigned int memlego_segments_kb(void);

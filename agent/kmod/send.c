@@ -18,10 +18,10 @@
 #include "compat.h"
 #include "pipes.h"
 
-#define MOST_BACKLOG	8192
+#define MAX_BACKLOG	8192
 #define HUNG_AFTER	HZ
 
-/* A sender that gets no answers is streaming, and one bell does for a batch. */
+/* A sender that gets no answers is streaming, and one doorbell does for a batch. */
 #define STREAM_FRAMES	8
 #define BATCH_FRAMES	50
 #define BATCH_BYTES	SZ_64K
@@ -35,30 +35,30 @@ static unsigned int ring_least_kb;
 module_param(ring_least_kb, uint, 0644);
 MODULE_PARM_DESC(ring_least_kb, "what each ring keeps when idle, up to its full 2048");
 
-bool memlego_send_is_open(const struct memlego_peer *peer, u32 seat)
+bool memlego_send_is_open(const struct memlego_peer *peer, u32 membership)
 {
-	const struct memlego_desk *desk = &peer->pipes->region->desks[peer->slot];
+	const struct memlego_member_header *header = &peer->pipes->region->headers[peer->slot];
 
-	/* The roster may be stale, and the slot another's by now. */
-	return READ_ONCE(desk->seat) == seat && memlego_sender_is_heard(&peer->tx) &&
+	/* The peer table may be stale, and the slot another's by now. */
+	return READ_ONCE(header->membership) == membership && memlego_sender_is_heard(&peer->tx) &&
 	       !READ_ONCE(peer->pipes->leaving);
 }
 
-static void ring_bell(struct memlego_peer *peer)
+static void ring_doorbell(struct memlego_peer *peer)
 {
 	memlego_region_ring(peer->pipes->region, peer->slot, MEMLEGO_VECTOR_PIPES);
 }
 
-enum hrtimer_restart memlego_send_bells(struct hrtimer *timer)
+enum hrtimer_restart memlego_send_doorbells(struct hrtimer *timer)
 {
-	struct memlego_pipes *pipes = container_of(timer, struct memlego_pipes, bell_timer);
-	unsigned long owed = xchg(&pipes->bells_owed, 0);
+	struct memlego_pipes *pipes = container_of(timer, struct memlego_pipes, doorbell_timer);
+	unsigned long owed = xchg(&pipes->doorbells_owed, 0);
 	struct sk_buff *cork = xchg(&pipes->cork, NULL);
 	unsigned int slot;
 
 	for_each_set_bit(slot, &owed, MEMLEGO_SLOTS) {
 		WRITE_ONCE(pipes->peers[slot].rung_at, ktime_get());
-		ring_bell(&pipes->peers[slot]);
+		ring_doorbell(&pipes->peers[slot]);
 	}
 	if (cork)
 		dev_consume_skb_any(cork);
@@ -67,8 +67,8 @@ enum hrtimer_restart memlego_send_bells(struct hrtimer *timer)
 
 static void start_timer(struct memlego_pipes *pipes)
 {
-	if (!hrtimer_is_queued(&pipes->bell_timer))
-		hrtimer_start(&pipes->bell_timer, BATCH_NS, HRTIMER_MODE_REL);
+	if (!hrtimer_is_queued(&pipes->doorbell_timer))
+		hrtimer_start(&pipes->doorbell_timer, BATCH_NS, HRTIMER_MODE_REL);
 }
 
 static bool is_streaming(const struct memlego_peer *peer)
@@ -76,7 +76,7 @@ static bool is_streaming(const struct memlego_peer *peer)
 	return READ_ONCE(peer->unanswered) > STREAM_FRAMES;
 }
 
-/* After a frame of @bytes. A receiver that is awake needs no bell at all. */
+/* After a frame of @bytes. A receiver that is awake needs no doorbell at all. */
 static void notify(struct memlego_peer *peer, unsigned int bytes)
 {
 	struct memlego_pipes *pipes = peer->pipes;
@@ -86,20 +86,20 @@ static void notify(struct memlego_peer *peer, unsigned int bytes)
 		    ktime_get() - READ_ONCE(peer->rung_at) < BATCH_NS) {
 			peer->batch_frames = 1;
 			peer->batch_bytes = bytes;
-			if (!test_and_set_bit(peer->slot, &pipes->bells_owed))
+			if (!test_and_set_bit(peer->slot, &pipes->doorbells_owed))
 				start_timer(pipes);
 			return;
 		}
-	} else if (test_bit(peer->slot, &pipes->bells_owed)) {
+	} else if (test_bit(peer->slot, &pipes->doorbells_owed)) {
 		peer->batch_bytes += bytes;
 		if (++peer->batch_frames < BATCH_FRAMES && peer->batch_bytes < BATCH_BYTES)
 			return;
 	} else {
 		return;
 	}
-	clear_bit(peer->slot, &pipes->bells_owed);
+	clear_bit(peer->slot, &pipes->doorbells_owed);
 	WRITE_ONCE(peer->rung_at, ktime_get());
-	ring_bell(peer);
+	ring_doorbell(peer);
 }
 
 static bool grow(struct memlego_peer *peer)
@@ -108,7 +108,7 @@ static bool grow(struct memlego_peer *peer)
 
 	if (memlego_sender_chunks(&peer->tx) == MEMLEGO_RING_CHUNKS)
 		return false;
-	chunk = memlego_claims_take(peer->pipes->region, 1, 0);
+	chunk = memlego_chunks_alloc(peer->pipes->region, 1, 0);
 	if (chunk >= 0)
 		memlego_sender_grow(&peer->tx, chunk);
 	return chunk >= 0;
@@ -148,10 +148,10 @@ static bool put_frame(struct memlego_peer *peer, struct sk_buff *skb)
 	peer->tx_packets++;
 	peer->tx_bytes += skb->len;
 	WRITE_ONCE(peer->unanswered, peer->unanswered + 1);
-	peer->most_unread = max(peer->most_unread, peer->tx.head - peer->tx.tail);
+	peer->peak_unread = max(peer->peak_unread, peer->tx.head - peer->tx.tail);
 	notify(peer, skb->len);
 	if (!is_streaming(peer))
-		memlego_linger(&peer->pipes->linger);
+		memlego_busy_poll_kick(&peer->pipes->busy_poll);
 	return true;
 }
 
@@ -176,24 +176,24 @@ static struct sk_buff *cork(struct memlego_peer *peer, struct sk_buff *skb)
 	return skb;
 }
 
-static unsigned int send_frame(struct memlego_peer *peer, u32 seat, struct sk_buff *skb)
+static unsigned int send_frame(struct memlego_peer *peer, u32 membership, struct sk_buff *skb)
 {
 	unsigned int verdict = NF_STOLEN;
 	struct sk_buff *sent = NULL;
 
 	spin_lock(&peer->lock);
-	if (!memlego_send_is_open(peer, seat)) {
+	if (!memlego_send_is_open(peer, membership)) {
 		verdict = NF_ACCEPT;
 	} else if (skb_queue_empty(&peer->backlog) && put_frame(peer, skb)) {
 		sent = cork(peer, skb);
 	} else if (!is_worth_waiting(peer)) {
 		verdict = NF_ACCEPT;
-	} else if (skb_queue_len(&peer->backlog) == MOST_BACKLOG) {
+	} else if (skb_queue_len(&peer->backlog) == MAX_BACKLOG) {
 		/* Only forwarded frames, which have no socket to hold back, come to this. */
 		verdict = NF_DROP;
 	} else {
 		skb_dst_force(skb);
-		peer->seat = seat;
+		peer->membership = membership;
 		__skb_queue_tail(&peer->backlog, skb);
 	}
 	spin_unlock(&peer->lock);
@@ -211,7 +211,7 @@ void memlego_send_backlog(struct memlego_peer *peer)
 	__skb_queue_head_init(&sent);
 	__skb_queue_head_init(&refused);
 	spin_lock(&peer->lock);
-	open = memlego_send_is_open(peer, peer->seat);
+	open = memlego_send_is_open(peer, peer->membership);
 	while (open && (skb = skb_peek(&peer->backlog)) && put_frame(peer, skb))
 		__skb_queue_tail(&sent, __skb_dequeue(&peer->backlog));
 	if (!open || !is_worth_waiting(peer))
@@ -241,7 +241,7 @@ static const struct memlego_route *find_route(const struct memlego_routes *route
 }
 
 /* Frames that have lost their route go to their NIC now, which may be about to vanish. */
-void memlego_send_forget(struct memlego_peer *peer, const struct memlego_routes *routes)
+void memlego_send_reroute(struct memlego_peer *peer, const struct memlego_routes *routes)
 {
 	struct sk_buff_head lost;
 	struct sk_buff *skb, *next;
@@ -271,7 +271,7 @@ static bool is_for_a_pipe(struct sk_buff *skb)
 }
 
 /* For large segments that the frame's head cannot describe. The pieces come by again. */
-static unsigned int cut_up(struct sk_buff *skb)
+static unsigned int segment_in_software(struct sk_buff *skb)
 {
 	struct sk_buff *pieces = skb_gso_segment(skb, NETIF_F_SG | NETIF_F_HW_CSUM), *piece, *next;
 
@@ -301,8 +301,8 @@ unsigned int memlego_send_hook(void *data, struct sk_buff *skb, const struct nf_
 	peer = &pipes->peers[route->link.slot];
 	fits = skb->len <= ETH_HLEN + GSO_LEGACY_MAX_SIZE;
 	if (skb_is_gso(skb) && (!fits || skb_shinfo(skb)->gso_type & ~PLAIN_GSO))
-		return memlego_send_is_open(peer, route->link.seat) ? cut_up(skb) : NF_ACCEPT;
-	return fits ? send_frame(peer, route->link.seat, skb) : NF_ACCEPT;
+		return memlego_send_is_open(peer, route->link.membership) ? segment_in_software(skb) : NF_ACCEPT;
+	return fits ? send_frame(peer, route->link.membership, skb) : NF_ACCEPT;
 }
 
 static void restart(struct memlego_peer *peer)
@@ -315,7 +315,7 @@ static void restart(struct memlego_peer *peer)
 static void resize(struct memlego_peer *peer, bool wanted)
 {
 	unsigned int least = wanted * (READ_ONCE(ring_least_kb) >> (MEMLEGO_REGION_SHIFT - 10));
-	unsigned int needed = DIV_ROUND_UP(peer->most_unread, ring_chunk_bytes(&peer->tx.ring));
+	unsigned int needed = DIV_ROUND_UP(peer->peak_unread, ring_chunk_bytes(&peer->tx.ring));
 	int chunk;
 
 	needed += !!needed;
@@ -323,12 +323,12 @@ static void resize(struct memlego_peer *peer, bool wanted)
 		;
 	while (memlego_sender_chunks(&peer->tx) > max(least, needed) &&
 	       (chunk = memlego_sender_shrink(&peer->tx)) >= 0)
-		memlego_claims_drop(peer->pipes->region, chunk, 1);
-	peer->most_unread = 0;
+		memlego_chunks_free(peer->pipes->region, chunk, 1);
+	peer->peak_unread = 0;
 }
 
 /* Returns whether the ring has memory. */
-bool memlego_send_upkeep(struct memlego_peer *peer, bool wanted)
+bool memlego_send_maintain(struct memlego_peer *peer, bool wanted)
 {
 	struct memlego_sender *tx = &peer->tx;
 	bool unread, busy;
@@ -347,7 +347,7 @@ bool memlego_send_upkeep(struct memlego_peer *peer, bool wanted)
 		restart(peer);
 	}
 	if (wanted && (unread || !memlego_sender_is_heard(tx)))
-		ring_bell(peer);
+		ring_doorbell(peer);
 	resize(peer, wanted);
 	busy = memlego_sender_chunks(tx);
 	spin_unlock(&peer->lock);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* The catalogue of swapped pages in the window, and the chunks that hold them. */
+/* The index of swapped pages in the window, and the chunks that hold them. */
 
 #include <linux/highmem.h>
 #include <linux/vmalloc.h>
@@ -8,43 +8,43 @@
 #include "store.h"
 
 /*
- * While a slot is on its way to the disk it keeps its cell, even if it is
- * freed. A new write to it then lands in that cell, and so can never race
+ * While a swap slot is on its way to the disk it keeps its window slot, even if it is
+ * freed. A new write to it then lands in that window slot, and so can never race
  * with the older write to the same sector.
  */
-#define SLOT_DEMOTING	BIT(31)
-#define SLOT_REWRITTEN	BIT(30)	/* since the demotion began */
-#define SLOT_FREED	BIT(29)	/* likewise */
-#define SLOT_CELL_MASK	(SLOT_FREED - 1)
+#define ENTRY_DEMOTING	BIT(31)
+#define ENTRY_REWRITTEN	BIT(30)	/* since the demotion began */
+#define ENTRY_FREED	BIT(29)	/* likewise */
+#define ENTRY_WSLOT_MASK	(ENTRY_FREED - 1)
 
 /* Refilling smaller holes would blur the chunks' ages for little gain. */
-#define ROOMY_COUNT	(MEMLEGO_CHUNK_PAGES * 7 / 8)
+#define PARTIAL_COUNT	(MEMLEGO_CHUNK_PAGES * 7 / 8)
 #define SPARSE_COUNT	(MEMLEGO_CHUNK_PAGES * 3 / 4)
 
 /* Credit covers the round trip to the host, so it follows the rate of use. */
-#define CREDIT_LEAST	4U
-#define CREDIT_MOST	32U
+#define CREDIT_MIN	4U
+#define CREDIT_MAX	32U
 
-static u32 slot_cell(u32 entry)
+static u32 entry_wslot(u32 entry)
 {
-	return (entry & SLOT_CELL_MASK) - 1;
+	return (entry & ENTRY_WSLOT_MASK) - 1;
 }
 
-static void *cell_address(const struct memlego_store *store, u32 cell)
+static void *wslot_address(const struct memlego_store *store, u32 wslot)
 {
-	return store->base + ((size_t)cell << PAGE_SHIFT);
+	return store->base + ((size_t)wslot << PAGE_SHIFT);
 }
 
-static u32 first_cell(const struct memlego_store *store,
+static u32 first_wslot(const struct memlego_store *store,
 		      const struct memlego_chunk *chunk)
 {
 	return (chunk - store->chunks) * MEMLEGO_CHUNK_PAGES;
 }
 
 /* Demotion starts a quarter below the limit, or one full credit if that is less. */
-static bool is_crowded(const struct memlego_store *store)
+static bool is_above_watermark(const struct memlego_store *store)
 {
-	unsigned int headroom = min(DIV_ROUND_UP(store->limit, 4), CREDIT_MOST);
+	unsigned int headroom = min(DIV_ROUND_UP(store->limit, 4), CREDIT_MAX);
 
 	return store->nr_in_use > store->limit - headroom;
 }
@@ -66,14 +66,14 @@ static void trim_credit(struct memlego_store *store, unsigned int keep)
 	}
 }
 
-static void update_room(struct memlego_store *store, struct memlego_chunk *chunk)
+static void update_partial(struct memlego_store *store, struct memlego_chunk *chunk)
 {
-	if (chunk->count && chunk->count <= ROOMY_COUNT &&
+	if (chunk->count && chunk->count <= PARTIAL_COUNT &&
 	    chunk != store->open && chunk != store->victim) {
-		if (list_empty(&chunk->room))
-			list_add_tail(&chunk->room, &store->roomy);
+		if (list_empty(&chunk->partial))
+			list_add_tail(&chunk->partial, &store->partial);
 	} else {
-		list_del_init(&chunk->room);
+		list_del_init(&chunk->partial);
 	}
 }
 
@@ -83,29 +83,29 @@ static void set_victim(struct memlego_store *store, struct memlego_chunk *chunk)
 
 	store->victim = chunk;
 	if (old)
-		update_room(store, old);
+		update_partial(store, old);
 	if (!chunk)
 		return;
 	if (store->open == chunk)
 		store->open = NULL;
-	update_room(store, chunk);
+	update_partial(store, chunk);
 }
 
 static bool open_chunk(struct memlego_store *store, bool use_credit)
 {
 	struct memlego_chunk *chunk;
 
-	if (!list_empty(&store->roomy)) {
-		chunk = list_first_entry(&store->roomy, struct memlego_chunk, room);
-		list_del_init(&chunk->room);
+	if (!list_empty(&store->partial)) {
+		chunk = list_first_entry(&store->partial, struct memlego_chunk, partial);
+		list_del_init(&chunk->partial);
 	} else if (use_credit && store->nr_credit) {
 		chunk = list_first_entry(&store->credit, struct memlego_chunk, age);
 		store->nr_credit--;
 		store->nr_in_use++;
-		store->credit_goal = min(store->credit_goal + 2, CREDIT_MOST);
+		store->credit_goal = min(store->credit_goal + 2, CREDIT_MAX);
 		memlego_control_notify();
-		if (is_crowded(store))
-			store->crowded(store);
+		if (is_above_watermark(store))
+			store->wake_evictor(store);
 	} else {
 		return false;
 	}
@@ -114,36 +114,36 @@ static bool open_chunk(struct memlego_store *store, bool use_credit)
 	return true;
 }
 
-/* Point @slot at a new cell. */
-static bool take_cell(struct memlego_store *store, u32 slot, bool use_credit)
+/* Point @slot at a new window slot. */
+static bool take_wslot(struct memlego_store *store, u32 slot, bool use_credit)
 {
 	struct memlego_chunk *chunk;
-	u32 cell;
+	u32 wslot;
 
 	if (!store->open && !open_chunk(store, use_credit))
 		return false;
 
 	chunk = store->open;
-	cell = find_first_zero_bit(chunk->taken, MEMLEGO_CHUNK_PAGES);
-	__set_bit(cell, chunk->taken);
+	wslot = find_first_zero_bit(chunk->taken, MEMLEGO_CHUNK_PAGES);
+	__set_bit(wslot, chunk->taken);
 	if (++chunk->count == MEMLEGO_CHUNK_PAGES)
 		store->open = NULL;
 	store->stored_pages++;
 
-	cell += first_cell(store, chunk);
-	store->owners[cell] = slot;
-	store->slots[slot] = cell + 1;
+	wslot += first_wslot(store, chunk);
+	store->owners[wslot] = slot;
+	store->entries[slot] = wslot + 1;
 	return true;
 }
 
-static void put_cell(struct memlego_store *store, u32 cell)
+static void put_wslot(struct memlego_store *store, u32 wslot)
 {
-	struct memlego_chunk *chunk = &store->chunks[cell / MEMLEGO_CHUNK_PAGES];
+	struct memlego_chunk *chunk = &store->chunks[wslot / MEMLEGO_CHUNK_PAGES];
 
-	__clear_bit(cell % MEMLEGO_CHUNK_PAGES, chunk->taken);
+	__clear_bit(wslot % MEMLEGO_CHUNK_PAGES, chunk->taken);
 	chunk->count--;
 	store->stored_pages--;
-	update_room(store, chunk);
+	update_partial(store, chunk);
 	if (chunk->count)
 		return;
 
@@ -154,13 +154,13 @@ static void put_cell(struct memlego_store *store, u32 cell)
 	list_move(&chunk->age, &store->credit);
 	store->nr_in_use--;
 	store->nr_credit++;
-	trim_credit(store, CREDIT_MOST);
+	trim_credit(store, CREDIT_MAX);
 }
 
-static void drop_slot(struct memlego_store *store, u32 slot)
+static void drop_entry(struct memlego_store *store, u32 slot)
 {
-	put_cell(store, slot_cell(store->slots[slot]));
-	store->slots[slot] = 0;
+	put_wslot(store, entry_wslot(store->entries[slot]));
+	store->entries[slot] = 0;
 }
 
 bool memlego_store_read(struct memlego_store *store, u32 slot, struct page *page)
@@ -168,29 +168,29 @@ bool memlego_store_read(struct memlego_store *store, u32 slot, struct page *page
 	u32 entry;
 
 	spin_lock(&store->lock);
-	entry = store->slots[slot];
+	entry = store->entries[slot];
 	if (entry)
-		memcpy_to_page(page, 0, cell_address(store, slot_cell(entry)),
+		memcpy_to_page(page, 0, wslot_address(store, entry_wslot(entry)),
 			       PAGE_SIZE);
 	spin_unlock(&store->lock);
 	return entry;
 }
 
-/* A slot that has a cell is always written there, whatever @may_add says. */
+/* A swap slot that has a window slot is always written there, whatever @may_add says. */
 bool memlego_store_write(struct memlego_store *store, u32 slot, struct page *page,
 			 bool may_add)
 {
-	u32 *entry = &store->slots[slot];
+	u32 *entry = &store->entries[slot];
 	bool stored;
 
 	spin_lock(&store->lock);
-	if (*entry & SLOT_DEMOTING)
-		*entry = (*entry & ~SLOT_FREED) | SLOT_REWRITTEN;
+	if (*entry & ENTRY_DEMOTING)
+		*entry = (*entry & ~ENTRY_FREED) | ENTRY_REWRITTEN;
 	/* Above its limit the store only shrinks. */
 	stored = *entry || (may_add && store->nr_in_use <= store->limit &&
-			    take_cell(store, slot, true));
+			    take_wslot(store, slot, true));
 	if (stored)
-		memcpy_from_page(cell_address(store, slot_cell(*entry)), page, 0,
+		memcpy_from_page(wslot_address(store, entry_wslot(*entry)), page, 0,
 				 PAGE_SIZE);
 	spin_unlock(&store->lock);
 	return stored;
@@ -199,10 +199,10 @@ bool memlego_store_write(struct memlego_store *store, u32 slot, struct page *pag
 void memlego_store_free(struct memlego_store *store, u32 slot)
 {
 	spin_lock(&store->lock);
-	if (store->slots[slot] & SLOT_DEMOTING)
-		store->slots[slot] |= SLOT_FREED;
-	else if (store->slots[slot])
-		drop_slot(store, slot);
+	if (store->entries[slot] & ENTRY_DEMOTING)
+		store->entries[slot] |= ENTRY_FREED;
+	else if (store->entries[slot])
+		drop_entry(store, slot);
 	spin_unlock(&store->lock);
 }
 
@@ -227,9 +227,9 @@ void memlego_store_offer(struct memlego_store *store, unsigned int limit,
 		list_add_tail(&store->chunks[i].age, &store->credit);
 		store->nr_credit++;
 	}
-	trim_credit(store, CREDIT_MOST);
-	if (is_crowded(store))
-		store->crowded(store);
+	trim_credit(store, CREDIT_MAX);
+	if (is_above_watermark(store))
+		store->wake_evictor(store);
 	spin_unlock(&store->lock);
 }
 
@@ -259,7 +259,7 @@ unsigned int memlego_store_count_pages(struct memlego_store *store)
 void memlego_store_decay_credit(struct memlego_store *store)
 {
 	spin_lock(&store->lock);
-	store->credit_goal = max(store->credit_goal * 3 / 4, CREDIT_LEAST);
+	store->credit_goal = max(store->credit_goal * 3 / 4, CREDIT_MIN);
 	trim_credit(store, store->credit_goal);
 	spin_unlock(&store->lock);
 }
@@ -267,15 +267,15 @@ void memlego_store_decay_credit(struct memlego_store *store)
 /* Move one of the victim's pages into a hole in another chunk. */
 static bool move_page(struct memlego_store *store)
 {
-	u32 cell = first_cell(store, store->victim) +
+	u32 wslot = first_wslot(store, store->victim) +
 		   find_first_bit(store->victim->taken, MEMLEGO_CHUNK_PAGES);
-	u32 slot = store->owners[cell];
+	u32 slot = store->owners[wslot];
 
-	if (!take_cell(store, slot, false))
+	if (!take_wslot(store, slot, false))
 		return false;
-	memcpy(cell_address(store, slot_cell(store->slots[slot])),
-	       cell_address(store, cell), PAGE_SIZE);
-	put_cell(store, cell);
+	memcpy(wslot_address(store, entry_wslot(store->entries[slot])),
+	       wslot_address(store, wslot), PAGE_SIZE);
+	put_wslot(store, wslot);
 	return true;
 }
 
@@ -313,7 +313,7 @@ unsigned int memlego_store_begin_demotion(struct memlego_store *store, u32 *slot
 	unsigned int count = 0, bit;
 
 	spin_lock(&store->lock);
-	if (!is_crowded(store)) {
+	if (!is_above_watermark(store)) {
 		set_victim(store, NULL);
 		goto unlock;
 	}
@@ -322,11 +322,11 @@ unsigned int memlego_store_begin_demotion(struct memlego_store *store, u32 *slot
 						   struct memlego_chunk, age));
 
 	for_each_set_bit(bit, store->victim->taken, MEMLEGO_CHUNK_PAGES) {
-		u32 cell = first_cell(store, store->victim) + bit;
+		u32 wslot = first_wslot(store, store->victim) + bit;
 
-		slots[count] = store->owners[cell];
-		store->slots[slots[count]] |= SLOT_DEMOTING;
-		memcpy_to_page(pages[count], 0, cell_address(store, cell), PAGE_SIZE);
+		slots[count] = store->owners[wslot];
+		store->entries[slots[count]] |= ENTRY_DEMOTING;
+		memcpy_to_page(pages[count], 0, wslot_address(store, wslot), PAGE_SIZE);
 		if (++count == most)
 			break;
 	}
@@ -342,13 +342,13 @@ void memlego_store_end_demotion(struct memlego_store *store, const u32 *slots,
 
 	spin_lock(&store->lock);
 	for (i = 0; i < count; i++) {
-		u32 entry = store->slots[slots[i]];
+		u32 entry = store->entries[slots[i]];
 
-		store->slots[slots[i]] = entry & SLOT_CELL_MASK;
-		if (entry & SLOT_FREED) {
-			drop_slot(store, slots[i]);
-		} else if (written && !(entry & SLOT_REWRITTEN)) {
-			drop_slot(store, slots[i]);
+		store->entries[slots[i]] = entry & ENTRY_WSLOT_MASK;
+		if (entry & ENTRY_FREED) {
+			drop_entry(store, slots[i]);
+		} else if (written && !(entry & ENTRY_REWRITTEN)) {
+			drop_entry(store, slots[i]);
 			store->demoted_pages++;
 		}
 	}
@@ -357,32 +357,32 @@ void memlego_store_end_demotion(struct memlego_store *store, const u32 *slots,
 
 int memlego_store_init(struct memlego_store *store, void *base,
 		       unsigned int nr_chunks, u32 nr_slots,
-		       void (*crowded)(struct memlego_store *store))
+		       void (*wake_evictor)(struct memlego_store *store))
 {
 	unsigned int i;
 
-	BUILD_BUG_ON(MEMLEGO_MAX_CHUNKS * MEMLEGO_CHUNK_PAGES >= SLOT_CELL_MASK);
+	BUILD_BUG_ON(MEMLEGO_MAX_CHUNKS * MEMLEGO_CHUNK_PAGES >= ENTRY_WSLOT_MASK);
 
-	store->slots = vcalloc(nr_slots, sizeof(*store->slots));
+	store->entries = vcalloc(nr_slots, sizeof(*store->entries));
 	store->owners = vcalloc(nr_chunks * MEMLEGO_CHUNK_PAGES,
 				sizeof(*store->owners));
 	store->chunks = vcalloc(nr_chunks, sizeof(*store->chunks));
-	if (!store->slots || !store->owners || !store->chunks) {
+	if (!store->entries || !store->owners || !store->chunks) {
 		memlego_store_exit(store);
 		return -ENOMEM;
 	}
 
 	store->base = base;
 	store->nr_chunks = nr_chunks;
-	store->crowded = crowded;
-	store->credit_goal = CREDIT_LEAST;
+	store->wake_evictor = wake_evictor;
+	store->credit_goal = CREDIT_MIN;
 	spin_lock_init(&store->lock);
 	INIT_LIST_HEAD(&store->credit);
 	INIT_LIST_HEAD(&store->in_use);
-	INIT_LIST_HEAD(&store->roomy);
+	INIT_LIST_HEAD(&store->partial);
 	for (i = 0; i < nr_chunks; i++) {
 		INIT_LIST_HEAD(&store->chunks[i].age);
-		INIT_LIST_HEAD(&store->chunks[i].room);
+		INIT_LIST_HEAD(&store->chunks[i].partial);
 	}
 	return 0;
 }
@@ -391,5 +391,5 @@ void memlego_store_exit(struct memlego_store *store)
 {
 	vfree(store->chunks);
 	vfree(store->owners);
-	vfree(store->slots);
+	vfree(store->entries);
 }

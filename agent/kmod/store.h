@@ -11,14 +11,14 @@
 
 struct memlego_chunk {
 	struct list_head age;	/* on credit or in_use; empty if not held */
-	struct list_head room;	/* on roomy, or empty */
+	struct list_head partial;	/* on partial, or empty */
 	unsigned int count;	/* of bits in taken */
 	DECLARE_BITMAP(taken, MEMLEGO_CHUNK_PAGES);
 };
 
 /*
- * Which swap slots are in the window, and where. A slot that is not there is
- * at its own offset on the disk. A page of the window is called a cell.
+ * Which swap slots are in the window, and where. A swap slot that is not there is
+ * at its own offset on the disk. A page of the window is called a window slot.
  *
  * lock guards every field below it, and the window's contents too: a page is
  * copied with the lock held, so no chunk can go back to the host under a copy.
@@ -27,15 +27,15 @@ struct memlego_chunk {
 struct memlego_store {
 	void *base;
 	unsigned int nr_chunks;
-	void (*crowded)(struct memlego_store *store);	/* must not sleep */
+	void (*wake_evictor)(struct memlego_store *store);	/* must not sleep */
 
 	spinlock_t lock;
-	u32 *slots;			/* slot to cell + 1 and flags, or zero */
-	u32 *owners;			/* cell to slot */
+	u32 *entries;			/* swap slot to window slot + 1 and flags, or zero */
+	u32 *owners;			/* window slot to swap slot */
 	struct memlego_chunk *chunks;
 	struct list_head credit;	/* held and empty */
 	struct list_head in_use;	/* least recently filled first */
-	struct list_head roomy;		/* in use, and worth filling again */
+	struct list_head partial;		/* in use, and worth filling again */
 	struct memlego_chunk *open;	/* being filled */
 	struct memlego_chunk *victim;	/* being emptied; takes no new page */
 	unsigned int nr_credit;
@@ -50,7 +50,7 @@ struct memlego_store {
 
 int memlego_store_init(struct memlego_store *store, void *base,
 		       unsigned int nr_chunks, u32 nr_slots,
-		       void (*crowded)(struct memlego_store *store));
+		       void (*wake_evictor)(struct memlego_store *store));
 void memlego_store_exit(struct memlego_store *store);
 
 /* I/O. None of these sleeps. False means that the page is the disk's affair. */

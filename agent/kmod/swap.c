@@ -129,7 +129,7 @@ static const struct block_device_operations swap_fops = {
 	.swap_slot_free_notify = swap_slot_free_notify,
 };
 
-static void swap_crowded(struct memlego_store *store)
+static void swap_wake_evictor(struct memlego_store *store)
 {
 	memlego_evictor_wake(&container_of(store, struct memlego_swap, store)->evictor);
 }
@@ -192,7 +192,7 @@ struct memlego_swap *memlego_swap_create(dev_t disk, void *window,
 	err = bioset_init(&swap->splits, BIO_POOL_SIZE, 0, 0);
 	if (err)
 		goto unclaim;
-	err = memlego_store_init(&swap->store, window, chunks, nr_slots, swap_crowded);
+	err = memlego_store_init(&swap->store, window, chunks, nr_slots, swap_wake_evictor);
 	if (err)
 		goto exit_splits;
 	err = memlego_evictor_start(&swap->evictor, &swap->store, swap->lower.bdev);

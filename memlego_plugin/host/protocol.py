@@ -95,7 +95,7 @@ class TermsFlag(enum.IntFlag):
     DEMAND = 1
     PREFETCH = 2
     BURST = 4
-    HURRY = 8
+    BOOST = 8
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def _flags(has_burst: bool, has_demand: bool, prefetch: bool, hurried: bool) -> 
     """Cached, as arithmetic on flags is slow."""
     flags = TermsFlag.BURST if has_burst else TermsFlag(0)
     if has_demand:
-        flags |= TermsFlag.DEMAND | TermsFlag.PREFETCH * prefetch | TermsFlag.HURRY * hurried
+        flags |= TermsFlag.DEMAND | TermsFlag.PREFETCH * prefetch | TermsFlag.BOOST * hurried
     return flags
 
 

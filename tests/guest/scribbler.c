@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
  * scribbler SECONDS: what a member's root can do to its group's region, once the
- * module has let go of the device. It rings every bell as it goes.
+ * module has let go of the device. It rings every doorbell as it goes.
  */
 
 #include <err.h>
@@ -51,25 +51,25 @@ int main(int argc, char **argv)
 {
 	size_t bytes;
 	volatile uint32_t *registers = map("resource0", &bytes);
-	struct memlego_desk *desks = map("resource2", &bytes);
+	struct memlego_member_header *headers = map("resource2", &bytes);
 	time_t until = time(NULL) + (argc > 1 ? atoi(argv[1]) : 0);
-	uint64_t *words = (uint64_t *)desks;
+	uint64_t *words = (uint64_t *)headers;
 
 	while (time(NULL) < until) {
-		struct memlego_desk *desk = &desks[rand() % 3];
-		struct memlego_ring_out *out = &desk->out[rand() % 3];
+		struct memlego_member_header *header = &headers[rand() % 3];
+		struct memlego_ring_out *out = &header->out[rand() % 3];
 		size_t at = (size_t)out->table[rand() % MEMLEGO_RING_CHUNKS] << MEMLEGO_REGION_SHIFT;
 
 		nudge(out, sizeof(*out));
-		nudge(&desk->in[rand() % 3], 12);
-		nudge(&desk->listings[MEMLEGO_SEGMENTS - 1], 20);
-		nudge(desk->claims, 32);
+		nudge(&header->in[rand() % 3], 12);
+		nudge(&header->directory[MEMLEGO_SEGMENTS - 1], 20);
+		nudge(header->allocated, 32);
 		/* The first record's length, offloads and headers. */
 		for (int i = 0; i < 4; i++)
-			nudge((char *)desks + at % bytes, 96);
+			nudge((char *)headers + at % bytes, 96);
 		ring_all(registers);
 	}
-	memset(desks, 0xff, bytes);
+	memset(headers, 0xff, bytes);
 	ring_all(registers);
 	for (size_t i = 0; i < bytes / sizeof(*words); i++)
 		words[i] = (i + 1) * 0x9E3779B97F4A7C15;

@@ -32,7 +32,7 @@ static void show_constants(void)
 	SHOW(MEMLEGO_TERMS_DEMAND);
 	SHOW(MEMLEGO_TERMS_PREFETCH);
 	SHOW(MEMLEGO_TERMS_BURST);
-	SHOW(MEMLEGO_TERMS_HURRY);
+	SHOW(MEMLEGO_TERMS_BOOST);
 	SHOW(MEMLEGO_PRESSURE_HAS_TERMS);
 	SHOW(MEMLEGO_PRESSURE_ASKS);
 	SHOW(MEMLEGO_PRESSURE_HAS_PSI);
@@ -56,8 +56,8 @@ static void show_constants(void)
 	SHOW(MEMLEGO_SLOTS);
 	SHOW(MEMLEGO_FIRST_PEER);
 	SHOW(MEMLEGO_VECTORS);
-	printf("DESK_BYTES %zu\n", sizeof(struct memlego_desk));
-	printf("LAST_PAGE %zu\n", offsetof(struct memlego_desk, magic));
+	printf("DESK_BYTES %zu\n", sizeof(struct memlego_member_header));
+	printf("LAST_PAGE %zu\n", offsetof(struct memlego_member_header, magic));
 	printf("MOST_REGION_MB %d\n", MEMLEGO_REGION_CHUNKS >> (20 - MEMLEGO_REGION_SHIFT));
 }
 
@@ -101,16 +101,16 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 
 static size_t echo_group(uint8_t *frame, const struct group *group)
 {
-	const struct memlego_link *last = &group->roster.links[MAX(group->roster.count, 1) - 1];
+	const struct memlego_link *last = &group->peer_table.links[MAX(group->peer_table.count, 1) - 1];
 	struct pipe_report report = {
 		.fields = { .status = MEMLEGO_PIPE_NO_MODULE, .error = 65 },
 		.traffic = {
-			.token = group->roster.token,
+			.token = group->peer_table.token,
 			.region_mb = group->window_mb,
-			.peers = group->roster.seat,
-			.ring_kb = group->roster.count,
+			.peers = group->peer_table.membership,
+			.ring_kb = group->peer_table.count,
 			.segment_kb = last->slot,
-			.stalls = last->seat,
+			.stalls = last->membership,
 			.rx_packets = 1,
 			.rx_bytes = 2,
 		},

@@ -28,30 +28,30 @@ static void test_streams(void)
 	assert(bypassed == 2 * (1000 - 8));
 }
 
-static void test_race(void)
+static void test_latency(void)
 {
-	struct memlego_race race = { 0 };
+	struct memlego_latency latency = { 0 };
 
-	memlego_race_time_disk(&race, 100000);
+	memlego_latency_add_disk(&latency, 100000);
 	for (int i = 0; i < 1000; i++) {
-		memlego_race_time_hit(&race, i % 4 ? 5000 : 10000000);
-		assert(!race.is_aside);
+		memlego_latency_add_hit(&latency, i % 4 ? 5000 : 10000000);
+		assert(!latency.is_bypassing);
 	}
-	for (int i = 0; i < MEMLEGO_MOST_VOTES; i++)
-		memlego_race_time_hit(&race, 200000);
+	for (int i = 0; i < MEMLEGO_MAX_VOTES; i++)
+		memlego_latency_add_hit(&latency, 200000);
 	for (int i = 0; i < 1000; i++) {
-		assert(race.is_aside);
-		memlego_race_time_hit(&race, i % 2 ? 110000 : 90000);
+		assert(latency.is_bypassing);
+		memlego_latency_add_hit(&latency, i % 2 ? 110000 : 90000);
 	}
-	memlego_race_time_disk(&race, 2000000);
-	for (int i = 0; i < MEMLEGO_MOST_VOTES; i++)
-		memlego_race_time_hit(&race, 200000);
-	assert(!race.is_aside);
+	memlego_latency_add_disk(&latency, 2000000);
+	for (int i = 0; i < MEMLEGO_MAX_VOTES; i++)
+		memlego_latency_add_hit(&latency, 200000);
+	assert(!latency.is_bypassing);
 }
 
 int main(void)
 {
 	test_streams();
-	test_race();
+	test_latency();
 	return 0;
 }

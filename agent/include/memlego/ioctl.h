@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0 */
-/* What memlego.ko is asked: by the daemon through /dev/memlego, and by libmemlego. */
+/* The ioctls of memlego.ko: the daemon's on /dev/memlego, and libmemlego's on /dev/memlego-shm. */
 #ifndef MEMLEGO_IOCTL_H
 #define MEMLEGO_IOCTL_H
 
@@ -42,7 +42,7 @@ struct memlego_state {
 #define MEMLEGO_MAX_DISKS	32
 
 struct memlego_cache_size {
-	__u32 chunks;		/* the last of the window */
+	__u32 chunks;		/* how many to use, at the end of the window */
 	__u32 most_chunks;
 };
 
@@ -61,7 +61,7 @@ struct memlego_cache_state {
 	__u32 room_chunks;	/* of the window, beyond swap's range */
 	__u32 stored_blocks;
 	__u16 disks;
-	__u16 disks_aside;	/* that are faster than the cache just now */
+	__u16 disks_aside;	/* bypassed, as they are faster than the cache just now */
 	__u64 hits, misses, bypassed;	/* reads */
 	__u64 lost_blocks;	/* whose checksum showed that the host had taken them */
 };
@@ -80,19 +80,19 @@ struct memlego_link {
 	__u8 theirs[6];
 	__u8 ours[6];
 	__u32 slot;
-	__u32 seat;
+	__u32 membership;
 };
 
-struct memlego_roster {
+struct memlego_peer_table {
 	__u32 token;
-	__u32 seat;		/* this guest's; zero if it has none */
+	__u32 membership;	/* this guest's; zero if it has none */
 	__u32 count;
 	__u32 reserved;		/* zero */
 	struct memlego_link links[MEMLEGO_MAX_LINKS];
 };
 
 struct memlego_traffic {
-	__u32 token;		/* of the roster in force */
+	__u32 token;		/* of the peer table in force */
 	__u32 region_mb;	/* zero if no region is mapped */
 	__u32 peers;		/* a bit for each slot that takes our frames */
 	__u32 ring_kb;
@@ -123,7 +123,7 @@ struct memlego_shm_wait {
 /* Undo that. Fails with EBUSY while the swap device is open. */
 #define MEMLEGO_SWAP_DETACH	_IO(MEMLEGO_IOC_MAGIC, 2)
 #define MEMLEGO_SWAP_OFFER	_IOW(MEMLEGO_IOC_MAGIC, 3, struct memlego_swap_offer)
-#define MEMLEGO_SET_ROSTER	_IOW(MEMLEGO_IOC_MAGIC, 4, struct memlego_roster)
+#define MEMLEGO_SET_PEER_TABLE	_IOW(MEMLEGO_IOC_MAGIC, 4, struct memlego_peer_table)
 #define MEMLEGO_GET_TRAFFIC	_IOR(MEMLEGO_IOC_MAGIC, 5, struct memlego_traffic)
 /* It takes no more than its room, or than it has the RAM to keep track of. */
 #define MEMLEGO_CACHE_RESIZE	_IOW(MEMLEGO_IOC_MAGIC, 6, struct memlego_cache_size)

@@ -45,7 +45,7 @@
 struct memlego_ring_out {
 	__u32 session;		/* zero if there is none */
 	__u32 head;
-	__u32 stalls;		/* rises when the sender wants a bell for room */
+	__u32 stalls;		/* rises when the sender wants a doorbell for room */
 	__u32 reserved[5];
 	__u16 table[MEMLEGO_RING_CHUNKS];
 };
@@ -53,7 +53,7 @@ struct memlego_ring_out {
 struct memlego_ring_in {
 	__u32 session;
 	__u32 tail;
-	__u32 sleeps;		/* rises when the receiver wants a bell for a record */
+	__u32 sleeps;		/* rises when the receiver wants a doorbell for a record */
 	__u32 watching;		/* it needs none just now, and will look once more after that */
 	__u32 reserved[12];
 };
@@ -184,7 +184,7 @@ static inline int memlego_sender_shrink(struct memlego_sender *tx)
 
 /*
  * Room for a record of up to memlego_ring_longest(). NULL if it needs one more
- * chunk, from its owner or from the receiver, which may then be owed a bell.
+ * chunk, from its owner or from the receiver, which may then be owed a doorbell.
  */
 static inline void *memlego_sender_reserve(struct memlego_sender *tx, __u32 length)
 {
@@ -229,7 +229,7 @@ static inline bool memlego_sender_owes_bell(struct memlego_sender *tx)
 	return tx->sleeps_heard != heard;
 }
 
-/* Ask for a bell when a chunk has been read. Reserve once more before waiting for it. */
+/* Ask for a doorbell when a chunk has been read. Reserve once more before waiting for it. */
 static inline void memlego_sender_stall(struct memlego_sender *tx)
 {
 	ring_store(&tx->ring.out->stalls, ++tx->stalls);
@@ -334,14 +334,14 @@ static inline bool memlego_receiver_has_news(const struct memlego_receiver *rx)
 	return ring_load(&rx->session) && ring_load(&rx->ring.out->head) != ring_load(&rx->tail);
 }
 
-/* A receiver that is asleep can do without bells while it watches for news itself. */
+/* A receiver that is asleep can do without doorbells while it polls the ring itself. */
 static inline void memlego_receiver_watch(const struct memlego_receiver *rx, bool on)
 {
 	ring_store(&rx->ring.in->watching, on);
 	ring_fence();
 }
 
-/* Ask for a bell at the next record. False if that is here already. */
+/* Ask for a doorbell at the next record. False if that is here already. */
 static inline bool memlego_receiver_sleep(struct memlego_receiver *rx)
 {
 	ring_store(&rx->ring.in->sleeps, ++rx->sleeps);

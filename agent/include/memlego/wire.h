@@ -72,14 +72,14 @@ enum memlego_terms_flag {
 	MEMLEGO_TERMS_DEMAND = 1,
 	MEMLEGO_TERMS_PREFETCH = 2,
 	MEMLEGO_TERMS_BURST = 4,
-	MEMLEGO_TERMS_HURRY = 8,	/* some request waits for this balloon */
+	MEMLEGO_TERMS_BOOST = 8,	/* raise the balloon's priority: a request waits for it */
 };
 
 /* Host to guest, and only to one that has sent its pressure. More fields may follow. */
 struct memlego_terms {
 	uint32_t flags;
 	uint32_t ram_mb;
-	uint32_t scan_ms;	/* between two looks at the working set */
+	uint32_t scan_ms;	/* between two scans of the working set */
 	uint16_t low_percent;	/* of its size: with less to spare, a growing guest asks */
 	uint16_t spare_percent;	/* of its size: what swap-in must leave free */
 	uint32_t min_mb;	/* its floor, for its users to see; earlier hosts end before this */
@@ -112,14 +112,14 @@ struct memlego_pressure {
 	uint32_t stall_percent;	/* of the time, waiting for memory; zero without PSI */
 };
 
-/* In a report: the module has a roster that this daemon has not been sent. */
+/* In a report: the module has a peer table that this daemon has not been sent. */
 #define MEMLEGO_NO_TOKEN	UINT32_MAX
 
 /* Host to guest, followed by a struct memlego_link of ioctl.h for each link. */
 struct memlego_group {
 	uint32_t token;		/* zero if the guest is in no group */
 	uint32_t window_mb;	/* as in an offer, for loading the module */
-	uint32_t seat;		/* zero until it has the region */
+	uint32_t membership;	/* zero until it has the region */
 	uint32_t reserved;
 };
 
