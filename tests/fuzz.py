@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Seeded streams for either end of the channel. Most frames are sound, so that they get parsed."""
 
-from memlego_plugin.host import protocol
+from memlego_plugin.host.channel import protocol
 
 _EDGES = (0, 0, 1, 1, 2, 7, 16, 31, 255, 4096, 32767, 32768, 2**31 - 1, 2**31, 2**32 - 1)
 # Each side of the lengths that some message has, at least or at most.

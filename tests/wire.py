@@ -3,8 +3,8 @@
 
 import struct
 
-from memlego_plugin.host import protocol
-from memlego_plugin.host.protocol import Offer, SwapStatus
+from memlego_plugin.host.channel import protocol
+from memlego_plugin.host.channel.protocol import Offer, SwapStatus
 
 HEADER_BYTES = 12
 

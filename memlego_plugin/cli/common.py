@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 
 from memlego_plugin import conf
+from memlego_plugin.api.client import TIMEOUT_S, Client
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.service.client import TIMEOUT_S, Client
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]

@@ -12,7 +12,7 @@ from memlego_plugin.cli.common import (
     plain,
     spec_keys,
 )
-from memlego_plugin.values import parse_number
+from memlego_plugin.spec.values import parse_number
 
 
 def register(commands: Commands, common: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from memlego_plugin.cli.common import (
     print_json,
     show,
 )
-from memlego_plugin.journal.reader import reading
+from memlego_plugin.telemetry.journal.reader import reading
 
 _MOST_ROWS = 30
 _STEPS_MINUTES = (1, 2, 5, 10, 15, 30, 60, 120, 240, 360, 720, 1440)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from memlego_plugin import flavor as flavors
 from memlego_plugin.cli.common import Commands, add_spec_options, plain, spec_keys
 from memlego_plugin.doctor import cloud
 from memlego_plugin.errors import NotFoundError, suggest
-from memlego_plugin.flavor import Flavor
-from memlego_plugin.spec import KEYS, Spec
-from memlego_plugin.values import parse_keys
+from memlego_plugin.spec import flavor as flavors
+from memlego_plugin.spec.flavor import Flavor
+from memlego_plugin.spec.model import KEYS, Spec
+from memlego_plugin.spec.values import parse_keys
 
 _ANSWER_S = 60.0
 

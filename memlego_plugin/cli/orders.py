@@ -9,7 +9,7 @@ from typing import Any
 
 from memlego_plugin.cli.common import Commands, add_json_option, agent, plain, print_json
 from memlego_plugin.errors import MemLegoError, NoRoomError
-from memlego_plugin.values import parse_number
+from memlego_plugin.spec.values import parse_number
 
 _POLL_S = 0.5
 _STAGES = {

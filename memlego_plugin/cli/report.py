@@ -17,8 +17,8 @@ from memlego_plugin.cli.common import (
     show,
 )
 from memlego_plugin.errors import InvalidError, NotFoundError
-from memlego_plugin.journal.reader import reading
 from memlego_plugin.policy import sizing
+from memlego_plugin.telemetry.journal.reader import reading
 
 _WEEK_MINUTES = 7 * 1440
 _MOST_POINTS = 400

@@ -12,7 +12,7 @@ from memlego_plugin.errors import InvalidError
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import ACCELERATORS, up
-from memlego_plugin.values import parse_number
+from memlego_plugin.spec.values import parse_number
 
 
 def register(commands: Commands) -> None:

@@ -59,7 +59,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _run_for_all(args: argparse.Namespace) -> None:
-    from memlego_plugin.service import rpc  # noqa: PLC0415 - slow to import
+    from memlego_plugin.api import rpc  # noqa: PLC0415 - slow to import
 
     read = cfg.ConfigOpts()
     if not configuration(args, into=read).transport_url:

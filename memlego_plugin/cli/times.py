@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.values import clean
+from memlego_plugin.spec.values import clean
 
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 7 * 86400}
 _AMOUNT = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) *([a-z]+) *")

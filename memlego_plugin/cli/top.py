@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from memlego_plugin.api.client import Client
 from memlego_plugin.cli.common import (
     Commands,
     add_json_option,
@@ -24,8 +25,7 @@ from memlego_plugin.cli.common import (
 )
 from memlego_plugin.cli.status import notices
 from memlego_plugin.errors import UnavailableError
-from memlego_plugin.service.client import Client
-from memlego_plugin.values import parse_number
+from memlego_plugin.spec.values import parse_number
 
 _ANSWER_S = 5.0
 _SIZES = {

@@ -10,7 +10,7 @@ from oslo_config import cfg, iniparser, types
 
 from memlego_plugin.conf.options import GROUPS
 from memlego_plugin.errors import InvalidError, suggest
-from memlego_plugin.values import parse_number, parse_switch
+from memlego_plugin.spec.values import parse_number, parse_switch
 
 _SECTION_OF = {opt.name: group for group, opts in reversed(GROUPS.items()) for opt in opts}
 _OTHER_NAMES = {

@@ -3,10 +3,10 @@
 
 from oslo_config import cfg, types
 
-from memlego_plugin.group import LEAST_REGION_MB, MOST_REGION_MB
 from memlego_plugin.policy import presets
 from memlego_plugin.policy.model import Split, Tuning
-from memlego_plugin.values import MAX_MB
+from memlego_plugin.spec.group import LEAST_REGION_MB, MOST_REGION_MB
+from memlego_plugin.spec.values import MAX_MB
 
 DEFAULT_OVERHEAD_MB = 64
 DEFAULT_GROUP_MB = 32

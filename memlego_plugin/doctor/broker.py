@@ -20,7 +20,7 @@ def check(settings: Settings, files: Sequence[Path], under_nova: bool) -> Iterat
         else:
             yield ok("broker", "none is set, and a single host needs none")
         return
-    from memlego_plugin.service import rpc  # noqa: PLC0415 - slow to import
+    from memlego_plugin.api import rpc  # noqa: PLC0415 - slow to import
 
     # The finding says it once, and shorter.
     logging.disable()

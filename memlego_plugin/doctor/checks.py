@@ -7,10 +7,10 @@ from pathlib import Path
 from oslo_config import cfg
 
 from memlego_plugin import conf
+from memlego_plugin.api.client import Client
 from memlego_plugin.doctor import agent, broker, flavors, host, hypervisor, nova_conf, permissions
 from memlego_plugin.doctor.findings import Finding, from_error, ok
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.service.client import Client
 
 _ANSWER_S = 10.0
 

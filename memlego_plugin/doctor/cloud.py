@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
-from memlego_plugin.flavor import Flavor
+from memlego_plugin.spec.flavor import Flavor
 
 
 @contextmanager

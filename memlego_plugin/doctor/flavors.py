@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from memlego_plugin.doctor import cloud
 from memlego_plugin.doctor.findings import Finding, Level, from_error, ok, warning
 from memlego_plugin.errors import InvalidError, MemLegoError
-from memlego_plugin.flavor import PREFIX, Flavor
+from memlego_plugin.spec.flavor import PREFIX, Flavor
 
 _ANSWER_S = 10.0
 

@@ -11,8 +11,8 @@ import libvirt
 from memlego_plugin.conf import Settings
 from memlego_plugin.doctor.findings import Finding, fault, ok, warning
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.host import hypervisor
-from memlego_plugin.host.hypervisor import Qemu
+from memlego_plugin.host.libvirt import hypervisor
+from memlego_plugin.host.libvirt.hypervisor import Qemu
 
 _ANSWER_S = 20.0
 _OLDEST_TESTED = {"libvirt": 9_000_000, "QEMU": 7_002_000}

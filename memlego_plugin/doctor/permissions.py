@@ -11,7 +11,7 @@ from pathlib import Path
 
 from memlego_plugin.conf import Settings
 from memlego_plugin.doctor.findings import Finding, fault, ok, warning
-from memlego_plugin.host.hypervisor import Qemu
+from memlego_plugin.host.libvirt.hypervisor import Qemu
 
 _CHECK = "permissions"
 _APPARMOR = Path("/sys/module/apparmor/parameters/enabled")

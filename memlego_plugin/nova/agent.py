@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from memlego_plugin.api.client import Client
 from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.service.client import Client
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.spec import Spec
 
 LOG = logging.getLogger("nova.virt.memlego")

@@ -19,8 +19,8 @@ from nova.network import model as network_model
 from nova.virt.libvirt import driver
 
 from memlego_plugin.errors import InvalidError, MemLegoError
-from memlego_plugin.host import domain_xml, hypervisor
-from memlego_plugin.host.domain_xml import Domain
+from memlego_plugin.host.libvirt import domain_xml, hypervisor
+from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.nova import compat, groups, instances, options, postcopy
 from memlego_plugin.nova.agent import Agent
 from memlego_plugin.nova.compat import overrides

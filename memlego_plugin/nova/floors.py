@@ -7,7 +7,7 @@ from typing import Any
 from nova import context, exception
 from nova.scheduler.client import report
 
-from memlego_plugin.flavor import FLOOR_CLASS
+from memlego_plugin.spec.flavor import FLOOR_CLASS
 
 LOG = logging.getLogger("nova.virt.memlego")
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from nova import context, exception, objects
 
-from memlego_plugin import flavor as flavors
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.group import Group
 from memlego_plugin.nova.instances import IMAGE_PREFIX, image_properties
 from memlego_plugin.spec import Spec
+from memlego_plugin.spec import flavor as flavors
+from memlego_plugin.spec.group import Group
 
 AUDIT = logging.getLogger("nova.virt.memlego.audit")
 

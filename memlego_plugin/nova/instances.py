@@ -6,11 +6,11 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from memlego_plugin import flavor as flavors
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.flavor import Flavor
 from memlego_plugin.policy.admission import Promise
 from memlego_plugin.spec import GuestAgent, Spec
+from memlego_plugin.spec import flavor as flavors
+from memlego_plugin.spec.flavor import Flavor
 
 LOG = logging.getLogger(__name__)
 

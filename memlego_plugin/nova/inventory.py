@@ -8,13 +8,13 @@ from typing import Any
 
 from nova import context, objects
 
-from memlego_plugin import flavor as flavors
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.nova import floors, instances
 from memlego_plugin.nova.agent import Agent
 from memlego_plugin.nova.report import Report
 from memlego_plugin.policy.admission import Capacity, Load, Promise
-from memlego_plugin.spec import BRICKS
+from memlego_plugin.spec import flavor as flavors
+from memlego_plugin.spec.model import BRICKS
 
 LOG = logging.getLogger("nova.virt.memlego")
 

@@ -8,13 +8,13 @@ from typing import Any
 from nova import exception
 from nova.scheduler import filters, utils, weights
 
-from memlego_plugin import flavor as flavors
 from memlego_plugin.errors import InvalidError, NoRoomError
 from memlego_plugin.nova import groups, instances, options, report
 from memlego_plugin.nova.report import Report
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Load, Promise
 from memlego_plugin.spec import Spec
+from memlego_plugin.spec import flavor as flavors
 
 # Under nova's name, so that its log levels apply.
 LOG = logging.getLogger("nova.scheduler.memlego")

@@ -5,9 +5,9 @@ from nova import exception
 from nova.api.validation.extra_specs import base
 
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.flavor import PREFIX
-from memlego_plugin.spec import KEYS, LEAST_FLOOR_MB, Spec
-from memlego_plugin.values import parse_keys
+from memlego_plugin.spec.flavor import PREFIX
+from memlego_plugin.spec.model import KEYS, LEAST_FLOOR_MB, Spec
+from memlego_plugin.spec.values import parse_keys
 
 
 class _Validator(base.ExtraSpecValidator):

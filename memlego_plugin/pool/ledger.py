@@ -10,7 +10,7 @@ from pathlib import Path
 
 from memlego_plugin import chunks, linux
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.values import MAX_MB
+from memlego_plugin.spec.values import MAX_MB
 
 LOG = logging.getLogger(__name__)
 

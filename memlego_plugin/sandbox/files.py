@@ -47,7 +47,7 @@ def write_host(paths: Layout, plan: Plan) -> None:
     (paths.libvirt / "etc/qemu.conf").write_text(_QEMU_CONF)
     (paths.libvirt / "etc/libvirtd.conf").write_text(_LIBVIRTD_CONF)
     hook = paths.libvirt / "etc/hooks/qemu.d/memlego"
-    command = [sys.executable, "-m", "memlego_plugin.service.hook", f"--config-file={paths.config}"]
+    command = [sys.executable, "-m", "memlego_plugin.hooks.qemu", f"--config-file={paths.config}"]
     hook.write_text(_HOOK.format(command=shlex.join(command)))
     hook.chmod(0o755)
 

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from memlego_plugin import spec
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.conf.options import DEFAULT_GROUP_MB, DEFAULT_OVERHEAD_MB
 from memlego_plugin.errors import InvalidError, suggest
-from memlego_plugin.group import parse_name
 from memlego_plugin.host import procfs
 from memlego_plugin.policy import admission
 from memlego_plugin.sandbox.kernels import DEBUG, SERIES
-from memlego_plugin.spec import Spec
-from memlego_plugin.values import clean, parse_keys, parse_number, parse_switch
+from memlego_plugin.spec.group import parse_name
+from memlego_plugin.spec.model import KEYS, Spec, parse_disks
+from memlego_plugin.spec.values import clean, parse_keys, parse_number, parse_switch
 
 MOST_GUESTS = 200
 LEAST_RAM_MB = 128
@@ -76,7 +75,7 @@ class GuestPlan:
         for key, equals, _ in items:
             if not equals:
                 raise InvalidError(f"{key[:80]!r} has no value: write KEY=VALUE")
-        keys = parse_keys(((key, value) for key, _, value in items), (*spec.KEYS, *_OWN_KEYS))
+        keys = parse_keys(((key, value) for key, _, value in items), (*KEYS, *_OWN_KEYS))
         if "ram_mb" not in keys:
             raise InvalidError("ram_mb is missing: give the guest's RAM in MiB")
         machine = clean(keys.get("machine", "pc")).lower()
@@ -85,7 +84,7 @@ class GuestPlan:
         kernel = clean(keys["kernel"]).lower() if "kernel" in keys else None
         if kernel is not None and kernel not in _KERNELS:
             raise InvalidError(f"kernel={kernel[:80]!r} is not offered: {suggest('', _KERNELS)}")
-        spec_keys = [(key, value) for key, value in keys.items() if key in spec.KEYS]
+        spec_keys = [(key, value) for key, value in keys.items() if key in KEYS]
         guest = cls(
             name=name,
             ram_mb=parse_number("ram_mb", keys["ram_mb"], least=LEAST_RAM_MB),
@@ -99,7 +98,7 @@ class GuestPlan:
             psi=parse_switch("psi", keys.get("psi", "on")),
             trust_group=parse_name("trust_group", keys.get("trust_group", "")),
             machine=machine,
-            cache_disks=spec.parse_disks("cache_disks", keys.get("cache_disks", "")),
+            cache_disks=parse_disks("cache_disks", keys.get("cache_disks", "")),
         )
         if guest.trust_group and not (guest.spec and guest.spec.pipe):
             missing = "pipe=true" if guest.spec else "min_mb=N and pipe=true"

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from memlego_plugin import tools
+from memlego_plugin.api.client import Client
 from memlego_plugin.errors import InvalidError, MemLegoError, NotFoundError, suggest
 from memlego_plugin.sandbox import layout
 from memlego_plugin.sandbox.layout import Layout
 from memlego_plugin.sandbox.namespace import Namespace
 from memlego_plugin.sandbox.plan import Plan
-from memlego_plugin.service.client import Client
 
 _VERSION = 1
 # Only the sandbox's own guests are on its bridge, so there is no host key to doubt.

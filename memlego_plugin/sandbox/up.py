@@ -14,7 +14,7 @@ import libvirt
 
 from memlego_plugin import conf, linux, tools
 from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
-from memlego_plugin.host.hypervisor import translated_errors
+from memlego_plugin.host.libvirt.hypervisor import translated_errors
 from memlego_plugin.sandbox import domain, files, image, kernels
 from memlego_plugin.sandbox.cache import Progress
 from memlego_plugin.sandbox.plan import GuestPlan, Plan

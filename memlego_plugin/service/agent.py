@@ -12,16 +12,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from memlego_plugin.api import rpc, server
+from memlego_plugin.api.notifier import Notifier
+from memlego_plugin.api.peers import Peers
 from memlego_plugin.conf import Settings
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.host import hypervisor
-from memlego_plugin.host.connections import Connections
-from memlego_plugin.host.events import Event, EventFeed
 from memlego_plugin.host.huge_pages import HugePages
+from memlego_plugin.host.libvirt import hypervisor
+from memlego_plugin.host.libvirt.connections import Connections
+from memlego_plugin.host.libvirt.events import Event, EventFeed
 from memlego_plugin.policy import admission
 from memlego_plugin.pool.ledger import Entry
 from memlego_plugin.pool.pool import Pool
-from memlego_plugin.service import api, metrics, reloader, rpc, status
+from memlego_plugin.service import metrics, reloader, status
 from memlego_plugin.service.alerts import Alerts, Notify
 from memlego_plugin.service.balancer import Balancer
 from memlego_plugin.service.books import Books
@@ -30,8 +33,6 @@ from memlego_plugin.service.complaints import Complaint
 from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest, wait_for
 from memlego_plugin.service.handlers import Handlers
-from memlego_plugin.service.notifier import Notifier
-from memlego_plugin.service.peers import Peers
 from memlego_plugin.service.recorder import Recorder
 from memlego_plugin.service.sampler import Sampler
 from memlego_plugin.service.swap import SwapBroker
@@ -109,7 +110,7 @@ class Agent:
                 tasks.create_task(_keep_running(loop))
             tasks.create_task(self._serve_metrics())
             threading.Thread(target=self._keep_reloading, name="reload", daemon=True).start()
-            tasks.create_task(api.serve(listener, handlers.local()))
+            tasks.create_task(server.serve(listener, handlers.local()))
 
     def reload(self, read: Callable[[], Settings]) -> None:
         """Returns at once, and is safe in a signal's handler."""

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator, Mapping
 
 from memlego_plugin.chunks import CHUNK_MB
-from memlego_plugin.host.hypervisor import State
-from memlego_plugin.host.protocol import PressureFlag
+from memlego_plugin.host.channel.protocol import PressureFlag
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import balloon, burst, history, model
 from memlego_plugin.policy.pool import BurstWish
 from memlego_plugin.service.books import Books
@@ -17,7 +17,7 @@ from memlego_plugin.service.dispatcher import Dispatcher
 from memlego_plugin.service.guest import RESPONSIVE_S, Guest, Run, wait_for
 from memlego_plugin.service.sampler import FRESH_S
 from memlego_plugin.service.swap import SwapBroker
-from memlego_plugin.spec import DEFAULT_SHARES
+from memlego_plugin.spec.model import DEFAULT_SHARES
 
 __all__ = ["RESPONSIVE_S", "Balancer"]
 

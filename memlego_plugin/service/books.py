@@ -10,15 +10,15 @@ from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.conf import Settings
 from memlego_plugin.errors import InvalidError, NoRoomError
 from memlego_plugin.host import procfs
-from memlego_plugin.host.events import EventFeed
-from memlego_plugin.host.hypervisor import Qemu, State
+from memlego_plugin.host.libvirt.events import EventFeed
+from memlego_plugin.host.libvirt.hypervisor import Qemu, State
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Promise
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service import orders
 from memlego_plugin.service.events import Events
 from memlego_plugin.service.guest import Guest, Worker
-from memlego_plugin.spec import BRICKS
+from memlego_plugin.spec.model import BRICKS
 
 LOG = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memlego_plugin.bundle import archive
-from memlego_plugin.host import protocol
-from memlego_plugin.host.protocol import Fetch
+from memlego_plugin.host.channel import protocol
+from memlego_plugin.host.channel.protocol import Fetch
 from memlego_plugin.spec import GuestAgent
 
 

@@ -8,7 +8,7 @@ has said that the memory is unplugged.
 import time
 
 from memlego_plugin.chunks import CHUNK_MB
-from memlego_plugin.host.burst_xml import Device
+from memlego_plugin.host.libvirt.burst_xml import Device
 from memlego_plugin.policy import burst
 from memlego_plugin.policy.model import Tuning
 from memlego_plugin.service.guest import Guest, Plug, Run

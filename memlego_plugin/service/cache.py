@@ -13,13 +13,19 @@ from contextlib import suppress
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.disk_xml import Disk
-from memlego_plugin.host.protocol import MAX_DISKS, NO_DISK_SEQ, CacheOffer, Caching, OfferedDisk
+from memlego_plugin.host.channel.protocol import (
+    MAX_DISKS,
+    NO_DISK_SEQ,
+    CacheOffer,
+    Caching,
+    OfferedDisk,
+)
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.disk_xml import Disk
 from memlego_plugin.policy.cache import CacheWish, Record
 from memlego_plugin.service.demand import QUIET_S
 from memlego_plugin.service.guest import Guest, Run
-from memlego_plugin.spec import DISK_KINDS
+from memlego_plugin.spec.model import DISK_KINDS
 
 # The guest waits for no grant, and swap's should not wait behind one.
 _MOST_AT_ONCE = 32

@@ -5,9 +5,9 @@ import math
 import time
 from collections.abc import Callable
 
-from memlego_plugin.host.allowance import Allowance
-from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.protocol import Pressure, PressureFlag, Terms
+from memlego_plugin.host.channel.connection import Channel
+from memlego_plugin.host.channel.protocol import Pressure, PressureFlag, Terms
+from memlego_plugin.host.token_bucket import Allowance
 from memlego_plugin.policy.model import Sample, Tuning
 
 # An idle daemon speaks every 8 s.

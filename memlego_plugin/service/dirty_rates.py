@@ -5,7 +5,7 @@ import asyncio
 from collections.abc import Iterable
 
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.service.guest import Guest
 
 _PERIOD_S = 1

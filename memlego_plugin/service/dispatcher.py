@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Mapping
 
-from memlego_plugin.host.protocol import Terms, TermsFlag
+from memlego_plugin.host.channel.protocol import Terms, TermsFlag
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, Run

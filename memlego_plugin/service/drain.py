@@ -15,8 +15,8 @@ from dataclasses import replace
 from typing import Any
 
 from memlego_plugin.errors import MemLegoError, NoRoomError
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import admission, drain
 from memlego_plugin.policy.admission import Promise
 from memlego_plugin.service.books import Books

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from memlego_plugin.journal.schema import Event
 from memlego_plugin.service.guest import Guest
+from memlego_plugin.telemetry.journal.schema import Event
 
 LOG = logging.getLogger(__name__)
 

@@ -5,8 +5,14 @@ import errno
 import os
 import time
 
-from memlego_plugin.host.hypervisor import State
-from memlego_plugin.host.protocol import CacheStatus, Pipes, PipeStatus, PressureFlag, SwapStatus
+from memlego_plugin.host.channel.protocol import (
+    CacheStatus,
+    Pipes,
+    PipeStatus,
+    PressureFlag,
+    SwapStatus,
+)
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.service.books import OBSERVING, Books
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.membership import Membership

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Protocol
 
 from memlego_plugin.chunks import CHUNK_MB
-from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.protocol import (
+from memlego_plugin.host.channel.connection import Channel
+from memlego_plugin.host.channel.protocol import (
     CacheOffer,
     Caching,
     Offer,

@@ -10,18 +10,18 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 
+from memlego_plugin.bricks.pipe.doorbell_client import Seat, Seats
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import MemLegoError, NoRoomError, UnavailableError
-from memlego_plugin.group import Group
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.hypervisor import State
-from memlego_plugin.host.protocol import MAX_LINKS, Link, PipeStatus, Roster
-from memlego_plugin.host.region_xml import Device
-from memlego_plugin.host.seats import Seat, Seats
+from memlego_plugin.host.channel.protocol import MAX_LINKS, Link, PipeStatus, Roster
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.hypervisor import State
+from memlego_plugin.host.libvirt.region_xml import Device
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.complaints import Complaint
 from memlego_plugin.service.guest import Guest, Run, Worker, wait_for
 from memlego_plugin.service.membership import Membership
+from memlego_plugin.spec.group import Group
 
 LOG = logging.getLogger(__name__)
 AUDIT = logging.getLogger("memlego.audit")

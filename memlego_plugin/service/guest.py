@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 
+from memlego_plugin.bricks.demand.priority import Priority
 from memlego_plugin.errors import NotFoundError
 from memlego_plugin.host import procfs
-from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.host.hypervisor import DomainHandle, State
-from memlego_plugin.host.priority import Priority
+from memlego_plugin.host.libvirt.domain_xml import Domain
+from memlego_plugin.host.libvirt.hypervisor import DomainHandle, State
 from memlego_plugin.policy.admission import Promise
 from memlego_plugin.policy.confinement import Standing
 from memlego_plugin.policy.history import History

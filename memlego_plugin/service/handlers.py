@@ -7,23 +7,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from memlego_plugin.api import rpc
+from memlego_plugin.api.peers import Peers
+from memlego_plugin.api.server import Handler, Request
 from memlego_plugin.errors import InvalidError, MemLegoError, NotFoundError, UnavailableError
-from memlego_plugin.host import domain_xml, hypervisor
-from memlego_plugin.service import pause, rpc, status
-from memlego_plugin.service.api import Handler, Request
+from memlego_plugin.host.libvirt import domain_xml, hypervisor
+from memlego_plugin.service import pause, status
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.dirty_rates import DirtyRates
 from memlego_plugin.service.drain import Drain
 from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.operations import Operations
-from memlego_plugin.service.peers import Peers
 from memlego_plugin.service.places import Claim, Places
 from memlego_plugin.service.specs import Specs
 from memlego_plugin.service.swap import SwapBroker
 from memlego_plugin.service.windows import Windows
 from memlego_plugin.spec import Spec
-from memlego_plugin.values import MAX_MB
+from memlego_plugin.spec.values import MAX_MB
 
 LOG = logging.getLogger(__name__)
 

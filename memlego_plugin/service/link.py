@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.protocol import Caching, Pipes, Pressure, ProtocolError, Report
+from memlego_plugin.host.channel.connection import Channel
+from memlego_plugin.host.channel.protocol import Caching, Pipes, Pressure, ProtocolError, Report
 from memlego_plugin.service.bundles import Bundles
 from memlego_plugin.service.demand import QUIET_S, Daemon
 from memlego_plugin.service.guest import Guest, wait_for

@@ -19,8 +19,9 @@ from oslo_service import backend
 from oslo_service.backend.base import ServiceBase
 
 from memlego_plugin import conf
+from memlego_plugin.api import server
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.service import api, reloader, state, upgrade
+from memlego_plugin.service import reloader, state, upgrade
 from memlego_plugin.service.agent import Agent
 
 LOG = log.getLogger(__name__)
@@ -93,7 +94,7 @@ def _serve(
     settings: conf.Settings, options: cfg.ConfigOpts, read_again: Callable[[], conf.Settings]
 ) -> None:
     with state.agent_lock(settings):
-        listener = api.listen(settings.socket, settings.socket_gid)
+        listener = server.listen(settings.socket, settings.socket_gid)
         log.setup(options, "memlego")
         LOG.info("Starting with %s", reloader.summary(settings))
         upgrade.end_save_guard(settings.state_dir)

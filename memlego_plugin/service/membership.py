@@ -5,9 +5,9 @@ import math
 import time
 from collections.abc import Callable
 
-from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.protocol import Pipes, Roster
-from memlego_plugin.host.seats import Seat
+from memlego_plugin.bricks.pipe.doorbell_client import Seat
+from memlego_plugin.host.channel.connection import Channel
+from memlego_plugin.host.channel.protocol import Pipes, Roster
 from memlego_plugin.service.demand import QUIET_S
 
 _REPEAT_S = 1.0

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 from memlego_plugin.errors import InvalidError, NoRoomError, UnavailableError
-from memlego_plugin.host.domain_xml import Domain
+from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.groups import Groups
 from memlego_plugin.service.guest import Guest

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """How soon a guest is to be looked at again."""
 
-from memlego_plugin.host.hypervisor import State
-from memlego_plugin.host.protocol import PressureFlag
+from memlego_plugin.host.channel.protocol import PressureFlag
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.service import burst
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, Run

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from memlego_plugin import chunks
 from memlego_plugin.errors import InvalidError, NoRoomError
-from memlego_plugin.host.domain_xml import Domain
+from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.policy.admission import Promise
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest, Reservation

@@ -7,13 +7,13 @@ import time
 from dataclasses import dataclass
 
 from memlego_plugin.chunks import CHUNK_MB
-from memlego_plugin.host.hypervisor import State
-from memlego_plugin.journal.schema import Span, Who
-from memlego_plugin.journal.writer import Writer
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.complaints import Complaint
 from memlego_plugin.service.guest import Guest, Run, Worker
+from memlego_plugin.telemetry.journal.schema import Span, Who
+from memlego_plugin.telemetry.journal.writer import Writer
 
 LOG = logging.getLogger(__name__)
 

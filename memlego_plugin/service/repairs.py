@@ -7,9 +7,9 @@ whatever sets them.
 
 import time
 
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.host.protocol import PORT_NAME
+from memlego_plugin.host.channel.protocol import PORT_NAME
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.service.events import Events
 from memlego_plugin.service.guest import Guest, Run
 

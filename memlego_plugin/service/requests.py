@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from memlego_plugin.host.allowance import Allowance
+from memlego_plugin.host.token_bucket import Allowance
 
 HURRY_S = 2.0
 LONGEST_S = 10.0

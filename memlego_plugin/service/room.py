@@ -7,7 +7,7 @@ import math
 import time
 
 from memlego_plugin.errors import NoRoomError
-from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest
 

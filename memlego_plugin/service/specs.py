@@ -15,18 +15,18 @@ from memlego_plugin.errors import (
     UnavailableError,
     suggest,
 )
-from memlego_plugin.group import Group, parse_name
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.definition import Undo
-from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.definition import Undo
+from memlego_plugin.host.libvirt.domain_xml import Domain
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy.admission import Promise
 from memlego_plugin.service.books import Books
 from memlego_plugin.service.guest import Guest
 from memlego_plugin.service.operations import at_work_on
 from memlego_plugin.service.windows import Windows
-from memlego_plugin.spec import KEYS, Spec, parse_disks
-from memlego_plugin.values import parse_keys
+from memlego_plugin.spec.group import Group, parse_name
+from memlego_plugin.spec.model import KEYS, Spec, parse_disks
+from memlego_plugin.spec.values import parse_keys
 
 LOG = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from memlego_plugin import linux
 from memlego_plugin.conf import Settings
 from memlego_plugin.errors import UnavailableError
-from memlego_plugin.host import domain_xml
+from memlego_plugin.host.libvirt import domain_xml
 from memlego_plugin.pool.ledger import Ledger
 from memlego_plugin.pool.pool import Pool
 

@@ -5,11 +5,11 @@ import time
 from importlib.metadata import version
 from typing import Any
 
+from memlego_plugin.bricks.pipe.doorbell_client import Seat
 from memlego_plugin.chunks import CHUNK_MB
-from memlego_plugin.host.hypervisor import State
-from memlego_plugin.host.protocol import PressureFlag
-from memlego_plugin.host.region_xml import Device
-from memlego_plugin.host.seats import Seat
+from memlego_plugin.host.channel.protocol import PressureFlag
+from memlego_plugin.host.libvirt.hypervisor import State
+from memlego_plugin.host.libvirt.region_xml import Device
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.pool.window import Window

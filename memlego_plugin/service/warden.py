@@ -8,8 +8,8 @@ import time
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import MemLegoError, UnavailableError
 from memlego_plugin.host import procfs
-from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.libvirt.domain_xml import Domain
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import confinement
 from memlego_plugin.policy.confinement import Holder, Standing
 from memlego_plugin.policy.model import Grade

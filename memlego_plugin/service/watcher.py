@@ -8,12 +8,13 @@ import logging
 import math
 import time
 
+from memlego_plugin.bricks.demand.priority import Priority
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError
-from memlego_plugin.host import domain_xml, procfs
-from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.host.hypervisor import Figures, Presence, State
-from memlego_plugin.host.priority import Priority
+from memlego_plugin.host import procfs
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.domain_xml import Domain
+from memlego_plugin.host.libvirt.hypervisor import Figures, Presence, State
 from memlego_plugin.policy.confinement import Standing
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.service import burst, pace, repairs, warden

@@ -4,8 +4,8 @@
 from pathlib import Path
 
 from memlego_plugin.host import procfs
-from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.libvirt.domain_xml import Domain
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.pool.account import Account
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service.books import Books

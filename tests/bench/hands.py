@@ -6,7 +6,7 @@ import signal
 import time
 from contextlib import closing
 
-from memlego_plugin.host import hypervisor
+from memlego_plugin.host.libvirt import hypervisor
 from memlego_plugin.sandbox.up import up
 
 _PATIENCE_S = 120

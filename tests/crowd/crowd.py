@@ -13,7 +13,7 @@ import libvirt
 from memlego_plugin import tools
 from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.host import domain_xml
+from memlego_plugin.host.libvirt import domain_xml
 from memlego_plugin.sandbox import files
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.spec import Spec

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import libvirt
 
-from memlego_plugin.host import protocol
-from memlego_plugin.host.protocol import PressureFlag, SwapStatus
+from memlego_plugin.host.channel import protocol
+from memlego_plugin.host.channel.protocol import PressureFlag, SwapStatus
 from tests import wire
 from tests.crowd.agent import shared_use
 

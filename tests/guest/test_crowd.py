@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from memlego_plugin.host import protocol
+from memlego_plugin.host.channel import protocol
 from tests import fuzz, wire
 from tests.crowd import crowd as crowds
 

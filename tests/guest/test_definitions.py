@@ -14,8 +14,8 @@ import pytest
 from lxml import etree
 
 from memlego_plugin.errors import InvalidError, MemLegoError, NoRoomError
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.elements import QEMU_NAMESPACE
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.elements import QEMU_NAMESPACE
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.up import up
 from tests.guest.rig import KEPT_LOGS, Rig, run

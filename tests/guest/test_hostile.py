@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from memlego_plugin import chunks
-from memlego_plugin.host import protocol
+from memlego_plugin.host.channel import protocol
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from tests import wire

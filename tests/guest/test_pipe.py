@@ -144,7 +144,7 @@ def test_qemu_idles_without_its_region_and_takes_another_in_any_slot(rig):
 
 def doorbell_server(rig):
     def is_it(pid):
-        return b"memlego_plugin.host.doorbell" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        return b".doorbell_server\0" in Path(f"/proc/{pid}/cmdline").read_bytes()
 
     return next(filter(is_it, rig.namespace.members()))
 

@@ -79,7 +79,7 @@ def _enforce_apparmor(rig):
     command = (
         sys.executable,
         "-m",
-        "memlego_plugin.service.hook",
+        "memlego_plugin.hooks.qemu",
         f"--config-file={rig.paths.config}",
     )
     hook.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 import openstack
 
 from memlego_plugin import conf
-from memlego_plugin.service import rpc
+from memlego_plugin.api import rpc
 from tests.openstack import images
 from tests.openstack.server import Server
 from tests.openstack.waiting import until

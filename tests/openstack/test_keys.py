@@ -4,8 +4,8 @@
 import pytest
 from openstack import exceptions
 
-from memlego_plugin.flavor import FLOOR_KEY, IMAGE_KEYS
 from memlego_plugin.spec import Spec
+from memlego_plugin.spec.flavor import FLOOR_KEY, IMAGE_KEYS
 from tests.openstack.rig import DAEMON
 
 

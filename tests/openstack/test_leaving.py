@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from memlego_plugin.flavor import FLOOR_CLASS, trait
-from memlego_plugin.spec import BRICKS
+from memlego_plugin.spec.flavor import FLOOR_CLASS, trait
+from memlego_plugin.spec.model import BRICKS
 from tests.openstack.keeper import keeper, swap_hard
 from tests.openstack.test_operations import check_only_on, finish_migration, start_migration
 from tests.openstack.waiting import until

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from memlego_plugin.flavor import FLOOR_CLASS, trait
-from memlego_plugin.spec import BRICKS
+from memlego_plugin.spec.flavor import FLOOR_CLASS, trait
+from memlego_plugin.spec.model import BRICKS
 from tests.openstack.rig import DAEMON
 from tests.openstack.waiting import until
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from memlego_plugin.flavor import FLOOR_CLASS
+from memlego_plugin.spec.flavor import FLOOR_CLASS
 from tests.openstack.keeper import check_data, keeper, swap_hard
 from tests.openstack.rig import DAEMON
 from tests.openstack.waiting import until

@@ -10,9 +10,10 @@ from uuid import uuid4
 import oslo_messaging
 import pytest
 
-from memlego_plugin.flavor import FLOOR_CLASS
-from memlego_plugin.service import alerts, rpc
-from memlego_plugin.service.client import Client
+from memlego_plugin.api import rpc
+from memlego_plugin.api.client import Client
+from memlego_plugin.service import alerts
+from memlego_plugin.spec.flavor import FLOOR_CLASS
 from tests.openstack.waiting import until
 
 OVERHEAD_MB = 100

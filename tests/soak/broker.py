@@ -40,7 +40,7 @@ def _listens():
 
 
 def _time_an_answer(config):
-    from memlego_plugin.service import rpc  # noqa: PLC0415 - only in that process
+    from memlego_plugin.api import rpc  # noqa: PLC0415 - only in that process
 
     logging.disable()
     caller = rpc.Caller(rpc.configuration([config]))

@@ -6,8 +6,8 @@ from dataclasses import replace
 from unittest import mock
 
 from memlego_plugin import conf
-from memlego_plugin.host.domain_xml import Domain
-from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.libvirt.domain_xml import Domain
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.pool.ledger import Entry, Ledger
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service.books import Books

@@ -13,8 +13,8 @@ import pytest
 from memlego_plugin.bundle import archive, sources, vendordata
 from memlego_plugin.cli.main import main
 from memlego_plugin.errors import InvalidError, NotFoundError
-from memlego_plugin.host.channel import Channel
-from memlego_plugin.host.protocol import Decoder, Fetch
+from memlego_plugin.host.channel.connection import Channel
+from memlego_plugin.host.channel.protocol import Decoder, Fetch
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.service.bundles import Bundles
 from memlego_plugin.spec import GuestAgent

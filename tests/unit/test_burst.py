@@ -6,13 +6,12 @@ from uuid import UUID
 
 import pytest
 
-from memlego_plugin import flavor
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.policy import balloon, burst, history, pool
 from memlego_plugin.policy.model import Guest, Host, Sample
 from memlego_plugin.pool.ledger import Entry, Ledger
 from memlego_plugin.pool.pool import Pool
-from memlego_plugin.spec import Spec
+from memlego_plugin.spec import Spec, flavor
 from tests.unit.world import TUNING
 
 

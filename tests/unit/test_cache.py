@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from memlego_plugin import flavor, tools
+from memlego_plugin import tools
 from memlego_plugin.bundle.sources import SOURCES
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.policy.cache import CacheWish, Record, divide
-from memlego_plugin.spec import Spec
+from memlego_plugin.spec import Spec, flavor
 
 
 def test_an_image_only_takes_away():

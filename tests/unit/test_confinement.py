@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lxml import etree
 
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.host import soft_limit
+from memlego_plugin.host.libvirt import soft_limit
 from memlego_plugin.policy.confinement import Holder, Standing, judge
 from memlego_plugin.policy.model import Tuning
 

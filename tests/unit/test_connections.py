@@ -9,9 +9,9 @@ import libvirt
 import pytest
 
 from memlego_plugin.errors import NotFoundError
-from memlego_plugin.host import connections as lending
-from memlego_plugin.host.connections import CALLS_AT_ONCE, Connections
-from memlego_plugin.host.hypervisor import DomainHandle, State, find_uuid
+from memlego_plugin.host.libvirt import connections as lending
+from memlego_plugin.host.libvirt.connections import CALLS_AT_ONCE, Connections
+from memlego_plugin.host.libvirt.hypervisor import DomainHandle, State, find_uuid
 
 URI = "test:///default"
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from memlego_plugin.host.priority import Priority
-from memlego_plugin.host.protocol import Pressure, PressureFlag
+from memlego_plugin.bricks.demand.priority import Priority
+from memlego_plugin.host.channel.protocol import Pressure, PressureFlag
 from memlego_plugin.policy import balloon, history
 from memlego_plugin.policy.model import Guest, Host, Sample, Split, Tuning
 from memlego_plugin.service import demand, requests

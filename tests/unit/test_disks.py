@@ -7,11 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from memlego_plugin import flavor
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.protocol import MAX_DISKS, NO_DISK_SEQ, CacheStatus, Caching
+from memlego_plugin.host.channel.protocol import MAX_DISKS, NO_DISK_SEQ, CacheStatus, Caching
+from memlego_plugin.host.libvirt import domain_xml
 from memlego_plugin.service.cache import Cache
-from memlego_plugin.spec import Spec
+from memlego_plugin.spec import Spec, flavor
 
 UUID = "0a1b2c3d-0000-4000-8000-000000000001"
 VOLUME, OTHER = (f"ffffffff-0000-4000-8000-00000000000{n}" for n in "12")

@@ -5,8 +5,8 @@ from xml.sax.saxutils import quoteattr
 import pytest
 
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.host import domain_xml
-from memlego_plugin.host.elements import QEMU_NAMESPACE
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.elements import QEMU_NAMESPACE
 from memlego_plugin.spec import GuestAgent, Spec
 
 UUID = "0b1f0a52-7c5e-4d0e-9c53-2f8f6f1d7a11"

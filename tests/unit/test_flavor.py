@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memlego_plugin import flavor, spec
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.flavor import Flavor
-from memlego_plugin.spec import GuestAgent, Spec
+from memlego_plugin.spec import GuestAgent, Spec, flavor
+from memlego_plugin.spec.flavor import Flavor
+from memlego_plugin.spec.model import KEYS
 
 CEILING = Spec(min_mb=256, shares=10, swap_mb=64)
 METADEFS = Path(__file__).parents[2] / "etc/metadefs"
@@ -87,7 +87,7 @@ def test_a_bad_property_is_named(properties, reason):
         flavor.resolve(CEILING, properties)
 
 
-NAMES = st.sampled_from([*flavor.IMAGE_KEYS, *(f"memlego_{key}" for key in spec.KEYS)])
+NAMES = st.sampled_from([*flavor.IMAGE_KEYS, *(f"memlego_{key}" for key in KEYS)])
 WORDS = st.sampled_from(["none", "install", "swap", "9999", "true"]) | st.text(max_size=8)
 
 

@@ -11,10 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from memlego_plugin import flavor
 from memlego_plugin.doctor import flavors
-from memlego_plugin.flavor import Flavor
-from memlego_plugin.spec import Spec
+from memlego_plugin.spec import Spec, flavor
+from memlego_plugin.spec.flavor import Flavor
 
 FLAVORS = {
     "plain": {"hw:cpu_sockets": "1"},

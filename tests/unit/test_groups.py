@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from memlego_plugin import flavor
+from memlego_plugin.bricks.pipe import doorbell_server
+from memlego_plugin.bricks.pipe.doorbell_client import Seats
 from memlego_plugin.errors import InvalidError, MemLegoError
-from memlego_plugin.group import MOST_MEMBERS, Group
-from memlego_plugin.host import domain_xml, doorbell
-from memlego_plugin.host.region_xml import Device
-from memlego_plugin.host.seats import Seats
-from memlego_plugin.spec import Spec
+from memlego_plugin.host.libvirt import domain_xml
+from memlego_plugin.host.libvirt.region_xml import Device
+from memlego_plugin.spec import Spec, flavor
+from memlego_plugin.spec.group import MOST_MEMBERS, Group
 
 KEY = "memlego_trust_group"
 DB = Group("db", "project")
@@ -125,14 +125,19 @@ def offer(seats, uuid, group=DB):
 def test_a_region_is_one_projects_and_is_erased_after_its_last_member(seats):
     offered = [offer(seats, "a"), offer(seats, "b"), offer(seats, "c", Group("db", "other"))]
     a, b, c = map(Qemu, offered)
-    assert b.numbers[:5] == [0, doorbell.FIRST_PEER + 1, -1, *[doorbell.FIRST_PEER] * 2]
-    assert b.numbers[-2:] == [doorbell.FIRST_PEER + 1] * 2
+    assert b.numbers[:5] == [
+        0,
+        doorbell_server.FIRST_PEER + 1,
+        -1,
+        *[doorbell_server.FIRST_PEER] * 2,
+    ]
+    assert b.numbers[-2:] == [doorbell_server.FIRST_PEER + 1] * 2
     a.memory[:] = b"x" * (8 << 20)
     assert (b.memory[-1:], c.memory[:].count(0)) == (b"x", 8 << 20)
 
     a.socket.close()
     until(lambda: seats.taken() == {"b", "c"})
-    assert b.memory[: doorbell.DESK_BYTES + 1] == bytes(doorbell.DESK_BYTES) + b"x"
+    assert b.memory[: doorbell_server.DESK_BYTES + 1] == bytes(doorbell_server.DESK_BYTES) + b"x"
     b.socket.close()
     until(lambda: seats.taken() == {"c"})
     assert b.memory[:].count(0) == 8 << 20

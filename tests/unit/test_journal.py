@@ -13,9 +13,9 @@ from lxml import html
 from memlego_plugin.cli import times
 from memlego_plugin.cli.main import main
 from memlego_plugin.errors import InvalidError, MemLegoError
-from memlego_plugin.journal.reader import reading
-from memlego_plugin.journal.schema import Event, Span, Who
-from memlego_plugin.journal.writer import Writer
+from memlego_plugin.telemetry.journal.reader import reading
+from memlego_plugin.telemetry.journal.schema import Event, Span, Who
+from memlego_plugin.telemetry.journal.writer import Writer
 
 NOW = time.time()
 MINUTE = int(NOW // 60)

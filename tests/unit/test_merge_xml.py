@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 import pytest
 
-from memlego_plugin.host.merge_xml import merge, nearest, same
+from memlego_plugin.host.libvirt.merge_xml import merge, nearest, same
 
 
 def domain(memory=1, devices="ab", rest=""):

@@ -12,11 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memlego_plugin import chunks, group
+from memlego_plugin import chunks
+from memlego_plugin.bricks.pipe import doorbell_server
 from memlego_plugin.bundle.sources import SOURCES
-from memlego_plugin.host import doorbell, protocol
-from memlego_plugin.host.channel import MESSAGE_BURST, Channel
-from memlego_plugin.host.protocol import (
+from memlego_plugin.host.channel import protocol
+from memlego_plugin.host.channel.connection import MESSAGE_BURST, Channel
+from memlego_plugin.host.channel.protocol import (
     CacheOffer,
     CacheStatus,
     Caching,
@@ -35,6 +36,7 @@ from memlego_plugin.host.protocol import (
     Terms,
     TermsFlag,
 )
+from memlego_plugin.spec import group
 from tests import fuzz, wire
 
 OFFERS = st.builds(
@@ -86,10 +88,10 @@ def test_c_and_python_agree_on_the_constants(twin):
         "ADDRESS_BYTES": str(protocol.ADDRESS_BYTES),
         "MAX_LINKS": str(protocol.MAX_LINKS),
         "SLOTS": str(group.MOST_MEMBERS),
-        "FIRST_PEER": str(doorbell.FIRST_PEER),
-        "VECTORS": str(doorbell.VECTORS),
-        "DESK_BYTES": str(doorbell.DESK_BYTES),
-        "LAST_PAGE": str(doorbell.DESK_BYTES - 4096),
+        "FIRST_PEER": str(doorbell_server.FIRST_PEER),
+        "VECTORS": str(group.VECTORS),
+        "DESK_BYTES": str(doorbell_server.DESK_BYTES),
+        "LAST_PAGE": str(doorbell_server.DESK_BYTES - 4096),
         "MOST_REGION_MB": str(group.MOST_REGION_MB),
     }
 

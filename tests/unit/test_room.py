@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from memlego_plugin.api import server
+from memlego_plugin.api.client import Client
 from memlego_plugin.errors import NoRoomError
-from memlego_plugin.host.hypervisor import State
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy.admission import Promise
-from memlego_plugin.service import api, room
-from memlego_plugin.service.client import Client
+from memlego_plugin.service import room
 from tests.unit.host import books_in, define, start
 
 RAM_MB, FLOOR_MB = 512, 128
@@ -40,11 +41,11 @@ def test_thirty_starts_outlast_both_timeouts_and_none_goes_over_the_budget(tmp_p
     async def start_all():
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(len(guests)))
-        with api.listen(path, None) as listener:
-            server = asyncio.create_task(api.serve(listener, {"start": prepare}))
+        with server.listen(path, None) as listener:
+            serving = asyncio.create_task(server.serve(listener, {"start": prepare}))
             call = Client(path, timeout_s=3).call
             await asyncio.gather(*(asyncio.to_thread(call, "start", name=g.name) for g in guests))
-            server.cancel()
+            serving.cancel()
 
     asyncio.run(start_all())
     assert (len(free_mb), min(free_mb)) == (30, 0)

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
-from memlego_plugin.host import burst_xml
-from memlego_plugin.host.protocol import Pressure, PressureFlag
+from memlego_plugin.host.channel.protocol import Pressure, PressureFlag
+from memlego_plugin.host.libvirt import burst_xml
 from memlego_plugin.pool.ledger import Entry
 from memlego_plugin.service import burst
 from memlego_plugin.service.guest import Plug, Run

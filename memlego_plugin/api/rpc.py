@@ -1,0 +1,123 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The client's side of the agents' RPC, over oslo.messaging.
+
+Versions of the interface:
+
+    1.0  announce, hosts, status, reserve, receive and release
+    1.1  status takes dirty_rate
+"""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from oslo_config import cfg
+
+from memlego_plugin.api.client import result_of
+from memlego_plugin.api.messaging import oslo_messaging
+from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
+
+TOPIC = "memlego"
+VERSION = "1.1"
+TIMEOUT_S = 20.0
+# For reaching the broker, beyond the wait for an answer.
+_GRACE_S = 3.0
+_MOST_RECONNECT_S = 3
+_STATUS_S = 10.0
+_MOST_AT_ONCE = 25
+
+
+def configuration(files: Sequence[Path]) -> cfg.ConfigOpts:
+    """oslo.messaging's own reading of the files. Some releases work only with the global one."""
+    oslo_messaging.set_transport_defaults(control_exchange=TOPIC)
+    cfg.CONF([], default_config_files=[str(file) for file in files], default_config_dirs=[])
+    return cfg.CONF
+
+
+def in_thread(function: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+    """A daemon thread, unlike an executor's: without a broker a call may never return."""
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="rpc", daemon=True).start()
+    return future
+
+
+class Caller:
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        try:
+            self.transport = oslo_messaging.get_rpc_transport(conf)
+        except (oslo_messaging.MessagingException, ValueError) as error:
+            raise InvalidError(
+                f"[DEFAULT] transport_url cannot be used ({type(error).__name__}): "
+                "write rabbit://USER:PASSWORD@HOST/, as in nova.conf"
+            ) from None
+        # By default it would come back up to half a minute after the broker.
+        with suppress(cfg.NoSuchGroupError):
+            conf.set_default("rabbit_interval_max", _MOST_RECONNECT_S, "oslo_messaging_rabbit")
+        target = oslo_messaging.Target(topic=TOPIC, version="1.0")
+        self._client = oslo_messaging.get_rpc_client(self.transport, target, retry=1)
+
+    def call(self, host: str | None, method: str, timeout_s: float, /, **params: object) -> Any:
+        """With no `host`, whichever agent is first answers."""
+        client = self._client.prepare(server=host, timeout=timeout_s)
+        return self._wait(lambda: client.call({}, method, **params), host, timeout_s)
+
+    def status_of(self, host: str, dirty_rate: bool = False) -> Any:
+        """An agent of version 1.0 gives no dirty rates."""
+        client = self._client.prepare(server=host, timeout=_STATUS_S)
+
+        def call() -> Any:
+            try:
+                if dirty_rate:
+                    return client.prepare(version="1.1").call({}, "status", dirty_rate=True)
+            except oslo_messaging.RemoteError as error:
+                if error.exc_type != "UnsupportedVersion":
+                    raise
+            return client.call({}, "status")
+
+        return self._wait(call, host, _STATUS_S)
+
+    def _wait(self, call: Callable[[], Any], host: str | None, timeout_s: float) -> Any:
+        future = in_thread(call)
+        try:
+            return result_of(future.result(timeout_s + _GRACE_S))
+        except MemLegoError:
+            raise
+        except oslo_messaging.MessagingTimeout:
+            who = f"the agent of {host!r} did not answer" if host else "no agent answered"
+            raise UnavailableError(
+                f"{who} in {timeout_s:.0f} s: see that it runs, with this transport_url"
+            ) from None
+        except oslo_messaging.RemoteError as error:
+            raise MemLegoError(f"the agent of {host!r} failed: {error.value}") from None
+        except Exception as error:
+            raise UnavailableError(
+                f"cannot reach the message broker ({type(error).__name__}): "
+                "see that it runs, and check [DEFAULT] transport_url"
+            ) from None
+
+    def status_of_all(self, dirty_rate: bool = False) -> tuple[list[Any], dict[str, str]]:
+        """Each agent's status, and the error of each that is known to the others but silent."""
+        answers, silent = [], {}
+        hosts = self.call(None, "hosts", _STATUS_S)
+        with concurrent.futures.ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
+            calls = {host: pool.submit(self.status_of, host, dirty_rate) for host in hosts}
+        for host, call in calls.items():
+            try:
+                answers.append(call.result())
+            except MemLegoError as error:
+                silent[host] = str(error)
+        return answers, silent
+
+    def tell_all(self, method: str, /, **params: object) -> None:
+        self._client.prepare(fanout=True).cast({}, method, **params)
