@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.spec import GuestAgent, Spec, flavor
+from memlego_plugin.spec import GuestAgent, Spec, flavor, model
 from memlego_plugin.spec.flavor import Flavor
-from memlego_plugin.spec.model import KEYS
 
 CEILING = Spec(min_mb=256, shares=10, swap_mb=64)
 METADEFS = Path(__file__).parents[2] / "etc/metadefs"
@@ -87,7 +86,7 @@ def test_a_bad_property_is_named(properties, reason):
         flavor.resolve(CEILING, properties)
 
 
-NAMES = st.sampled_from([*flavor.IMAGE_KEYS, *(f"memlego_{key}" for key in KEYS)])
+NAMES = st.sampled_from([*flavor.IMAGE_KEYS, *(f"memlego_{key}" for key in model.KEYS)])
 WORDS = st.sampled_from(["none", "install", "swap", "9999", "true"]) | st.text(max_size=8)
 
 
@@ -103,11 +102,11 @@ def test_no_property_raises_a_ceiling(properties):
 
 def test_the_metadata_definitions_have_the_parsers_limits():
     keys = json.loads((METADEFS / "memlego-flavor.json").read_text())["properties"]
-    assert keys["min_mb"]["minimum"] == spec.LEAST_FLOOR_MB
-    assert keys["shares"]["default"] == spec.DEFAULT_SHARES
+    assert keys["min_mb"]["minimum"] == model.LEAST_FLOOR_MB
+    assert keys["shares"]["default"] == model.DEFAULT_SHARES
     assert (keys["shares"]["maximum"], keys["swap_mb"]["maximum"]) == (
-        spec.MAX_SHARES,
-        spec.MAX_SWAP_MB,
+        model.MAX_SHARES,
+        model.MAX_SWAP_MB,
     )
     keys = json.loads((METADEFS / "memlego-image.json").read_text())["properties"]
     assert keys["agent"]["enum"] == list(GuestAgent)
