@@ -31,7 +31,7 @@ help:
 
 setup: .venv/installed
 
-.venv/installed: bindep.txt setup.cfg pyproject.toml
+.venv/installed: bindep.txt setup.cfg setup.py pyproject.toml
 	tools/install-packages
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
@@ -42,7 +42,8 @@ build/openstack-$(NOVA)/installed: .venv/installed $(CLOUD)/requirements.txt $(C
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) '$(CLOUD_VENV)'
 	$(BIN)/uv pip install --quiet --python '$(CLOUD_VENV)' --compile-bytecode nova==$(NOVA) \
 		--requirement $(CLOUD)/requirements.txt --constraint $(CONSTRAINTS)
-	UV_CONSTRAINT=$(CONSTRAINTS) VENV='$(CLOUD_VENV)' $(CLOUD)/devstack phase stack install
+	ENABLED_SERVICES=n-cpu UV_CONSTRAINT=$(CONSTRAINTS) VENV='$(CLOUD_VENV)' \
+		$(CLOUD)/devstack phase stack install
 	touch $@
 
 demo: setup

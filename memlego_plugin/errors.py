@@ -2,7 +2,8 @@
 """Errors meant for people: each message names the value and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class MemLegoError(Exception):
@@ -30,6 +31,22 @@ class UnavailableError(MemLegoError):
     """The agent or libvirt cannot be reached just now."""
 
     code = "unavailable"
+
+
+class MissingExtraError(MemLegoError):
+    """MemLego was installed without the dependencies of this part."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Goes round the import of a module whose dependencies come with that extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{error.name} is missing, and comes with MemLego's {extra!r} extra: "
+            f"run pip install '.[{extra}]' in MemLego's source, or give its wheel in place of '.'"
+        ) from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -17,11 +17,10 @@ from rich.table import Table
 
 from memlego_plugin.cli.common import Commands, plain
 from memlego_plugin.cli.sandbox import add_accel_option
-from memlego_plugin.errors import InvalidError, MemLegoError
+from memlego_plugin.errors import InvalidError, MemLegoError, needs_extra
 from memlego_plugin.sandbox import shift
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.shift import Arm, Moment, Result
-from memlego_plugin.sandbox.up import choose_accel, up
 
 _TOTAL_S = shift.TURN_S * len(shift.GUESTS)
 # Without a terminal to redraw, the table is printed this often.
@@ -46,6 +45,10 @@ def register(commands: Commands) -> None:
 def _run(args: argparse.Namespace) -> None:
     if args.plot.suffix.lower() not in (".png", ".svg") or not args.plot.parent.is_dir():
         raise InvalidError(f"--plot {str(args.plot)!r}: name a .png or .svg file in a directory")
+    with needs_extra("sandbox"):
+        from memlego_plugin.cli import demo_plot  # noqa: PLC0415
+        from memlego_plugin.sandbox.up import choose_accel  # noqa: PLC0415
+
     accel = choose_accel(args.accel)
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(
@@ -55,9 +58,6 @@ def _run(args: argparse.Namespace) -> None:
     )
     began = time.monotonic()
     results = [_run_arm(console, arm, accel) for arm in (shift.STATIC, shift.MEMLEGO)]
-
-    from memlego_plugin.cli import demo_plot  # noqa: PLC0415 - matplotlib is slow to import
-
     demo_plot.save(results, args.plot, emulated=accel == "tcg")
     console.rule("Results" + " (under emulation)" * (accel == "tcg"))
     console.print(_results_table(results))
@@ -71,6 +71,8 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _run_arm(console: Console, arm: Arm, accel: str) -> Result:
+    from memlego_plugin.sandbox.up import up  # noqa: PLC0415 - it needs the extra
+
     console.rule(arm.name)
     # Not /tmp, which may be in RAM: the swap disks must be on a disk.
     directory = Path(tempfile.mkdtemp(prefix="memlego-demo-", dir="/var/tmp"))

@@ -16,7 +16,7 @@ from memlego_plugin.cli.common import (
     print_json,
     show,
 )
-from memlego_plugin.errors import InvalidError, NotFoundError
+from memlego_plugin.errors import InvalidError, NotFoundError, needs_extra
 from memlego_plugin.policy import sizing
 from memlego_plugin.telemetry.journal.reader import reading
 
@@ -45,6 +45,9 @@ def _run(args: argparse.Namespace) -> None:
     settings, (since, until) = configuration(args), times.period(args)
     if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
         raise InvalidError(f"--html {str(args.html)!r}: name a file in a directory that exists")
+    if args.html:
+        with needs_extra("plots"):
+            from memlego_plugin.cli import report_page  # noqa: PLC0415
     with reading(settings.journal, since, until) as journal:
         usages = dict(sorted(journal.usages().items(), key=lambda item: item[0].name))
         if not usages:
@@ -79,8 +82,6 @@ def _run(args: argparse.Namespace) -> None:
     }
     sentences = [*_findings(report), *_caveats(report)]
     if args.html:
-        from memlego_plugin.cli import report_page  # noqa: PLC0415 - matplotlib is slow to import
-
         by_uuid = {who.uuid: series for who, series in peaks.items()}
         page = report_page.render(report, _COLUMNS, sentences, moments, by_uuid, step=step)
         args.html.write_text(page, encoding="utf-8")

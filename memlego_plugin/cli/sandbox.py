@@ -8,10 +8,9 @@ import sys
 from pathlib import Path
 
 from memlego_plugin.cli.common import Commands, command_of
-from memlego_plugin.errors import InvalidError
-from memlego_plugin.sandbox.plan import Plan
+from memlego_plugin.errors import InvalidError, needs_extra
+from memlego_plugin.sandbox.plan import ACCELERATORS, Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
-from memlego_plugin.sandbox.up import ACCELERATORS, up
 from memlego_plugin.spec.values import parse_number
 
 
@@ -66,6 +65,9 @@ def add_accel_option(parser: argparse.ArgumentParser) -> None:
 
 
 def _up(args: argparse.Namespace) -> None:
+    with needs_extra("sandbox"):
+        from memlego_plugin.sandbox.up import up  # noqa: PLC0415
+
     sandbox = Sandbox(args.dir)
     if args.budget_mb is not None:
         plan = Plan.checked(

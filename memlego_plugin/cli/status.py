@@ -22,7 +22,7 @@ from memlego_plugin.cli.common import (
     print_json,
     show,
 )
-from memlego_plugin.errors import InvalidError, UnavailableError
+from memlego_plugin.errors import InvalidError, UnavailableError, needs_extra
 
 _SIZES = {
     "RAM": "ram_mb",
@@ -59,7 +59,8 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _run_for_all(args: argparse.Namespace) -> None:
-    from memlego_plugin.api import rpc  # noqa: PLC0415 - slow to import
+    with needs_extra("agent"):
+        from memlego_plugin.api import rpc  # noqa: PLC0415
 
     read = cfg.ConfigOpts()
     if not configuration(args, into=read).transport_url:

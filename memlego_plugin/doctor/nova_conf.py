@@ -44,6 +44,10 @@ class NovaConf:
                     values.setdefault((section.lower(), key), []).extend(given)
         return cls(values) if files else None
 
+    @property
+    def has_driver(self) -> bool:
+        return self.get("default", "compute_driver") == _DRIVER
+
     def get(self, section: str, key: str, default: str = "") -> str:
         return self.values.get((section, key), [""])[-1] or default
 
@@ -53,7 +57,7 @@ class NovaConf:
 
 def check(nova: NovaConf, settings: Settings) -> Iterator[Finding]:
     driver = nova.get("default", "compute_driver")
-    if driver == _DRIVER:
+    if nova.has_driver:
         yield from list(_compute(nova, settings)) or [ok("driver", "nova-compute has MemLego's")]
         yield _ratio(nova, settings)
         yield _vendor_data(nova)
@@ -63,7 +67,14 @@ def check(nova: NovaConf, settings: Settings) -> Iterator[Finding]:
     else:
         fix = f"on a compute, set [DEFAULT] compute_driver = {_DRIVER}"
         yield (fault if driver else warning)("driver", f"it is {driver or 'not set'}", fix)
-    yield from list(_scheduler(nova)) or [ok("filter", "the filter and the weigher are on")]
+    yield from check_controller(nova)
+
+
+def check_controller(nova: NovaConf | None) -> Iterator[Finding]:
+    if nova:
+        yield from list(_scheduler(nova)) or [ok("filter", "the filter and the weigher are on")]
+    else:
+        yield warning("filter", "there is no nova.conf", "give the scheduler's with --nova-conf")
 
 
 def _compute(nova: NovaConf, settings: Settings) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from memlego_plugin.spec.group import parse_name
 from memlego_plugin.spec.model import KEYS, Spec, parse_disks
 from memlego_plugin.spec.values import clean, parse_keys, parse_number, parse_switch
 
+ACCELERATORS = ("auto", "kvm", "tcg")
 MOST_GUESTS = 200
 LEAST_RAM_MB = 128
 

@@ -20,8 +20,6 @@ from memlego_plugin.sandbox.cache import Progress
 from memlego_plugin.sandbox.plan import GuestPlan, Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 
-ACCELERATORS = ("auto", "kvm", "tcg")
-
 _DAEMON_S = 60.0
 _BOOT_S = 180.0
 _POLL_S = 0.2

@@ -11,7 +11,8 @@ import tempfile
 from pathlib import Path
 
 from memlego_plugin.sandbox import kernels
-from memlego_plugin.sandbox.up import ACCELERATORS, choose_accel
+from memlego_plugin.sandbox.plan import ACCELERATORS
+from memlego_plugin.sandbox.up import choose_accel
 
 BENCHMARKS = (
     "burst",
