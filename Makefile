@@ -14,17 +14,24 @@ CLOUD := tests/openstack/cloud
 CONSTRAINTS := $(CLOUD)/constraints-$(NOVA).txt
 CLOUD_VENV := $(CURDIR)/build/openstack-$(NOVA)
 
-.PHONY: help setup demo dist check lint images test test-openstack test-long cloud bench sample-config clean
+# The tests' QEMU and libvirt: those of Debian's backports, from a private root, or the system's.
+STACK ?= backports
+ON_STACK := MEMLEGO_STACK=$(STACK) $(BIN)/python -m tests.stack
+
+.PHONY: help setup demo dist check lint images test test-guests test-openstack test-long cloud bench \
+	sample-config clean
 
 help:
 	@echo 'make setup          install the system packages, then $(BIN)/memlego'
 	@echo 'make demo           three real guests, with and without MemLego'
 	@echo 'make dist           the wheel and the sdist, in build/dist'
 	@echo 'make check          lint, types, import layers and unit tests'
-	@echo 'make test           that, the tests on real guests, and test-openstack'
+	@echo 'make test           that, test-guests and test-openstack, on QEMU 10 and libvirt 11;'
+	@echo '                    with STACK=system, on the installed ones'
+	@echo 'make test-guests    the tests on real guests'
 	@echo 'make test-openstack the tests on a real OpenStack: its own, or that of OS_CLOUD'
 	@echo 'make cloud          keep that OpenStack up, to run tests on again and again'
-	@echo 'make test-long      the slow tests'
+	@echo 'make test-long      the slow tests, then the others on STACK=system and on the previous nova'
 	@echo 'make bench B=NAME   a benchmark: burst, cache, demand, density, dirty, filter, fleet, guard,'
 	@echo '                    hostfs, pipe, scale, shift, swap, vault'
 	@echo 'make sample-config  write etc/memlego.conf.sample again'
@@ -66,22 +73,26 @@ check: lint
 images: build/openstack-$(NOVA)/installed
 	$(BIN)/python -m tests.prebuild
 
-# The soak needs RabbitMQ, which comes with the cloud.
 test: build/openstack-$(NOVA)/installed
 	$(MAKE) --jobs=2 check images
-	$(BIN)/pytest --durations=10 tests/guest tests/guards tests/soak
+	$(MAKE) test-guests
 	OS_CLOUD= $(MAKE) test-openstack
 
+# The soak needs RabbitMQ, which comes with the cloud.
+test-guests: build/openstack-$(NOVA)/installed
+	$(ON_STACK) $(BIN)/pytest --durations=10 tests/guest tests/guards tests/soak $(ARGS)
+
 test-openstack: build/openstack-$(NOVA)/installed
-	'$(CLOUD_VENV)/bin/pytest' --durations=10 tests/openstack $(ARGS)
+	$(ON_STACK) '$(CLOUD_VENV)/bin/pytest' --durations=10 tests/openstack $(ARGS)
 
 test-long: build/openstack-$(NOVA)/installed
-	$(BIN)/pytest -m long
+	$(ON_STACK) $(BIN)/pytest -m long
 	OS_CLOUD= $(MAKE) test-openstack ARGS='-m long'
-	OS_CLOUD= $(MAKE) test-openstack NOVA=$(PREVIOUS_NOVA)
+	$(MAKE) test-guests STACK=system
+	OS_CLOUD= $(MAKE) test-openstack STACK=system NOVA=$(PREVIOUS_NOVA)
 
 cloud: build/openstack-$(NOVA)/installed
-	'$(CLOUD_VENV)/bin/python' -m tests.openstack.cloud
+	$(ON_STACK) '$(CLOUD_VENV)/bin/python' -m tests.openstack.cloud
 
 # The filter's needs nova.
 BENCH_VENV := $(if $(filter filter,$(B)),build/openstack-$(NOVA),.venv)

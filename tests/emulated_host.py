@@ -29,7 +29,7 @@ from memlego_plugin.bundle import sources
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.sandbox import cache, image, kernels
 from memlego_plugin.sandbox.kernels import Kernel
-from tests import debian
+from tests import debian, stack
 
 SCRATCH = Path("/scratch")
 """Inside: an ext4 disk, for sandboxes and whatever else is large."""
@@ -155,12 +155,14 @@ def boot(
     own = own or kernel(kernels.default_series(), progress)
     images = [image.build(series, progress).directory for series in guest_kernels]
     directory.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="host-", dir=directory)))
+    with ExitStack() as cleanup:
+        home = Path(
+            cleanup.enter_context(tempfile.TemporaryDirectory(prefix="host-", dir=directory))
+        )
         _pack_initramfs(home, own, _start_script(own, images))
         _write_disks(home, images, files, swap_mb)
         ours, theirs = socket.socketpair()
-        stack.enter_context(ours)
+        cleanup.enter_context(ours)
         ours.settimeout(_BOOT_S)
         with theirs, (home / "console.log").open("ab") as console:
             qemu = subprocess.Popen(
@@ -178,8 +180,8 @@ def boot(
                 stderr=console,
                 pass_fds=[theirs.fileno()],
             )
-        stack.callback(qemu.wait)
-        stack.callback(qemu.kill)
+        cleanup.callback(qemu.wait)
+        cleanup.callback(qemu.kill)
         host = EmulatedHost(ours, home / "console.log")
         host._answer("booting", _BOOT_S, None)
         yield host
@@ -219,6 +221,7 @@ def _start_script(own: Kernel, images: Sequence[Path]) -> str:
     for each in images:
         commands += [["rm", "-r", each], ["ln", "-s", SCRATCH / each.parent.name, each]]
     settings = {"HOME": Path.home(), "MEMLEGO_CACHE_DIR": cache.directory(), "LANG": "C.UTF-8"}
+    settings["MEMLEGO_STACK"] = stack.NAME
     commands += [
         ["export", f"PYTHONPATH={_HERE.parent}", *(f"{k}={v}" for k, v in settings.items())],
         ["cd", _HERE.parent],

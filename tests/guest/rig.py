@@ -16,6 +16,7 @@ from pathlib import Path
 
 from memlego_plugin import conf, linux
 from memlego_plugin.host import procfs
+from memlego_plugin.sandbox.namespace import Namespace
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
@@ -24,6 +25,12 @@ BIN = Path(sys.executable).parent
 KEPT_LOGS = Path(__file__).parents[2] / "build/test-logs"
 IDLE_CREDIT_MB = 8
 _COMPLAINTS = "BUG|WARNING|Oops|on swap-device|Killed process"
+_ALLOW_HUGE_PAGES = """
+import ctypes, os, sys
+PR_SET_THP_DISABLE = 41
+assert not ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *[ctypes.c_ulong(0)] * 4)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 def run(*command, check=True, **options):
@@ -33,7 +40,24 @@ def run(*command, check=True, **options):
     return result
 
 
+class _WithHugePages(Namespace):
+    """Guests have transparent huge pages, as on a real host.
+
+    The agent stays without, which keeps it from tuning this machine's khugepaged. So that goes on
+    refilling balloons, and the tests have it harder than a real host does.
+    """
+
+    def spawn(self, command, log, pid_file):
+        if log.stem == "libvirtd":
+            command = [sys.executable, "-Sc", _ALLOW_HUGE_PAGES, *command]
+        return super().spawn(command, log, pid_file)
+
+
 class Rig(Sandbox):
+    def __init__(self, directory):
+        super().__init__(directory)
+        self.namespace = _WithHugePages(self.paths)
+
     def mend(self):
         up(self, self.stored()[0])
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Runs tests/host in emulated hosts, as a machine that runs tests may load no module."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from memlego_plugin import tools
 from memlego_plugin.bundle import sources
 from memlego_plugin.sandbox import kernels
-from tests import emulated_host, host_module
+from tests import emulated_host, host_module, stack
 from tests.guest.debug_kernel import SANITIZERS_ARE_ON
 
 CONTRACT = "tests/host/test_contract.py", "tests/host/test_memlegofs.py"
@@ -55,6 +56,9 @@ def test_kvm_guests_under_apparmor_and_their_limits(tmp_path):
     tools.run("cc", "-O2", "-o", tool, Path(__file__).with_name("window_tool.c"))
     packages.mkdir()
     sources.unpack(["apparmor", "libvirt-daemon-system"], packages)
+    if stack.NAME == "backports":
+        profiles = "etc/apparmor.d"
+        shutil.copytree(stack.backports() / profiles, packages / profiles, dirs_exist_ok=True)
     series = kernels.default_series()
     settings = {"ram_mb": 2048, "swap_mb": 512, "guest_kernels": [series]}
     with host_module.booted(emulated_host.kernel(series), [tool, packages], **settings) as host:

@@ -2,11 +2,13 @@
 """What libvirt can do to a managed domain, and what becomes of its window."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.sandbox.load import Load
+from tests import stack
 from tests.guest.rig import IDLE_CREDIT_MB, running
 
 DATA_MB = 250
@@ -47,6 +49,14 @@ def boot_id(rig):
         return rig.run("g", "cat /proc/sys/kernel/random/boot_id")
     except MemLegoError:
         return None
+
+
+def test_the_host_runs_the_stack_asked_for_and_the_guest_has_huge_pages(rig):
+    agent = int(rig.paths.agent_pid.read_text())
+    stack.check_running(rig.virsh, rig.qemu("g"), agent)
+    stack.check_huge_pages(rig.qemu("g"))
+    # That is what keeps it from tuning this machine's khugepaged.
+    assert "THP_enabled:\t0" in Path(f"/proc/{agent}/status").read_text()
 
 
 def test_qemu_is_not_root_and_alone_may_open_its_window(rig):

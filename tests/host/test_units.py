@@ -15,6 +15,7 @@ from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.namespace import Namespace
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.up import up
+from tests import stack
 from tests.emulated_host import SCRATCH
 from tests.host.hardened import SlowRig, unit_capabilities
 
@@ -95,6 +96,10 @@ def test_the_agent_is_confined_and_fills_the_mount_units_reserve(rig, load):
     host = rig.status()["host"]
     assert (host["pool_back_end"], host["pool_reserved_mb"]) == ("memlegofs", POOL_MB)
     rig.until(lambda: MAX_PTES_NONE.read_text() == "0\n")
+
+
+def test_the_guest_runs_on_the_stack_asked_for(rig):
+    stack.check_running(rig.virsh, rig.qemu("g"), agent(rig))
 
 
 def test_a_reload_changes_the_pool(rig):

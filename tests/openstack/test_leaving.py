@@ -20,6 +20,8 @@ def doctor(machine, *words):
 def test_the_doctor_and_the_journal_know_a_compute_and_its_instances(cloud, rig):
     compute = cloud.computes[0]
     server = rig.boot(rig.flavor(192, min_mb=128), host=compute.name)
+    server.hear("up")
+    compute.check_stack()
     schedulers = cloud.controller.dir / "etc/nova/nova.conf"
     found = doctor(compute, f"--nova-conf={schedulers}", "--nova-conf=/etc/nova/nova.conf")
     sound = ("driver", "filter", "ratio", "broker", "vendordata", "bundle", "agent")

@@ -30,7 +30,6 @@ class Cloud:
     def join(self):
         """From here on this thread sees only the cloud, as OS_CLOUD."""
         linux.enter_network_namespace(Path(f"/proc/{self.controller.pid}/ns/net"))
-        linux.disable_huge_pages()
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             del os.environ[name]
         os.environ["OS_CLOUD"] = "test"
@@ -67,7 +66,6 @@ class Cloud:
 
     def _bring_up(self):
         linux.enter_network_namespace()
-        linux.disable_huge_pages()
         network.lay_out(self.controller.address)
         clouds = {"clouds": {"test": {"auth": settings.ADMIN}}}
         (self.dir / "clouds.yaml").write_text(json.dumps(clouds))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from memlego_plugin import tools
 from memlego_plugin.sandbox import layout
-from tests import debian
+from tests import debian, stack
 from tests.openstack import images
 from tests.openstack.cloud import network, settings
 from tests.openstack.cloud.machine import Machine
@@ -29,7 +29,7 @@ class Compute(Machine):
             "MEMLEGO_BUDGET_MB": "1100",
             "MEMLEGO_POOL_MB": "128",
             "MEMLEGO_REQUIRE_SWAP": "False",
-            # That knob is the real machine's. Huge pages are off for the cloud's processes.
+            # That knob is the real machine's.
             "MEMLEGO_TUNE_KHUGEPAGED": "False",
             # The second has none, as where libvirt runs in a container of its own.
             "MEMLEGO_LIBVIRT_HOOK": str(number == 1),
@@ -84,6 +84,13 @@ class Compute(Machine):
     def virsh(self, *words, check=True):
         return self.run("virsh", "--connect=qemu:///system", *words, check=check)
 
+    def check_stack(self):
+        """Under the one instance that it has."""
+        qemu = int(self.run("pgrep", "--full", f"^{_QEMU} -name").stdout)
+        agent = int(self.path("/run/memlego-agent.process").read_text())
+        stack.check_running(self.virsh, qemu, agent, self.path("/proc"))
+        stack.check_huge_pages(qemu, self.path("/proc"))
+
     def leftovers(self):
         """Whatever MemLego holds for any guest."""
         places = (
@@ -101,7 +108,7 @@ class Compute(Machine):
     def without_ivshmem(self):
         """Its QEMU has no device of that name, like those of the RHEL family."""
         changed = self.path("/run/qemu")
-        shutil.copy(_QEMU, changed)
+        shutil.copy(self.path(_QEMU), changed)
         changed.write_bytes(changed.read_bytes().replace(b"ivshmem-plain", b"nothing-plain"))
         self.run("mount", "--bind", "/run/qemu", _QEMU)
         try:
@@ -128,10 +135,13 @@ class Compute(Machine):
             f'listen_tls = 0\nlisten_tcp = 1\nlisten_addr = "{self.address}"\n'
             f'host_uuid = "{uuid.uuid5(uuid.NAMESPACE_DNS, self.name)}"\n',
         )
-        source, library = Path(__file__).with_name("flush_tlbs.c"), "/run/flush_tlbs.so"
-        self.run("cc", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", library, source)
-        # libvirt passes it on to QEMU.
-        self.start("libvirtd", f"env LD_PRELOAD={library} libvirtd --listen")
+        command = "libvirtd --listen"
+        if stack.major_version(_QEMU) < 9:
+            source, library = Path(__file__).with_name("flush_tlbs.c"), "/run/flush_tlbs.so"
+            self.run("cc", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", library, source)
+            # libvirt passes it on to QEMU.
+            command = f"env LD_PRELOAD={library} {command}"
+        self.start("libvirtd", command)
 
     def _start_sshd(self):
         """nova copies disks with scp."""
