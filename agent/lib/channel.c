@@ -19,8 +19,8 @@
 #define VERSION		1
 #define LEAST_SHIFT	14
 #define MOST_SHIFT	26
-/* Nobody rings for a guest that has died. */
-#define NAP_MS		100
+/* A guest that has died wakes nobody. */
+#define POLL_MS		100
 
 struct control {
 	__u32 opened[2];	/* by each end, with its VERSION */
@@ -34,7 +34,7 @@ struct memlego_channel {
 	struct control *control;
 	enum memlego_end end;
 	size_t longest;
-	bool in_hand;		/* a message is reserved, or is being read */
+	bool has_message;	/* a message is reserved, or is being read */
 	__u32 length;		/* its length */
 	union {
 		struct memlego_sender tx;
@@ -42,7 +42,7 @@ struct memlego_channel {
 	};
 };
 
-struct patience {
+struct deadline {
 	int timeout_ms;
 	int64_t until_ms;	/* zero until there is something to wait for */
 };
@@ -53,11 +53,11 @@ static void *fail(int error)
 	return NULL;
 }
 
-/* The same, and a channel that has been cut off says so. */
+/* The same, and reports a channel that is no longer shared. */
 static void *fail_on(struct memlego_channel *channel, int error)
 {
 	if (error == ENOTCONN)
-		segment_tell_cut_off(&channel->segment);
+		segment_report_private(&channel->segment);
 	return fail(error);
 }
 
@@ -67,13 +67,13 @@ static int wake(const struct memlego_channel *channel)
 }
 
 /* Sleep a little if *word is still value. Returns an errno if there is no more to wait for. */
-static int nap(const struct memlego_channel *channel, const __u32 *word, __u32 value,
-	       struct patience *patience)
+static int wait_on(const struct memlego_channel *channel, const __u32 *word, __u32 value,
+		   struct deadline *deadline)
 {
 	struct memlego_shm_wait wait = {
 		.offset = (const char *)word - (const char *)channel->segment.base,
 		.value = value,
-		.timeout_ms = NAP_MS,
+		.timeout_ms = POLL_MS,
 	};
 	bool has_peer = ring_load(&channel->control->opened[!channel->end]);
 	int owners = ioctl(channel->segment.fd, MEMLEGO_SHM_OWNERS);
@@ -84,21 +84,21 @@ static int nap(const struct memlego_channel *channel, const __u32 *word, __u32 v
 		return errno;
 	if (has_peer && owners < 2)
 		return EPIPE;
-	if (patience->timeout_ms >= 0) {
+	if (deadline->timeout_ms >= 0) {
 		clock_gettime(CLOCK_MONOTONIC, &now);
 		now_ms = now.tv_sec * 1000 + now.tv_nsec / 1000000;
-		patience->until_ms = patience->until_ms ?: now_ms + patience->timeout_ms;
-		if (now_ms >= patience->until_ms)
+		deadline->until_ms = deadline->until_ms ?: now_ms + deadline->timeout_ms;
+		if (now_ms >= deadline->until_ms)
 			return ETIMEDOUT;
-		wait.timeout_ms = MIN(patience->until_ms - now_ms, NAP_MS);
+		wait.timeout_ms = MIN(deadline->until_ms - now_ms, POLL_MS);
 	}
 	return ioctl(channel->segment.fd, MEMLEGO_SHM_WAIT, &wait) && errno != ETIMEDOUT ? errno : 0;
 }
 
-static int meet(struct memlego_channel *channel, const struct memlego_ring *ring, int timeout_ms)
+static int handshake(struct memlego_channel *channel, const struct memlego_ring *ring, int timeout_ms)
 {
 	__u32 *theirs = &channel->control->opened[!channel->end];
-	struct patience patience = { .timeout_ms = timeout_ms };
+	struct deadline deadline = { .timeout_ms = timeout_ms };
 	int error = 0;
 
 	if (__atomic_exchange_n(&channel->control->opened[channel->end], VERSION, __ATOMIC_SEQ_CST))
@@ -114,7 +114,7 @@ static int meet(struct memlego_channel *channel, const struct memlego_ring *ring
 	}
 	wake(channel);
 	while (!error && !ring_load(theirs))
-		error = nap(channel, theirs, 0, &patience);
+		error = wait_on(channel, theirs, 0, &deadline);
 	return ring_load(theirs) == VERSION ? 0 : error ?: EPROTO;
 }
 
@@ -147,7 +147,7 @@ struct memlego_channel *memlego_channel_open(const char *name, enum memlego_end 
 	channel->control = (struct control *)(ring.arena + ring_bytes);
 	ring.out = &channel->control->out;
 	ring.in = &channel->control->in;
-	error = meet(channel, &ring, timeout_ms);
+	error = handshake(channel, &ring, timeout_ms);
 	if (!error)
 		return channel;
 	memlego_channel_close(channel);
@@ -163,7 +163,7 @@ void memlego_channel_close(struct memlego_channel *channel)
 
 static void *wait_for_room(struct memlego_channel *channel, int timeout_ms)
 {
-	struct patience patience = { .timeout_ms = timeout_ms };
+	struct deadline deadline = { .timeout_ms = timeout_ms };
 	struct memlego_sender *tx = &channel->tx;
 	void *room;
 	int error;
@@ -175,7 +175,7 @@ static void *wait_for_room(struct memlego_channel *channel, int timeout_ms)
 			return room;
 		if (memlego_sender_owes_bell(tx))
 			wake(channel);
-		error = nap(channel, &tx->ring.in->tail, tx->tail, &patience);
+		error = wait_on(channel, &tx->ring.in->tail, tx->tail, &deadline);
 		if (error)
 			return fail_on(channel, error);
 	}
@@ -189,28 +189,28 @@ void *memlego_channel_reserve(struct memlego_channel *channel, size_t size, int 
 		return fail(EBADF);
 	if (size > channel->longest)
 		return fail(EMSGSIZE);
-	if (segment_is_cut_off(&channel->segment))
+	if (segment_is_private(&channel->segment))
 		return fail_on(channel, ENOTCONN);
 	channel->length = size;
 	room = memlego_sender_reserve(&channel->tx, size) ?: wait_for_room(channel, timeout_ms);
-	channel->in_hand = room;
+	channel->has_message = room;
 	return room;
 }
 
 int memlego_channel_send(struct memlego_channel *channel, size_t size)
 {
-	if (channel->end != MEMLEGO_SENDER || !channel->in_hand || size > channel->length) {
+	if (channel->end != MEMLEGO_SENDER || !channel->has_message || size > channel->length) {
 		errno = channel->end == MEMLEGO_SENDER ? EINVAL : EBADF;
 		return -1;
 	}
-	channel->in_hand = false;
+	channel->has_message = false;
 	memlego_sender_commit(&channel->tx, size);
 	if (memlego_sender_owes_bell(&channel->tx) && wake(channel)) {
 		fail_on(channel, errno);
 		return -1;
 	}
 	/* After the barrier in that question, so success means that the commit was to shared memory. */
-	if (segment_is_cut_off(&channel->segment)) {
+	if (segment_is_private(&channel->segment)) {
 		fail_on(channel, ENOTCONN);
 		return -1;
 	}
@@ -219,16 +219,16 @@ int memlego_channel_send(struct memlego_channel *channel, size_t size)
 
 const void *memlego_channel_receive(struct memlego_channel *channel, size_t *size, int timeout_ms)
 {
-	struct patience patience = { .timeout_ms = timeout_ms };
+	struct deadline deadline = { .timeout_ms = timeout_ms };
 	struct memlego_receiver *rx = &channel->rx;
 	const void *message;
 	int error = 0;
 
 	if (channel->end != MEMLEGO_RECEIVER)
 		return fail(EBADF);
-	if (segment_is_cut_off(&channel->segment))
+	if (segment_is_private(&channel->segment))
 		return fail_on(channel, ENOTCONN);
-	if (channel->in_hand && !memlego_receiver_consume(rx, channel->length))
+	if (channel->has_message && !memlego_receiver_consume(rx, channel->length))
 		memlego_receiver_leave(rx);
 	/* After an error it looks once more, for what was sent just before the other end left. */
 	for (;;) {
@@ -239,13 +239,13 @@ const void *memlego_channel_receive(struct memlego_channel *channel, size_t *siz
 			memlego_receiver_leave(rx);
 			message = NULL;
 		}
-		channel->in_hand = message;
+		channel->has_message = message;
 		if (message)
 			break;
 		if (error || !rx->session)
 			return fail_on(channel, rx->session ? error : EPROTO);
 		if (memlego_receiver_sleep(rx))
-			error = nap(channel, &rx->ring.out->head, rx->tail, &patience);
+			error = wait_on(channel, &rx->ring.out->head, rx->tail, &deadline);
 	}
 	*size = channel->length;
 	return message;

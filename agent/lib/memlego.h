@@ -10,6 +10,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 /*
  * Whatever fails returns NULL or -1, and sets errno. A negative timeout never ends. Once the guest
@@ -46,7 +47,7 @@ int memlego_channel_send(struct memlego_channel *channel, size_t size);
 /* The next message, where the sender wrote it. It is valid until this is called again. */
 const void *memlego_channel_receive(struct memlego_channel *channel, size_t *size, int timeout_ms);
 
-/* The vault: see memlego_vault(3). */
+/* All that follows needs the package memlego-vault. The vault: see memlego_vault(3). */
 
 #define MEMLEGO_VAULT_BUFFERS 16
 
@@ -93,6 +94,7 @@ struct memlego_dirty *memlego_dirty_open(pid_t pid, unsigned int flags);
 int memlego_dirty_collect(struct memlego_dirty *dirty, struct memlego_dirty_pages *pages);
 void memlego_dirty_close(struct memlego_dirty *dirty);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

@@ -11,11 +11,13 @@
 #include <unistd.h>
 #include <memlego/ioctl.h>
 
-#include "guard/segments.h"
 #include "memlego.h"
+#include "message.h"
 #include "page.h"
-#include "say.h"
 #include "segment.h"
+
+#pragma weak __memlego_guard_map
+#pragma weak __memlego_guard_unmap
 
 _Static_assert(MEMLEGO_NAME_MAX + 1 == MEMLEGO_NAME_BYTES, "the header and the module agree");
 
@@ -43,6 +45,18 @@ static bool map_status(struct segment *segment)
 	return page != MAP_FAILED;
 }
 
+static void *map(int fd, size_t size, const char *name)
+{
+	static bool has_warned;
+
+	if (__memlego_guard_map)
+		return __memlego_guard_map(fd, size, name);
+	if (secure_getenv("MEMLEGO_GUARD") && !__atomic_test_and_set(&has_warned, __ATOMIC_RELAXED))
+		memlego_warn("MEMLEGO_GUARD is set, but segments have no guards without the "
+			     "package memlego-vault: run 'sudo memlego-guest vault install'");
+	return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+}
+
 bool segment_open(struct segment *segment, const char *name, size_t size)
 {
 	struct memlego_shm_open request = { .size = size };
@@ -61,7 +75,7 @@ bool segment_open(struct segment *segment, const char *name, size_t size)
 		return false;
 	}
 	if (!ioctl(segment->fd, MEMLEGO_SHM_OPEN, &request) && map_status(segment))
-		segment->base = guard_map_segment(segment->fd, request.size, name);
+		segment->base = map(segment->fd, request.size, name);
 	segment->size = request.size;
 	if (segment->base == MAP_FAILED)
 		segment_close(segment);
@@ -73,27 +87,27 @@ void segment_close(struct segment *segment)
 	int error = errno;
 
 	if (segment->base != MAP_FAILED)
-		guard_unmap_segment(segment->base, segment->size);
+		(__memlego_guard_unmap ?: munmap)(segment->base, segment->size);
 	if (segment->status != &no_status)
 		munmap((void *)segment->status, PAGE);
 	close(segment->fd);
 	errno = error;
 }
 
-bool segment_tell_cut_off(struct segment *segment)
+bool segment_report_private(struct segment *segment)
 {
 	errno = ENOTCONN;
-	if (__atomic_exchange_n(&segment->is_told, true, __ATOMIC_RELAXED))
+	if (__atomic_exchange_n(&segment->is_reported, true, __ATOMIC_RELAXED))
 		return false;
-	memlego_say("'%s' is no longer shared, as this guest has lost its trust group's region: "
+	memlego_warn("'%s' is no longer shared, as this guest has lost its trust group's region: "
 		    "to share again, free or close it and open it anew", segment->name);
 	return true;
 }
 
-/* For the calls that a private copy still needs, which fail only to break the news. */
+/* For the calls that a private copy still needs, which fail only to report it. */
 static bool fails_once(struct segment *segment)
 {
-	return segment_is_cut_off(segment) && segment_tell_cut_off(segment);
+	return segment_is_private(segment) && segment_report_private(segment);
 }
 
 void *memlego_shm_malloc(const char *name, size_t size)
@@ -158,6 +172,6 @@ int memlego_shm_owners(const void *segment)
 	int owners = owned ? ioctl(owned->segment.fd, MEMLEGO_SHM_OWNERS) : -1;
 
 	if (owned && owners < 0 && errno == ENOTCONN)
-		segment_tell_cut_off(&owned->segment);
+		segment_report_private(&owned->segment);
 	return owners;
 }

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The bundle: one tar archive with a guest's files under root/, and a script that installs them."""
+"""The bundle: one tar archive with a tree of files for each guest package, and their installer."""
 
 import io
 import shlex
@@ -17,6 +17,7 @@ from memlego_plugin.errors import InvalidError
 NAME = "bundle.tar.gz"
 MAX_BYTES = 16 << 20
 VERSION = version("memlego")
+GUEST_TREE, VAULT_TREE = "root", "vault"
 
 _LIB = "usr/lib/memlego"
 _UNITS = ("memlego-guestd.service", "memlego-module.service")
@@ -29,12 +30,13 @@ _SCRIPTS = {
 
 
 def lay_out(
-    root: Path, kernels: Sequence[str], earlier: Path, progress: Callable[[str], None]
+    trees: Path, kernels: Sequence[str], earlier: Path, progress: Callable[[str], None]
 ) -> list[str]:
-    """Put a guest's files under `root`, and return the releases that have a module.
+    """Put the packages' trees under `trees`, and return the releases that have a module.
 
     Those in the `earlier` bundle are kept if they were built from the same sources.
     """
+    root, vault = trees / GUEST_TREE, trees / VAULT_TREE
     modules, units = root / _LIB / "modules", root / "usr/lib/systemd/system"
     for directory in (modules, units / "multi-user.target.wants"):
         directory.mkdir(parents=True)
@@ -52,33 +54,30 @@ def lay_out(
         shutil.copyfile(SOURCES / "install" / unit, units / unit)
         (units / "multi-user.target.wants" / unit).symlink_to(f"../{unit}")
     sources.build_daemon(root / "usr/sbin")
-    sources.install_library(root, VERSION)
-    for module in (sources.BRICKS, sources.VAULT):
-        lay_out_for_dkms(root / "usr/src", module)
+    for tree, library, module in ((root, "lib", sources.BRICKS), (vault, "vault", sources.VAULT)):
+        sources.install_library(tree, VERSION, library)
+        dkms_tree = tree / f"usr/src/{module.name.replace('_', '-')}-{VERSION}"
+        sources.copy_module(dkms_tree, module)
+        dkms_conf = (SOURCES / module.dkms_conf).read_text()
+        (dkms_tree / "dkms.conf").write_text(dkms_conf.replace("@VERSION@", VERSION))
     (root / _LIB / "version").write_text(f"{VERSION}\n")
     (root / _LIB / "source-id").write_text(f"{sources.module_id()}\n")
 
-    for path in (root, *root.rglob("*")):
+    for path in trees.rglob("*"):
         if not path.is_symlink():
             runs = path.is_dir() or path.name in (*_SCRIPTS, "memlego-guestd", "memlego-dirty")
             path.chmod(0o755 if runs else 0o644)
     return sorted(module.stem for module in modules.iterdir())
 
 
-def lay_out_for_dkms(directory: Path, module: sources.Module) -> None:
-    tree = directory / f"{module.name.replace('_', '-')}-{VERSION}"
-    sources.copy_module(tree, module)
-    dkms_conf = (SOURCES / module.dkms_conf).read_text()
-    (tree / "dkms.conf").write_text(dkms_conf.replace("@VERSION@", VERSION))
-
-
-def write(root: Path, bundle: Path) -> None:
+def write(trees: Path, bundle: Path) -> None:
     """The agent sees the old bundle or the new one, never a part."""
     draft = bundle.with_suffix(".new")
     try:
         with tarfile.open(draft, "w:gz") as archive:
             archive.add(SOURCES / "install/install", "install", filter=_as_root)
-            archive.add(root, "root", filter=_as_root)
+            for tree in (GUEST_TREE, VAULT_TREE):
+                archive.add(trees / tree, tree, filter=_as_root)
         if (size := draft.stat().st_size) > MAX_BYTES:
             raise InvalidError(
                 f"the bundle would have {size} bytes, over the {MAX_BYTES} allowed: "
@@ -108,13 +107,14 @@ def _keep_modules(earlier: Path, modules: Path, progress: Callable[[str], None])
             }
     except (OSError, EOFError, tarfile.TarError):
         return
-    same = files.get(f"root/{_LIB}/source-id", b"").decode().strip() == sources.module_id()
+    same = sources.module_id().encode() in files.get(f"{GUEST_TREE}/{_LIB}/source-id", b"")
     for name, data in files.items():
-        if name.startswith(f"root/{_LIB}/modules/"):
-            if same:
-                (modules / Path(name).name).write_bytes(data)
-            else:
-                progress(f"The module for {Path(name).stem} is out of date, and is dropped")
+        if not name.startswith(f"{GUEST_TREE}/{_LIB}/modules/"):
+            continue
+        if same:
+            (modules / Path(name).name).write_bytes(data)
+        else:
+            progress(f"The module for {Path(name).stem} is out of date, and is dropped")
 
 
 def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -31,7 +31,7 @@ VAULT = Module("memlego_vault", "vault/kmod", "vault/dkms.conf")
 def module_files(module: Module = BRICKS) -> list[Path]:
     """Relative to SOURCES. What a build in place has left there is not among them."""
     own = SOURCES / module.directory
-    files = [own / "Kbuild", *own.rglob("*.[ch]"), *SOURCES.glob("include/*/*.h")]
+    files = [own / "Kbuild", *own.rglob("*.[ch]"), *own.parent.glob("include/*/*.h")]
     return sorted(file.relative_to(SOURCES) for file in files if ".mod." not in file.name)
 
 
@@ -54,10 +54,11 @@ def build_daemon(directory: Path) -> None:
         shutil.copy(Path(scratch, "memlego-guestd"), directory)
 
 
-def install_library(root: Path, version: str) -> None:
+def install_library(root: Path, version: str, part: str = "lib") -> None:
+    """`part` is "lib" for libmemlego, or "vault" for the package memlego-vault."""
     with tempfile.TemporaryDirectory() as scratch:
         settings = f"O={scratch}", f"DESTDIR={scratch}/root", f"VERSION={version}"
-        tools.run("make", f"--directory={SOURCES / 'lib'}", *settings, "--jobs=2", "install")
+        tools.run("make", f"--directory={SOURCES / part}", *settings, "--jobs=2", "install")
         shutil.copytree(Path(scratch, "root"), root, symlinks=True, dirs_exist_ok=True)
 
 
@@ -112,7 +113,8 @@ class Headers:
 
     def build_in_place(self, directory: Path, *make_arguments: str) -> None:
         # Debian's tree refers to its common part by a path that holds only once installed.
-        common = re.search(r"/(linux-headers-[^/\s]+-common[^/\s]*)/", self._makefile())
+        makefile = (self.directory / "Makefile").read_text(errors="replace")[:1000]
+        common = re.search(r"/(linux-headers-[^/\s]+-common[^/\s]*)/", makefile)
         tree = self.directory.with_name(common[1]) if common else self.directory
         tools.run(
             "make",
@@ -124,9 +126,6 @@ class Headers:
             "--jobs=2",
             "modules",
         )
-
-    def _makefile(self) -> str:
-        return (self.directory / "Makefile").read_text(errors="replace")[:1000]
 
 
 def depends(package: str) -> list[str]:

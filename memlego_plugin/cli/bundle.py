@@ -23,8 +23,8 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         "and modules built earlier are kept",
     )
     parser.add_argument("--dir", type=Path, help="where to put it (default: [guest] bundle_dir)")
-    parser.add_argument("--deb", action="store_true", help="make a .deb of it as well")
-    parser.add_argument("--rpm", action="store_true", help="make an RPM of it as well")
+    parser.add_argument("--deb", action="store_true", help="make .deb packages of it as well")
+    parser.add_argument("--rpm", action="store_true", help="make RPMs of it as well")
     parser.set_defaults(run=_build)
 
     parser = commands.add_parser("vendordata", help="have cloud-init install the guest's side")
@@ -43,11 +43,11 @@ def _build(args: argparse.Namespace) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     made = [directory / archive.NAME]
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch, "root")
-        releases = archive.lay_out(root, args.kernel, made[0], print)
-        made += [packages.deb(root, directory)] if args.deb else []
-        made += [packages.rpm(root, directory)] if args.rpm else []
-        archive.write(root, made[0])
+        trees = Path(scratch)
+        releases = archive.lay_out(trees, args.kernel, made[0], print)
+        for pack in [packages.deb] * args.deb + [packages.rpm] * args.rpm:
+            made += [pack(each, trees, directory) for each in (packages.GUEST, packages.VAULT)]
+        archive.write(trees, made[0])
     for file in made:
         print(plain(f"Wrote {file}"))
     print(f"Prebuilt modules: {', '.join(releases) or 'none'}. Other kernels need DKMS.")

@@ -76,8 +76,7 @@ def build_load(directory: Path) -> None:
     flags = ("-O2", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-static")
     tools.run("cc", *flags, "-o", directory / "memlego-load", *_GUEST.glob("load/*.c"))
     includes = f"-I{SOURCES}/lib", f"-I{SOURCES}/include"
-    for_channels = *SOURCES.glob("lib/*.c"), SOURCES / "lib/guard/guard.c"
-    sources = *_GUEST.glob("net/*.c"), *for_channels, SOURCES / "lib/guard/segments.c"
+    sources = *_GUEST.glob("net/*.c"), *SOURCES.glob("lib/*.c")
     tools.run("cc", *flags, *includes, "-o", directory / "memlego-net", *sources)
 
 
@@ -128,7 +127,8 @@ def _add_kernel(root: Path, kernel: Kernel) -> None:
 def _add_programs(root: Path) -> None:
     build_daemon(root / "usr/sbin")
     tools.run("install", SOURCES / "install/memlego-guest", root / "usr/sbin")
-    install_library(root, VERSION)
+    for part in ("lib", "vault"):
+        install_library(root, VERSION, part)
     build_load(root / "usr/bin")
     tools.run("cp", "--recursive", "--remove-destination", f"{_GUEST}/rootfs/.", root)
     (root / "etc/dropbear").mkdir(exist_ok=True)

@@ -41,7 +41,7 @@ wc -l </run/tags-plain; cat /run/time-plain /run/time-protected
 
 def build(directory):
     examples, here = building.installed() / "share/memlego/examples", Path(__file__).parent
-    static = building.installed() / "lib/libmemlego.a"
+    static = building.installed() / "lib/libmemlego-vault.a"
     directory.mkdir()
     for name, stem in (("seal", examples / "seal"), ("calls", here / "vault_calls")):
         for arm, listing in zip(ARMS, (None, stem.with_suffix(".list")), strict=True):

@@ -20,9 +20,13 @@ def _version(*directories):
 
 
 def installed():
-    """What a guest has under /usr."""
-    version = _version("lib", "include", "vault/plugin")
-    return cache.built("library", version, lambda root: sources.install_library(root, "1")) / "usr"
+    """What a guest that has both packages has under /usr."""
+
+    def build(root):
+        for part in ("lib", "vault"):
+            sources.install_library(root, "1", part)
+
+    return cache.built("library", _version("lib", "include", "vault"), build) / "usr"
 
 
 def plugin():
@@ -36,7 +40,8 @@ def plugin():
 
 
 def library_flags():
-    return f"-I{installed()}/include", f"-I{sources.SOURCES}/include", f"-L{installed()}/lib"
+    includes = installed() / "include", *sources.SOURCES.glob("**/include")
+    return *(f"-I{each}" for each in includes), f"-L{installed()}/lib"
 
 
 def cc(output, *words):

@@ -41,15 +41,20 @@ def test_dkms_builds_the_host_module(series, tmp_path):
     assert tools.run("unshare", "--mount", "sh", "-ec", script, *words).startswith(kernel.release)
 
 
-def test_the_library_is_clean_under_the_analyzer_and_exports_only_its_header(tmp_path):
+def test_the_libraries_are_clean_under_the_analyzer_and_export_only_their_headers(tmp_path):
     def functions(pattern):
-        text = "".join(file.read_text() for file in SOURCES.glob(f"lib/{pattern}"))
+        text = "".join(file.read_text() for file in SOURCES.glob(pattern))
         return set(re.findall(r"(_*memlego_\w+)\((?!3)", text))
 
-    tools.run("make", "-j2", "-C", SOURCES / "lib", f"O={tmp_path}", "CFLAGS=-O2 -fanalyzer")
-    symbols = tools.run("nm", "-D", "--defined-only", "-j", tmp_path / "libmemlego.so.0").split()
-    assert set(symbols) == functions("memlego.h") | functions("vault/abi.h")
-    assert functions("*.3") == functions("memlego.h")
+    def exports(part, library):
+        tools.run("make", "-j2", "-C", SOURCES / part, f"O={tmp_path}", "CFLAGS=-O2 -fanalyzer")
+        return set(tools.run("nm", "-D", "--defined-only", "-j", tmp_path / library).split())
+
+    public = functions("lib/memlego.h") | functions("vault/runtime/abi.h")
+    optional = {name for name in public if not re.match("memlego_(shm|channel)_", name)}
+    assert exports("lib", "libmemlego.so.0") == public
+    assert exports("vault", "libmemlego-vault.so.0") == optional | functions("lib/segment.h")
+    assert functions("*/*.3") == functions("lib/memlego.h")
 
 
 def test_the_daemon_is_clean_under_the_analyzer_and_is_static_and_small(tmp_path):

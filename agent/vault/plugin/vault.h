@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// The vault's compiler plugin. The calls that it emits are in libmemlego's vault/abi.h.
+// The vault's compiler plugin. The calls that it emits are in ../runtime/abi.h.
 #ifndef MEMLEGO_PLUGIN_VAULT_H
 #define MEMLEGO_PLUGIN_VAULT_H
 

@@ -1,0 +1,13 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Lines for standard error, from where the heap and stdio cannot be used. */
+#ifndef LIBMEMLEGO_MESSAGE_H
+#define LIBMEMLEGO_MESSAGE_H
+
+#include <sysexits.h>
+#include <unistd.h>
+
+__attribute__((format(printf, 1, 2))) void memlego_warn(const char *format, ...);
+/* It does not abort, as a core dump could hold a secret. */
+#define memlego_fatal(...) (memlego_warn(__VA_ARGS__), _exit(EX_SOFTWARE))
+
+#endif
