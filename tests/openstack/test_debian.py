@@ -2,9 +2,14 @@
 """A stock cloud image gets the guest's side from its host, through cloud-init."""
 
 import json
+import sys
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from memlego_plugin import tools
+from memlego_plugin.bundle import archive
+from tests import release
 from tests.openstack import images
 
 # An emulated guest on a busy machine can take over 15 minutes to compile the module.
@@ -21,12 +26,33 @@ for line in sys.stdin:
 """
 FAILED_UNITS = "systemctl start memlego-guestd; systemctl --failed --plain --no-legend"
 SWAPS = "awk 'NR > 1 { print $1 }' /proc/swaps"
+TOOLS = "find /usr /etc -path '*memlego*' | grep -E 'vault|guard|dirty|seal' || true"
+# Through libmemlego, as a linked program's call goes.
+GUARD_CHECK = (
+    "python3 -c \"import ctypes; print(ctypes.CDLL('libmemlego.so.0').memlego_guard_check())\" 2>&1"
+)
+# It prints the first byte of a secret, as an untrusted function sees it and afterwards.
+KEEPER = """
+#include <memlego.h>
+#include <stdio.h>
+static char secret[8] = { 7 };
+static void look(void *seen) { *(char *)seen = secret[0]; }
+int main(void)
+{
+	char seen = 1;
+
+	if (memlego_vault_register(secret, 8) || memlego_vault_call(look, &seen, 1, NULL))
+		return perror("keeper"), 1;
+	printf("%d %d\\n", seen, secret[0]);
+}
+"""
+BUILD_KEEPER = "cc /usr/local/src/keeper.c -lmemlego -o /usr/local/bin/keeper"
 
 
 class Debian:
     """Booted with a tenant's own cloud-config. It runs the next of `steps` at each nudge."""
 
-    def __init__(self, rig, image, steps):
+    def __init__(self, rig, image, steps, runcmd=()):
         self._steps = list(steps)
         cases = "".join(f"{n}) {{ {step}; }} >/run/out ;;\n" for n, step in enumerate(steps))
         script = (images.HERE / "guest.sh").read_text() + (
@@ -36,12 +62,13 @@ class Debian:
         )
         files = {
             "/usr/local/bin/memlego-load": LOAD,
+            "/usr/local/src/keeper.c": KEEPER,
             "/usr/local/bin/steps": script,
             "/var/lib/cloud/scripts/per-boot/steps": "#!/bin/sh\nsystemd-run steps\n",
         }
         config = {
             "packages": ["hello"],
-            "runcmd": ["touch /run/the-tenant-was-here"],
+            "runcmd": ["touch /run/the-tenant-was-here", *runcmd],
             "write_files": [
                 {"path": path, "content": text, "permissions": "0755"}
                 for path, text in files.items()
@@ -79,6 +106,15 @@ def test_a_tenant_boots_a_stock_image_which_installs_swaps_to_the_pool_and_can_l
         fill := "load resize 340; load verify",
         upgrade := "rm /usr/lib/memlego/version; memlego-guest upgrade",
         check := "load verify; load resize 0",
+        TOOLS,
+        GUARD_CHECK,
+        install := "memlego-guest vault install",
+        use := "memlego-guest dirty 1 && MEMLEGO_GUARD=1 LD_PRELOAD=libmemlego-guard.so "
+        "grep -q libmemlego-guard /proc/self/maps",
+        GUARD_CHECK,
+        uninstall := "memlego-guest vault uninstall",
+        TOOLS,
+        refused := "memlego-guest dirty 1 2>&1",
         remove := "memlego-guest remove",
         SWAPS,
         traces := "find /usr /etc /var/lib /sys/module -name '*memlego*' ! -name "
@@ -95,6 +131,16 @@ def test_a_tenant_boots_a_stock_image_which_installs_swaps_to_the_pool_and_can_l
     server.until_guest(lambda guest: guest["swap"]["stored_mb"] >= 40, "data in the pool")
     assert "version 0." in debian.run(upgrade)
     debian.run(check)
+    debian.until_swapping()
+
+    assert debian.run(TOOLS) == ""
+    assert "run 'sudo memlego-guest vault install'" in debian.run(GUARD_CHECK, status=70)
+    assert "memlego-vault is installed" in debian.run(install)
+    assert "pages written" in debian.run(use)
+    assert debian.run(GUARD_CHECK) == "0"
+    debian.run(uninstall)
+    assert debian.run(TOOLS) == ""
+    assert "run 'sudo memlego-guest vault install'" in debian.run(refused, status=1)
     debian.until_swapping()
 
     debian.run(remove)
@@ -156,9 +202,13 @@ def test_with_compiler_a_preinstalled_image_is_left_to_its_deb_or_rpm(rig):
     steps = (
         deb := "cloud-init status --wait >/dev/null; apt-get install -y memlego-guest >&2",
         refused := "memlego-guest remove 2>&1",
-        purge := f"apt-get purge -y memlego-guest >&2; {SWAPS}",
+        TOOLS,
+        not_fetched := "memlego-guest vault install 2>&1",
+        vault := f"apt-get install -y memlego-vault >&2; {GUARD_CHECK}",
+        purge := f"apt-get purge -y memlego-guest >&2; {SWAPS}; {TOOLS}",
         rpm := "rpm --install --nodeps /srv/mirror/*.rpm >&2",
-        erase := f"rpm --erase memlego-guest >&2; {SWAPS}; find /usr/lib -name 'memlego*'",
+        erase := f"rpm --erase memlego-vault memlego-guest >&2; {SWAPS}; "
+        "find /usr/lib -name 'memlego*'",
     )
     debian = Debian(rig, rig.image("debian-compiler", memlego_agent="preinstalled"), steps)
     debian.server.until_missing(
@@ -169,8 +219,55 @@ def test_with_compiler_a_preinstalled_image_is_left_to_its_deb_or_rpm(rig):
     debian.reboot()
     debian.until_swapping()
     assert "a package installed this" in debian.run(refused, status=1)
+    assert debian.run(TOOLS) == ""
+    assert "install memlego-vault with apt or dnf" in debian.run(not_fetched, status=1)
+    assert debian.run(vault) == "0"
     assert debian.run(purge) == "/dev/vdb"
     debian.server.until_missing("swap", "not running")
     debian.run(rpm)
     debian.until_swapping()
     assert debian.run(erase) == "/dev/vdb"
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_with_compiler_a_tenant_has_the_vault_from_the_first_boot(rig):
+    steps = (keeper := f"cloud-init status --wait >&2; {BUILD_KEEPER}; keeper",)
+    debian = Debian(rig, rig.image("debian-compiler"), steps, runcmd=["memlego-guest vault add"])
+    assert debian.run(keeper) == "0 7"
+    debian.until_swapping()
+
+
+@contextmanager
+def serving_the_releases_bundle(cloud, scratch):
+    source = release.unpack(scratch / "source")
+    main = "import sys, memlego_plugin.cli.main as m; sys.exit(m.main())"
+    options = f"--kernel={images.kernel().headers.directory}", f"--dir={scratch}"
+    tools.run(sys.executable, "-c", main, "bundle", "build", *options, cwd=source)
+    with ExitStack() as stack:
+        for compute in cloud.computes:
+            bundle = compute.path(f"/var/lib/memlego/bundle/{archive.NAME}")
+            stack.callback(bundle.write_bytes, bundle.read_bytes())
+            bundle.write_bytes((scratch / archive.NAME).read_bytes())
+        yield
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_with_compiler_a_guest_of_the_last_release_keeps_its_vault(cloud, rig, tmp_path):
+    steps = (
+        before := "cloud-init status --wait >&2; cat /usr/lib/memlego/version; "
+        f"memlego-guest vault add >&2; {BUILD_KEEPER}; keeper",
+        upgrade := "memlego-guest upgrade >&2; keeper; "
+        f"until dkms status | grep -q 'vault/{archive.VERSION}.*installed'; do sleep 1; done; sync",
+        after := "until [ -e /dev/memlego-vault ]; do sleep 1; done; keeper",
+        remove := "memlego-guest remove >&2; dkms status; find /lib/modules -name 'memlego*'",
+    )
+    with serving_the_releases_bundle(cloud, tmp_path):
+        debian = Debian(rig, rig.image("debian-compiler"), steps)
+        assert debian.run(before) == f"{release.VERSION} 0 7"
+    assert debian.run(upgrade) == "0 7"
+    debian.reboot()
+    assert debian.run(after) == "0 7"
+    debian.until_swapping()
+    assert debian.run(remove) == ""
