@@ -14,6 +14,7 @@
 #include <memlego/ring.h>
 
 #include "memlego.h"
+#include "message.h"
 #include "segment.h"
 
 #define VERSION		1
@@ -47,18 +48,12 @@ struct deadline {
 	int64_t until_ms;	/* zero until there is something to wait for */
 };
 
-static void *fail(int error)
-{
-	errno = error;
-	return NULL;
-}
-
-/* The same, and reports a channel that is no longer shared. */
+/* Sets errno, and reports a channel that is no longer shared. */
 static void *fail_on(struct memlego_channel *channel, int error)
 {
 	if (error == ENOTCONN)
 		segment_report_private(&channel->segment);
-	return fail(error);
+	return fail(error, NULL);
 }
 
 static int wake(const struct memlego_channel *channel)
@@ -129,9 +124,9 @@ struct memlego_channel *memlego_channel_open(const char *name, enum memlego_end 
 	while (ring.shift < MOST_SHIFT && memlego_ring_longest(&ring) < longest)
 		ring.shift++;
 	if (memlego_ring_longest(&ring) < longest)
-		return fail(EMSGSIZE);
+		return fail(EMSGSIZE, NULL);
 	if (end != MEMLEGO_SENDER && end != MEMLEGO_RECEIVER)
-		return fail(EINVAL);
+		return fail(EINVAL, NULL);
 	/* With the control blocks, just under a power of two. No two shifts give one size. */
 	ring.chunks = ring.shift <= 16 ? MEMLEGO_RING_CHUNKS - 1 : 3;
 	ring_bytes = (size_t)ring.chunks << ring.shift;
@@ -151,7 +146,7 @@ struct memlego_channel *memlego_channel_open(const char *name, enum memlego_end 
 	if (!error)
 		return channel;
 	memlego_channel_close(channel);
-	return fail(error);
+	return fail(error, NULL);
 }
 
 void memlego_channel_close(struct memlego_channel *channel)
@@ -186,9 +181,9 @@ void *memlego_channel_reserve(struct memlego_channel *channel, size_t size, int 
 	void *room;
 
 	if (channel->end != MEMLEGO_SENDER)
-		return fail(EBADF);
+		return fail(EBADF, NULL);
 	if (size > channel->longest)
-		return fail(EMSGSIZE);
+		return fail(EMSGSIZE, NULL);
 	if (segment_is_private(&channel->segment))
 		return fail_on(channel, ENOTCONN);
 	channel->length = size;
@@ -199,22 +194,18 @@ void *memlego_channel_reserve(struct memlego_channel *channel, size_t size, int 
 
 int memlego_channel_send(struct memlego_channel *channel, size_t size)
 {
-	if (channel->end != MEMLEGO_SENDER || !channel->has_message || size > channel->length) {
-		errno = channel->end == MEMLEGO_SENDER ? EINVAL : EBADF;
-		return -1;
-	}
+	if (channel->end != MEMLEGO_SENDER || !channel->has_message || size > channel->length)
+		return fail(channel->end == MEMLEGO_SENDER ? EINVAL : EBADF, -1);
 	channel->has_message = false;
 	memlego_sender_commit(&channel->tx, size);
-	if (memlego_sender_owes_bell(&channel->tx) && wake(channel)) {
+	if (memlego_sender_owes_bell(&channel->tx) && wake(channel))
 		fail_on(channel, errno);
-		return -1;
-	}
 	/* After the barrier in that question, so success means that the commit was to shared memory. */
-	if (segment_is_private(&channel->segment)) {
+	else if (segment_is_private(&channel->segment))
 		fail_on(channel, ENOTCONN);
-		return -1;
-	}
-	return 0;
+	else
+		return 0;
+	return -1;
 }
 
 const void *memlego_channel_receive(struct memlego_channel *channel, size_t *size, int timeout_ms)
@@ -225,7 +216,7 @@ const void *memlego_channel_receive(struct memlego_channel *channel, size_t *siz
 	int error = 0;
 
 	if (channel->end != MEMLEGO_RECEIVER)
-		return fail(EBADF);
+		return fail(EBADF, NULL);
 	if (segment_is_private(&channel->segment))
 		return fail_on(channel, ENOTCONN);
 	if (channel->has_message && !memlego_receiver_consume(rx, channel->length))

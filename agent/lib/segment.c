@@ -61,19 +61,15 @@ bool segment_open(struct segment *segment, const char *name, size_t size)
 {
 	struct memlego_shm_open request = { .size = size };
 
-	if (!name || strlen(name) > MEMLEGO_NAME_MAX) {
-		errno = name ? ENAMETOOLONG : EINVAL;
-		return false;
-	}
+	if (!name || strlen(name) > MEMLEGO_NAME_MAX)
+		return fail(name ? ENAMETOOLONG : EINVAL, false);
 	strcpy(request.name, name);
 	*segment = (struct segment){ .base = MAP_FAILED, .status = &no_status };
 	strcpy(segment->name, name);
 	segment->fd = open("/dev/" MEMLEGO_SHM_NAME, O_RDWR | O_CLOEXEC);
-	if (segment->fd < 0) {
-		/* ENOENT is for a segment that does not exist. */
-		errno = errno == ENOENT ? ENOTCONN : errno;
-		return false;
-	}
+	/* ENOENT is for a segment that does not exist. */
+	if (segment->fd < 0)
+		return fail(errno == ENOENT ? ENOTCONN : errno, false);
 	if (!ioctl(segment->fd, MEMLEGO_SHM_OPEN, &request) && map_status(segment))
 		segment->base = map(segment->fd, request.size, name);
 	segment->size = request.size;

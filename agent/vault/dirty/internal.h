@@ -43,7 +43,6 @@ double dirty_now(void);
 
 /* mappings.c. Ranges are added in the order of their addresses. */
 int dirty_add(struct ranges *ranges, uintptr_t start, uintptr_t end, bool is_assumed);
-void dirty_free(struct ranges *ranges);
 typedef int dirty_visitor(struct memlego_dirty *dirty, const struct mapping *mapping, int pagemap);
 int dirty_visit(struct memlego_dirty *dirty, const char *file, dirty_visitor *visit);
 

@@ -49,12 +49,6 @@ int dirty_add(struct ranges *ranges, uintptr_t start, uintptr_t end, bool is_ass
 	return error;
 }
 
-void dirty_free(struct ranges *ranges)
-{
-	if (ranges->room)
-		munmap(ranges->items, ranges->room * sizeof(*ranges->items));
-}
-
 static bool parse_heading(const char *line, struct mapping *mapping)
 {
 	char *rest;

@@ -11,8 +11,9 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "page.h"
 #include "internal.h"
+#include "message.h"
+#include "page.h"
 
 #define METHODS (MEMLEGO_DIRTY_SCAN | MEMLEGO_DIRTY_SOFT)
 #define START_TIME_FIELD 22
@@ -68,10 +69,10 @@ static int choose_method(struct memlego_dirty *dirty, unsigned int allowed)
 	return error == ENOTSUP && allowed & MEMLEGO_DIRTY_SOFT ? dirty_soft_start() : error;
 }
 
-static int fail(int error)
+/* From an error about a file in /proc to one about the process. */
+static int translate(int error)
 {
-	errno = error == ENOENT ? ESRCH : error == EACCES ? EPERM : error;
-	return -1;
+	return error == ENOENT ? ESRCH : error == EACCES ? EPERM : error;
 }
 
 struct memlego_dirty *memlego_dirty_open(pid_t pid, unsigned int flags)
@@ -80,10 +81,8 @@ struct memlego_dirty *memlego_dirty_open(pid_t pid, unsigned int flags)
 	struct memlego_dirty *dirty;
 	int error;
 
-	if (pid < 0 || flags & ~(METHODS | MEMLEGO_DIRTY_BACKLOG)) {
-		errno = EINVAL;
-		return NULL;
-	}
+	if (pid < 0 || flags & ~(METHODS | MEMLEGO_DIRTY_BACKLOG))
+		return fail(EINVAL, NULL);
 	dirty = mmap(NULL, sizeof(*dirty), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1,
 		     0);
 	if (dirty == MAP_FAILED)
@@ -97,8 +96,7 @@ struct memlego_dirty *memlego_dirty_open(pid_t pid, unsigned int flags)
 	if (!error)
 		return dirty;
 	memlego_dirty_close(dirty);
-	fail(error);
-	return NULL;
+	return fail(translate(error), NULL);
 }
 
 int memlego_dirty_collect(struct memlego_dirty *dirty, struct memlego_dirty_pages *pages)
@@ -108,12 +106,12 @@ int memlego_dirty_collect(struct memlego_dirty *dirty, struct memlego_dirty_page
 	int error;
 
 	if (!dirty || !pages || dirty->opener != getpid())
-		return fail(EINVAL);
+		return fail(EINVAL, -1);
 	scans = dirty->userfaultfd >= 0;
 	dirty->ranges.count = 0;
 	error = scans ? dirty_scan(dirty) : dirty_soft_frozen(dirty);
 	if (error)
-		return fail(error);
+		return fail(translate(error), -1);
 	*pages = (struct memlego_dirty_pages){
 		.ranges = dirty->ranges.items,
 		.count = dirty->ranges.count,
@@ -142,6 +140,7 @@ void memlego_dirty_close(struct memlego_dirty *dirty)
 	close(dirty->userfaultfd);
 	close(dirty->clear_refs);
 	close(dirty->directory);
-	dirty_free(&dirty->ranges);
+	if (dirty->ranges.room)
+		munmap(dirty->ranges.items, dirty->ranges.room * sizeof(*dirty->ranges.items));
 	munmap(dirty, sizeof(*dirty));
 }

@@ -2,17 +2,15 @@
 /* Allocations that end at a guard page, or else at a canary. */
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
-#include <unistd.h>
 
-#include "page.h"
-#include "message.h"
 #include "guard.h"
 #include "heap.h"
+#include "message.h"
+#include "page.h"
 #include "slots.h"
 
 #define USUAL_N 100
@@ -114,10 +112,8 @@ void *heap_allocate(size_t size, size_t alignment, bool zeroed, const void *call
 	void *start;
 
 	if (size > SLOT_MOST - CANARY_LEAST || alignment > SLOT_MOST ||
-	    !take(&slot, size, alignment, number)) {
-		errno = ENOMEM;
-		return NULL;
-	}
+	    !take(&slot, size, alignment, number))
+		return fail(ENOMEM, NULL);
 	*slot.record = (struct record){
 		.size = size,
 		.alignment_shift = __builtin_ctzl(alignment),
@@ -208,23 +204,10 @@ int __memlego_guard_check_heap(void)
 	return slots_visit(is_damaged);
 }
 
-static size_t most_mappings(void)
-{
-	int fd = open("/proc/sys/vm/max_map_count", O_RDONLY | O_CLOEXEC);
-	char text[24] = "";
-	bool is_known = fd >= 0 && read(fd, text, sizeof(text) - 1) > 0;
-
-	if (fd >= 0)
-		close(fd);
-	return is_known ? strtoul(text, NULL, 10) : 65530;
-}
-
 __attribute__((constructor)) static void start(void)
 {
 	long setting = guard_setting();
 
-	/* A third of the mappings is left to the program. */
-	slots_limit_guards(most_mappings() / 3);
 	one_in = setting == GUARD_UNSET ? USUAL_N : setting;
 	pthread_atfork(slots_lock_all, slots_unlock_all, slots_unlock_all);
 }

@@ -6,9 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "page.h"
 #include "guard.h"
 #include "heap.h"
+#include "message.h"
+#include "page.h"
 
 #pragma GCC visibility push(default)
 
@@ -67,10 +68,8 @@ size_t malloc_usable_size(void *address)
 
 static void *allocate_aligned(size_t alignment, size_t size, const void *caller)
 {
-	if (alignment & (alignment - 1)) {
-		errno = EINVAL;
-		return NULL;
-	}
+	if (alignment & (alignment - 1))
+		return fail(EINVAL, NULL);
 	return heap_allocate(size, alignment > HEAP_ALIGNMENT ? alignment : HEAP_ALIGNMENT, false,
 			     caller);
 }
@@ -80,10 +79,7 @@ void *aligned_alloc(size_t alignment, size_t size)
 	return allocate_aligned(alignment, size, CALLER);
 }
 
-void *memalign(size_t alignment, size_t size)
-{
-	return allocate_aligned(alignment, size, CALLER);
-}
+__attribute__((alias("aligned_alloc"), copy(aligned_alloc))) void *memalign(size_t, size_t);
 
 int posix_memalign(void **result, size_t alignment, size_t size)
 {
@@ -119,7 +115,7 @@ static void on_fault(int number, siginfo_t *info, void *context)
 	guard_pass_on(&action, info, context);
 }
 
-static void watch_faults(void)
+__attribute__((constructor)) static void watch_faults(void)
 {
 	struct sigaction ours = theirs;
 
@@ -152,9 +148,4 @@ sighandler_t signal(int number, sighandler_t handler)
 		return ssignal(number, handler);
 	sigaction(number, &action, &old);
 	return old.sa_handler;
-}
-
-__attribute__((constructor)) static void start(void)
-{
-	watch_faults();
 }

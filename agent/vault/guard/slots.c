@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 
+#include <fcntl.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "page.h"
@@ -33,6 +35,17 @@ static unsigned int index_for(size_t size)
 	return 4 * (shift - 3) + ((size - 1) >> shift) % 4;
 }
 
+static size_t most_mappings(void)
+{
+	int fd = open("/proc/sys/vm/max_map_count", O_RDONLY | O_CLOEXEC);
+	char text[24] = "";
+	bool is_known = fd >= 0 && read(fd, text, sizeof(text) - 1) > 0;
+
+	if (fd >= 0)
+		close(fd);
+	return is_known ? strtoul(text, NULL, 10) : 65530;
+}
+
 static void reserve(void)
 {
 	size_t size = (BINS + 1) * RANGE;
@@ -51,6 +64,8 @@ static void reserve(void)
 			.base = start + i * RANGE,
 		};
 	}
+	/* Each guard costs the kernel two mappings, and a third of them is left to the program. */
+	guards_left = most_mappings() / 3;
 	__atomic_store_n(&heap, start, __ATOMIC_RELEASE);
 }
 
@@ -72,11 +87,6 @@ struct bin *slots_bin(size_t size, size_t alignment, bool is_guarded)
 	while (bins[index].size & (alignment - 1))
 		index++;
 	return &bins[index + is_guarded * SIZES];
-}
-
-void slots_limit_guards(size_t most)
-{
-	guards_left = most;
 }
 
 static size_t stride(const struct bin *bin)

@@ -40,8 +40,6 @@ struct slot {
 
 /* The smallest bin whose slots have that size and alignment. A guarded one's have a page's. */
 struct bin *slots_bin(size_t size, size_t alignment, bool is_guarded);
-/* Sets how many guard pages there may be. Each costs the kernel two mappings. */
-void slots_limit_guards(size_t most);
 
 /* These two return with the bin locked, if they succeed. */
 bool slot_take(struct bin *bin, struct slot *slot);

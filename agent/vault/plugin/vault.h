@@ -5,10 +5,31 @@
 
 #include <llvm/IR/IRBuilder.h>
 #include <llvm/IR/Module.h>
+#include <llvm/Support/Error.h>
 
-#include "list.h"
+#include <map>
 
 namespace memlego {
+
+// Keeps is untrusted too.
+enum class Role { Trusted, Sensitive, Untrusted, Keeps };
+
+// list.cpp. The developer's list of functions, from the file that $MEMLEGO_VAULT names.
+class List {
+public:
+  static llvm::Expected<List> read();
+
+  // A name counts before any pattern, and a later pattern before an earlier one.
+  Role roleOf(llvm::StringRef Name) const;
+  bool distrusts(llvm::StringRef Name) const { return roleOf(Name) >= Role::Untrusted; }
+
+  std::map<std::string, Role> Names;
+
+private:
+  llvm::Error parseLine(llvm::StringRef Line);
+
+  std::vector<std::pair<std::string, Role>> Patterns;
+};
 
 // ir.cpp
 void refuse(const llvm::Function &F, const llvm::Twine &Why, const llvm::Instruction *At = nullptr);

@@ -145,8 +145,7 @@ static int run_hidden(const struct call *call)
 			"remembers a pointer that it was given, list that function under 'keeps'");
 	if (result > 0)
 		return 0;
-	errno = -result;
-	return -1;
+	return fail(-result, -1);
 }
 
 void vault_run(void (*function)(void *), void *argument)
@@ -208,9 +207,7 @@ int memlego_vault_call(void (*function)(void *), void *argument, size_t size, co
 	uintptr_t sp = vault_caller_sp(), top = (uintptr_t)frame > sp ? (uintptr_t)frame : sp;
 	const struct vault_site site = { .size = size };
 
-	if (!function || size != site.size || (size && !argument)) {
-		errno = EINVAL;
-		return -1;
-	}
+	if (!function || size != site.size || (size && !argument))
+		return fail(EINVAL, -1);
 	return run_hidden(&(struct call){ function, argument, &site, sp, top, errno });
 }

@@ -5,7 +5,6 @@
 /* Of the dead stack beyond a frame, where trusted callees may have left copies. */
 #define VAULT_MARGIN 4096
 
-#define VAULT_SSE	0
 #define VAULT_AVX	1
 #define VAULT_AVX512	2
 

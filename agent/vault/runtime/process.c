@@ -33,7 +33,7 @@ static void after_fork(void)
 {
 	int error = errno;
 	/* That drops nothing. It shows that the program has not reused the descriptor. */
-	bool is_ours = !ioctl(device, MEMLEGO_VAULT_DROP, ULONG_MAX);
+	bool is_ours = device >= 0 && !ioctl(device, MEMLEGO_VAULT_DROP, ULONG_MAX);
 	int own = is_ours ? open(DEVICE, O_RDWR | O_CLOEXEC) : -1;
 
 	if (own >= 0) {
@@ -44,13 +44,9 @@ static void after_fork(void)
 	errno = error;
 }
 
-static void watch_forks(void)
+__attribute__((constructor)) static void start(void)
 {
 	pthread_atfork(NULL, NULL, after_fork);
-}
-
-__attribute__((constructor)) static void find_vectors(void)
-{
 	__builtin_cpu_init();
 	if (__builtin_cpu_supports("avx"))
 		vault_vectors = __builtin_cpu_supports("avx512vl") ? VAULT_AVX512 : VAULT_AVX;
@@ -58,17 +54,13 @@ __attribute__((constructor)) static void find_vectors(void)
 
 int vault_device(int stale)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	int known = __atomic_load_n(&device, __ATOMIC_RELAXED), opened;
 
 	if (known >= 0 && known != stale)
 		return known;
 	opened = open(DEVICE, O_RDWR | O_CLOEXEC);
-	if (opened < 0) {
-		errno = errno == ENOENT ? ENODEV : errno;
-		return -1;
-	}
-	pthread_once(&once, watch_forks);
+	if (opened < 0)
+		return fail(errno == ENOENT ? ENODEV : errno, -1);
 	if (__atomic_compare_exchange_n(&device, &known, opened, false, __ATOMIC_RELAXED,
 					__ATOMIC_RELAXED))
 		return opened;

@@ -8,9 +8,9 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
-#include "page.h"
-#include "message.h"
 #include "internal.h"
+#include "message.h"
+#include "page.h"
 
 #define ONE_FRAME ((union vault_mark){ .depth = 1, .visible = 1 }.word)
 #define NOTHING_TO_WIPE UINTPTR_MAX
@@ -219,21 +219,15 @@ int memlego_vault_register(void *start, size_t size)
 
 	if (!thread)
 		return -1;
-	if (!start || !size || (uintptr_t)start + size < size) {
-		errno = EINVAL;
-		return -1;
-	}
+	if (!start || !size || (uintptr_t)start + size < size)
+		return fail(EINVAL, -1);
 	vault_for_each_buffer(buffer, thread) {
 		if ((char *)start < buffer->start + buffer->size &&
-		    buffer->start < (char *)start + size) {
-			errno = EEXIST;
-			return -1;
-		}
+		    buffer->start < (char *)start + size)
+			return fail(EEXIST, -1);
 	}
-	if (thread->buffer_count == MEMLEGO_VAULT_BUFFERS) {
-		errno = ENOSPC;
-		return -1;
-	}
+	if (thread->buffer_count == MEMLEGO_VAULT_BUFFERS)
+		return fail(ENOSPC, -1);
 	if (mlock(start, size))
 		return -1;
 	for (buffer = thread->buffers; buffer->start; buffer++)
@@ -255,14 +249,11 @@ int memlego_vault_unregister(void *start)
 	vault_for_each_buffer(buffer, thread) {
 		if (buffer->start != start)
 			continue;
-		if (!buffer->is_visible) {
-			errno = EBUSY;
-			return -1;
-		}
+		if (!buffer->is_visible)
+			return fail(EBUSY, -1);
 		explicit_bzero(start, buffer->size);
 		forget(buffer);
 		return 0;
 	}
-	errno = EINVAL;
-	return -1;
+	return fail(EINVAL, -1);
 }
