@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The bundle: one tar archive with a tree of files for each guest package, and their installer."""
 
+import fnmatch
 import io
 import shlex
 import shutil
@@ -108,11 +109,9 @@ def _keep_modules(earlier: Path, modules: Path, progress: Callable[[str], None])
     except (OSError, EOFError, tarfile.TarError):
         return
     same = sources.module_id().encode() in files.get(f"{GUEST_TREE}/{_LIB}/source-id", b"")
-    for name, data in files.items():
-        if not name.startswith(f"{GUEST_TREE}/{_LIB}/modules/"):
-            continue
+    for name in fnmatch.filter(files, f"{GUEST_TREE}/{_LIB}/modules/*"):
         if same:
-            (modules / Path(name).name).write_bytes(data)
+            (modules / Path(name).name).write_bytes(files[name])
         else:
             progress(f"The module for {Path(name).stem} is out of date, and is dropped")
 

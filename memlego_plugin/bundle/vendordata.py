@@ -54,7 +54,7 @@ def update(path: Path, wanted: bool = True) -> bool:
         theirs = json.loads(before) if before.strip() else {}
         document = merged(theirs, wanted)
     except ValueError as error:
-        raise InvalidError(f"{path} is not JSON ({error}): mend it, and try again") from None
+        raise InvalidError(f"{path} is not JSON ({error}): correct it, and try again") from None
     except InvalidError as error:
         raise InvalidError(f"{path}: {error}") from None
     after = (json.dumps(document, indent=2) + "\n").encode()

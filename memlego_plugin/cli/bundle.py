@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""memlego bundle build, and memlego vendordata add | remove"""
+"""What an operator installs: memlego bundle build, vendordata add | remove, and files"""
 
 import argparse
 import tempfile
@@ -36,6 +36,10 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         parser = actions.add_parser(name, help=summary, description=summary)
         parser.add_argument("file", type=Path, help="nova's [api] vendordata_jsonfile_path")
         parser.set_defaults(run=_vendordata, wanted=name == "add")
+
+    summary = "print the directory that has this release's etc/ and host-module/"
+    parser = commands.add_parser("files", help=summary, description=summary)
+    parser.set_defaults(run=lambda _: print(Path(__file__).parents[1] / "files"))
 
 
 def _build(args: argparse.Namespace) -> None:

@@ -4,7 +4,7 @@
 import argparse
 import json
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from oslo_config import cfg
 from rich import box
@@ -15,11 +15,7 @@ from memlego_plugin import conf
 from memlego_plugin.api.client import TIMEOUT_S, Client
 from memlego_plugin.errors import InvalidError
 
-if TYPE_CHECKING:
-    Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
-else:
-    Commands = object
-
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 SPEC_KEYS = {
     "min_mb": "the floor: the guest is never taken below it",

@@ -13,7 +13,7 @@ EXIT_FAULTS = 5
 
 
 def register(commands: Commands, common: argparse.ArgumentParser) -> None:
-    summary = "check this host and its nova configuration, and say how to mend each fault"
+    summary = "check this host and its nova configuration, and say how to fix each fault"
     parser = commands.add_parser("doctor", parents=[common], help=summary, description=summary)
     parser.add_argument(
         "--nova-conf",

@@ -19,12 +19,13 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
     parser = commands.add_parser("domain", parents=[common], help="manage a libvirt domain")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
-    def action(name: str, summary: str) -> argparse.ArgumentParser:
+    def action(name: str, summary: str, run: object) -> argparse.ArgumentParser:
         parser = actions.add_parser(name, parents=[common], help=summary, description=summary)
         parser.add_argument("name", metavar="NAME", help="the domain's name or UUID")
+        parser.set_defaults(run=run)
         return parser
 
-    parser = action("set", "give a domain a spec, or change the keys named")
+    parser = action("set", "give a domain a spec, or change the keys named", _set)
     add_spec_options(parser)
     parser.add_argument(
         "--swap-disk",
@@ -38,17 +39,9 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache-disks", metavar="LIST", help="the disks to cache, such as vdb,vdc or all"
     )
-    parser.set_defaults(run=_set)
-
-    action("unset", "give a domain back all its RAM, and its definition as it was").set_defaults(
-        run=_unset
-    )
-
-    parser = action(
-        "freeze", "run a command that saves or moves a trust group's member, such as 'virsh save'"
-    )
-    parser.add_argument("command", nargs="*", metavar="-- COMMAND")
-    parser.set_defaults(run=_freeze)
+    action("unset", "give a domain back all its RAM, and its definition as it was", _unset)
+    summary = "run a command that saves or moves a trust group's member, such as 'virsh save'"
+    action("freeze", summary, _freeze).add_argument("command", nargs="*", metavar="-- COMMAND")
 
 
 def _set(args: argparse.Namespace) -> None:

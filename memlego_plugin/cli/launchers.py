@@ -2,17 +2,10 @@
 """memlego-agent and memlego-hook, which pip installs with or without their extra."""
 
 import sys
+from functools import partial
 from importlib import import_module
 
 from memlego_plugin.errors import MissingExtraError, needs_extra
-
-
-def agent() -> int:
-    return _launch("memlego-agent", "memlego_plugin.service.main")
-
-
-def hook() -> int:
-    return _launch("memlego-hook", "memlego_plugin.hooks.qemu")
 
 
 def _launch(program: str, module_name: str) -> int:
@@ -23,3 +16,7 @@ def _launch(program: str, module_name: str) -> int:
         print(f"{program}: {error}", file=sys.stderr)
         return 1
     return int(module.main())
+
+
+agent = partial(_launch, "memlego-agent", "memlego_plugin.service.main")
+hook = partial(_launch, "memlego-hook", "memlego_plugin.hooks.qemu")

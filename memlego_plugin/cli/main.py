@@ -15,7 +15,6 @@ from memlego_plugin.cli import (
     doctor,
     domain,
     explain,
-    files,
     flavor,
     group,
     orders,
@@ -52,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     # The option may come before or after the command.
     for module in (doctor, status, top, explain, report, orders, domain, group, bundle):
         module.register(commands, config_option(argparse.SUPPRESS))
-    for module in (flavor, files, sandbox, demo):
+    for module in (flavor, sandbox, demo):
         module.register(commands)
     return parser
 
