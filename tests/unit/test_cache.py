@@ -31,10 +31,10 @@ def test_cache_goes_by_shares_and_by_hits_and_a_lie_is_worth_four_times_at_most(
     assert divide(-5, {"a": CacheWish(9, 1)}) == {"a": 0}
 
 
-def test_the_module_tells_streams_and_steps_aside_from_a_faster_disk(tmp_path):
+def test_the_cache_is_bypassed_for_streams_and_for_a_faster_disk(tmp_path):
     (tmp_path / "linux").mkdir()
     for header in ("minmax", "sizes", "types"):
         (tmp_path / f"linux/{header}.h").touch()
-    source, flags = Path(__file__).with_name("habits_test.c"), ("-Wall", "-Werror")
+    source, flags = Path(__file__).with_name("bypass_test.c"), ("-Wall", "-Werror")
     tools.run("cc", *flags, f"-I{tmp_path}", f"-I{SOURCES}/kmod", "-o", tmp_path / "test", source)
     tools.run(str(tmp_path / "test"))
