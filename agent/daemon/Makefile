@@ -4,8 +4,8 @@
 O ?= .
 CFLAGS ?= -O2
 STRICT := -std=gnu11 -Wall -Wextra -Wshadow -Wmissing-prototypes -Werror
-SOURCES := $(wildcard *.c)
+SOURCES := $(wildcard *.c */*.c)
 
-$(O)/memlego-guestd: $(SOURCES) $(wildcard *.h ../include/memlego/*.h)
-	$(CC) $(CFLAGS) $(STRICT) -D_GNU_SOURCE -I../include -pthread -static -s \
+$(O)/memlego-guestd: $(SOURCES) $(wildcard */*.h ../include/memlego/*.h)
+	$(CC) $(CFLAGS) $(STRICT) -D_GNU_SOURCE -I. -I../include -pthread -static -s \
 		-Wl,--gc-sections -o $@ $(SOURCES)

@@ -9,8 +9,9 @@
 #include <sys/param.h>
 #include <memlego/layout.h>
 
-#include "disk_address.h"
-#include "frame.h"
+#include "cache/cache.h"
+#include "pipe/messages.h"
+#include "swap/messages.h"
 
 #define SHOW(name) printf(#name " %d\n", name)
 
@@ -63,7 +64,7 @@ static void show_constants(void)
 
 static size_t echo_offer(uint8_t *frame, const struct offer *offer)
 {
-	struct memlego_report report = {
+	struct swap_report report = { .fields = {
 		.token = offer->fields.token,
 		.status = MEMLEGO_SWAP_NO_DISK,
 		.error = 16,
@@ -71,9 +72,10 @@ static size_t echo_offer(uint8_t *frame, const struct offer *offer)
 		.stored_pages = offer->grant[0] & 1,
 		.written_through_pages = offer->fields.window_mb,
 		.demoted_pages = offer->fields.swap_chunks,
-	};
+	} };
 
-	return frame_put_report(frame, &report, offer->grant);
+	memcpy(report.held, offer->grant, sizeof(report.held));
+	return frame_put(frame, MEMLEGO_REPORT, &report, swap_report_length(&report));
 }
 
 static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
@@ -96,7 +98,7 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 		.stall_percent = 10,
 	};
 
-	return frame_put_pressure(frame, &pressure);
+	return frame_put(frame, MEMLEGO_PRESSURE, &pressure, sizeof(pressure));
 }
 
 static size_t echo_group(uint8_t *frame, const struct group *group)
@@ -118,7 +120,7 @@ static size_t echo_group(uint8_t *frame, const struct group *group)
 
 	memcpy(&report.traffic.tx_packets, last->theirs, sizeof(last->theirs));
 	memcpy(&report.traffic.tx_bytes, last->ours, sizeof(last->ours));
-	return frame_put_pipes(frame, &report);
+	return frame_put(frame, MEMLEGO_PIPES, &report, sizeof(report));
 }
 
 static size_t echo_cache(uint8_t *frame, const struct cache_offer *offer)
@@ -139,17 +141,23 @@ static size_t echo_cache(uint8_t *frame, const struct cache_offer *offer)
 		},
 	};
 
-	return frame_put_cache(frame, &report);
+	return frame_put(frame, MEMLEGO_CACHING, &report, sizeof(report));
 }
 
 static size_t echo(uint8_t *frame, const struct message *message)
 {
-	if (message->type == MEMLEGO_CACHE)
-		return echo_cache(frame, &message->cache);
-	if (message->type == MEMLEGO_GROUP)
-		return echo_group(frame, &message->group);
-	return message->type == MEMLEGO_TERMS ? echo_terms(frame, &message->terms) :
-						echo_offer(frame, &message->offer);
+	struct memlego_terms terms;
+	struct cache_offer cache;
+	struct group group;
+	struct offer offer;
+
+	if (parse_cache(message, &cache))
+		return echo_cache(frame, &cache);
+	if (parse_group(message, &group))
+		return echo_group(frame, &group);
+	if (parse_terms(message, &terms))
+		return echo_terms(frame, &terms);
+	return parse_offer(message, &offer) ? echo_offer(frame, &offer) : 0;
 }
 
 int main(int argc, char **argv)

@@ -52,8 +52,8 @@ OFFERS = st.builds(
 @pytest.fixture(scope="module")
 def twin(tmp_path_factory):
     program = tmp_path_factory.mktemp("twin") / "twin"
-    sources = [Path(__file__).with_name("frame_twin.c"), SOURCES / "daemon/frame.c"]
-    sources.append(SOURCES / "daemon/disk_address.c")
+    sources = [Path(__file__).with_name("frame_twin.c"), SOURCES / "daemon/core/frame.c"]
+    sources.append(SOURCES / "daemon/cache/disk_address.c")
     flags = ["-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined,bounds-strict"]
     flags += ["-fno-sanitize-recover=all", f"-I{SOURCES}/daemon", f"-I{SOURCES}/include"]
     subprocess.run(["cc", *flags, "-o", program, *sources], check=True)
