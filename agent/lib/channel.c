@@ -168,7 +168,7 @@ static void *wait_for_room(struct memlego_channel *channel, int timeout_ms)
 		room = memlego_sender_reserve(tx, channel->length);
 		if (room)
 			return room;
-		if (memlego_sender_owes_bell(tx))
+		if (memlego_sender_owes_doorbell(tx))
 			wake(channel);
 		error = wait_on(channel, &tx->ring.in->tail, tx->tail, &deadline);
 		if (error)
@@ -198,7 +198,7 @@ int memlego_channel_send(struct memlego_channel *channel, size_t size)
 		return fail(channel->end == MEMLEGO_SENDER ? EINVAL : EBADF, -1);
 	channel->has_message = false;
 	memlego_sender_commit(&channel->tx, size);
-	if (memlego_sender_owes_bell(&channel->tx) && wake(channel))
+	if (memlego_sender_owes_doorbell(&channel->tx) && wake(channel))
 		fail_on(channel, errno);
 	/* After the barrier in that question, so success means that the commit was to shared memory. */
 	else if (segment_is_private(&channel->segment))
@@ -224,7 +224,7 @@ const void *memlego_channel_receive(struct memlego_channel *channel, size_t *siz
 	/* After an error it looks once more, for what was sent just before the other end left. */
 	for (;;) {
 		message = memlego_receiver_peek(rx, &channel->length);
-		if (memlego_receiver_owes_bell(rx))
+		if (memlego_receiver_owes_doorbell(rx))
 			wake(channel);
 		if (message && channel->length > channel->longest) {
 			memlego_receiver_leave(rx);

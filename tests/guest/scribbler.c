@@ -33,8 +33,8 @@ static void *map(const char *bar, size_t *bytes)
 
 static void ring_all(volatile uint32_t *registers)
 {
-	for (int bell = 0; bell < 4 * MEMLEGO_VECTORS; bell++)
-		registers[DOORBELL] = (MEMLEGO_FIRST_PEER + bell / 2) << 16 | bell % 2;
+	for (int doorbell = 0; doorbell < 4 * MEMLEGO_VECTORS; doorbell++)
+		registers[DOORBELL] = (MEMLEGO_FIRST_PEER + doorbell / 2) << 16 | doorbell % 2;
 }
 
 /* Near the truth, and so past the first checks. */

@@ -125,7 +125,7 @@ static void take_turns(bool honest, int steps)
 	}
 }
 
-static sem_t data_bell, room_bell;
+static sem_t data_doorbell, room_doorbell;
 
 static void *keep_sending(void *unused)
 {
@@ -136,37 +136,37 @@ static void *keep_sending(void *unused)
 			memlego_sender_stall(&tx);
 			done = send_one();
 		}
-		if (memlego_sender_owes_bell(&tx))
-			sem_post(&data_bell);
+		if (memlego_sender_owes_doorbell(&tx))
+			sem_post(&data_doorbell);
 		if (!done)
-			sem_wait(&room_bell);
+			sem_wait(&room_doorbell);
 		else if (rand() % 16 == 0)
 			resize(memlego_sender_chunks(&tx) < 2 || rand() % 2);
 	}
 	return unused;
 }
 
-/* A bell that is lost leaves it hanging. */
+/* A doorbell that is lost leaves it hanging. */
 static void run_threads(void)
 {
 	pthread_t sender;
 
-	sem_init(&data_bell, 0, 0);
-	sem_init(&room_bell, 0, 0);
+	sem_init(&data_doorbell, 0, 0);
+	sem_init(&room_doorbell, 0, 0);
 	resize(true);
 	assert(memlego_receiver_follow(&rx));
 	pthread_create(&sender, NULL, keep_sending, NULL);
 	while (received < RECORDS) {
 		bool got = receive_one(true);
 
-		if (memlego_receiver_owes_bell(&rx))
-			sem_post(&room_bell);
+		if (memlego_receiver_owes_doorbell(&rx))
+			sem_post(&room_doorbell);
 		if (got || !memlego_receiver_sleep(&rx))
 			continue;
 		memlego_receiver_watch(&rx, received % 2);
 		memlego_receiver_watch(&rx, false);
-		if (!memlego_receiver_has_news(&rx))
-			sem_wait(&data_bell);
+		if (!memlego_receiver_has_data(&rx))
+			sem_wait(&data_doorbell);
 	}
 	pthread_join(sender, NULL);
 }

@@ -218,7 +218,7 @@ static inline void memlego_sender_commit(struct memlego_sender *tx, __u32 length
 }
 
 /* True once for each time that the receiver has gone to sleep. */
-static inline bool memlego_sender_owes_bell(struct memlego_sender *tx)
+static inline bool memlego_sender_owes_doorbell(struct memlego_sender *tx)
 {
 	__u32 heard = tx->sleeps_heard;
 
@@ -317,7 +317,7 @@ static inline bool memlego_receiver_consume(struct memlego_receiver *rx, __u32 l
 }
 
 /* True once for each stall of the sender that a chunk read since may have ended. */
-static inline bool memlego_receiver_owes_bell(struct memlego_receiver *rx)
+static inline bool memlego_receiver_owes_doorbell(struct memlego_receiver *rx)
 {
 	__u32 heard = rx->stalls_heard;
 
@@ -329,7 +329,7 @@ static inline bool memlego_receiver_owes_bell(struct memlego_receiver *rx)
 	return rx->stalls_heard != heard;
 }
 
-static inline bool memlego_receiver_has_news(const struct memlego_receiver *rx)
+static inline bool memlego_receiver_has_data(const struct memlego_receiver *rx)
 {
 	return ring_load(&rx->session) && ring_load(&rx->ring.out->head) != ring_load(&rx->tail);
 }
@@ -346,7 +346,7 @@ static inline bool memlego_receiver_sleep(struct memlego_receiver *rx)
 {
 	ring_store(&rx->ring.in->sleeps, ++rx->sleeps);
 	memlego_receiver_watch(rx, false);
-	return !memlego_receiver_has_news(rx);
+	return !memlego_receiver_has_data(rx);
 }
 
 #endif

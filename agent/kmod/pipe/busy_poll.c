@@ -31,12 +31,12 @@ void memlego_busy_poll_kick(struct memlego_busy_poll *busy_poll)
 		wake_up_process(busy_poll->thread);
 }
 
-static bool has_news(struct memlego_pipes *pipes, unsigned long slots)
+static bool has_data(struct memlego_pipes *pipes, unsigned long slots)
 {
 	unsigned int slot;
 
 	for_each_set_bit(slot, &slots, MEMLEGO_SLOTS)
-		if (memlego_receiver_has_news(&pipes->peers[slot].rx))
+		if (memlego_receiver_has_data(&pipes->peers[slot].rx))
 			return true;
 	return false;
 }
@@ -59,7 +59,7 @@ static void watch(struct memlego_pipes *pipes)
 	/* Peers ring no doorbell meanwhile, so this must not lose its CPU. */
 	preempt_disable();
 	set_watching(pipes, slots, true);
-	while (!late && single_task_running() && !has_news(pipes, slots)) {
+	while (!late && single_task_running() && !has_data(pipes, slots)) {
 		cpu_relax();
 		late = ktime_after(ktime_get(), until);
 	}
@@ -67,7 +67,7 @@ static void watch(struct memlego_pipes *pipes)
 	busy_poll->backoff = late ? min(2 * busy_poll->backoff + 1, MAX_SKIPS) : busy_poll->backoff / 4;
 	WRITE_ONCE(busy_poll->skips, late ? busy_poll->backoff : 0);
 	local_bh_disable();
-	if (has_news(pipes, slots))
+	if (has_data(pipes, slots))
 		napi_schedule(&pipes->napi);
 	local_bh_enable();
 	preempt_enable();

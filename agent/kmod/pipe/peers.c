@@ -83,7 +83,7 @@ static bool pipes_are_empty(struct memlego_pipes *pipes)
 		spin_lock_bh(&peer->lock);
 		empty &= !memlego_sender_is_heard(&peer->tx) || !memlego_sender_unread(&peer->tx);
 		spin_unlock_bh(&peer->lock);
-		empty &= !memlego_receiver_has_news(&peer->rx);
+		empty &= !memlego_receiver_has_data(&peer->rx);
 	}
 	return empty;
 }

@@ -174,7 +174,7 @@ int memlego_receive_poll(struct napi_struct *napi, int budget)
 			idle = false;
 			pipes->first_slot = (slot + 1) % MEMLEGO_SLOTS;
 		}
-		if (memlego_receiver_owes_bell(&peer->rx))
+		if (memlego_receiver_owes_doorbell(&peer->rx))
 			memlego_region_ring(pipes->region, slot, MEMLEGO_VECTOR_PIPES);
 		if (!skb_queue_empty_lockless(&peer->backlog))
 			memlego_send_backlog(peer);

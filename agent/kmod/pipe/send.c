@@ -80,7 +80,7 @@ static void notify(struct memlego_peer *peer, unsigned int bytes)
 {
 	struct memlego_pipes *pipes = peer->pipes;
 
-	if (memlego_sender_owes_bell(&peer->tx)) {
+	if (memlego_sender_owes_doorbell(&peer->tx)) {
 		if (bytes < SMALL_BYTES && is_streaming(peer) &&
 		    ktime_get() - READ_ONCE(peer->rung_at) < BATCH_NS) {
 			peer->batch_frames = 1;
