@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Simulated guests' daemons on real sockets, at the pace of agent/daemon/main.c."""
+"""Simulated guests' daemons on real sockets, at the pace of agent/daemon/core/channel.c."""
 
 import asyncio
 import random

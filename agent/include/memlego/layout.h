@@ -2,7 +2,7 @@
 /*
  * A trust group's region: see docs/contributor/formats.md. It begins with one header for
  * each member slot, which only that member writes, and which the host wipes when the
- * member has gone. The host's twin is memlego_plugin/host/doorbell.py.
+ * member has gone. The host's twin is in memlego_plugin/bricks/pipe/.
  */
 #ifndef MEMLEGO_LAYOUT_H
 #define MEMLEGO_LAYOUT_H

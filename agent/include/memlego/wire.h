@@ -2,7 +2,8 @@
 /*
  * The channel between memlego-guestd and memlego-agent:
  * see docs/contributor/formats.md.
- * Its twin is memlego_plugin/host/protocol.py. Integers are little-endian.
+ * Its twins are memlego_plugin/host/channel/protocol.py and memlego_plugin/bricks/NAME/messages.py.
+ * Integers are little-endian.
  */
 #ifndef MEMLEGO_WIRE_H
 #define MEMLEGO_WIRE_H

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Where a guest finds a disk of a running domain. The twin of agent/daemon/disk_address.c.
+"""Where a guest finds a disk of a running domain. The twin of daemon/cache/disk_address.c.
 
 An address is a root bus, each PCI slot and function from there down, and for SCSI the channel,
 target and LUN: `00/02.1/00.0` or `00/05.0/0:0:1`. It has no other bus numbers, because libvirt's
