@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 CHUNK_MB = 2
 CHUNK_BYTES = CHUNK_MB << 20
+PAGES_PER_MB = 256
 MAX_CHUNKS = 32768
 
 

@@ -16,7 +16,7 @@ from memlego_plugin.errors import NoRoomError
 from memlego_plugin.host import procfs
 from memlego_plugin.host.huge_pages import HugePages
 from memlego_plugin.policy import admission
-from memlego_plugin.policy.admission import Capacity, Load, Promise
+from memlego_plugin.policy.admission import Capacity, Commitment, Load
 from memlego_plugin.pool import reserve
 
 Answer = Mapping[str, Any] | None
@@ -26,7 +26,7 @@ _LEAST_DISK_MB = 16
 
 
 def check(settings: Settings, status: Answer, told: Answer, under_nova: bool) -> Iterator[Finding]:
-    load = Load().plus(Promise(*pair) for pair in told["promises"].values()) if told else Load()
+    load = Load().plus(Commitment(*pair) for pair in told["promises"].values()) if told else Load()
     if told and not settings.observes:
         yield _budget(Capacity(**{key: told[key] for key in Capacity.__annotations__}), load)
     yield _pool(settings, status)

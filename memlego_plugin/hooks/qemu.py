@@ -10,11 +10,11 @@ from pathlib import Path
 
 from memlego_plugin import conf
 from memlego_plugin.api.client import TIMEOUT_S, AgentDownError, Client
+from memlego_plugin.core import storage, windows
 from memlego_plugin.errors import InvalidError, MemLegoError, NoRoomError, UnavailableError
 from memlego_plugin.host.libvirt import domain_xml
 from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.pool.ledger import Ledger
-from memlego_plugin.service import state, windows
 
 _POLL_S = 0.1
 _METHODS = {"prepare": "prepare_start", "restore": "prepare_restore", "migrate": "prepare_restore"}
@@ -25,7 +25,7 @@ def main() -> int:
     parser.add_argument("--config-file", type=Path, action="append", default=[])
     parser.add_argument("operation", choices=_METHODS, help="the domain's XML is read from stdin")
     args = parser.parse_args()
-    os.umask(state.UMASK)
+    os.umask(storage.UMASK)
     xml = sys.stdin.buffer.read().decode(errors="replace")
     try:
         domain = domain_xml.parse(xml)
@@ -61,7 +61,7 @@ def _prepare(files: list[Path], operation: str, domain: Domain, xml: str) -> Non
         except UnavailableError as error:
             print(f"memlego: {error}", file=sys.stderr)
             break
-        with suppress(state.LockedError), state.agent_lock(settings, wait_s=0):
+        with suppress(storage.LockedError), storage.agent_lock(settings, wait_s=0):
             if operation == "prepare":
                 _stand_in(settings, domain)
             return
@@ -83,7 +83,7 @@ def _check_admitted(settings: conf.Settings, domain: Domain) -> None:
 def _stand_in(settings: conf.Settings, domain: Domain) -> None:
     """With no window in the pool, QEMU makes one of its own, and the guest has plain swap."""
     _check_admitted(settings, domain)
-    pool = state.open_pool(settings)
+    pool = storage.open_pool(settings)
     account = pool.load().get(domain.uuid) if domain.window_mb else None
     if account and account.entry.window_mb:
         saved = windows.has_saved_image(settings.save_dir, domain.name)

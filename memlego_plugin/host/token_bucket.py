@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Allowance:
-    """A token bucket."""
-
+class TokenBucket:
     per_second: float
     burst: int
     _owed: float = 0.0

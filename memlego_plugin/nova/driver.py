@@ -329,7 +329,7 @@ def _report_bad_image(context: Any, instance: Any) -> None:
 
 def _is_handed_over(domain: Domain) -> bool:
     """A domain keeps its devices for a while after a drain or an unset has taken its spec."""
-    return bool(domain.spec or domain.window_mb or domain.burst_mb or domain.region)
+    return bool(domain.spec or domain.window_mb or domain.hotplug_mb or domain.region)
 
 
 def _no_balloon() -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.policy.admission import Promise
+from memlego_plugin.policy.admission import Commitment
 from memlego_plugin.spec import GuestAgent, Spec
 from memlego_plugin.spec import flavor as flavors
 from memlego_plugin.spec.flavor import Flavor
@@ -47,9 +47,9 @@ def spec_of(instance: Any, flavor: Any = None) -> Spec | None:
         )
 
 
-def promise_of(flavor: Any) -> Promise:
+def commitment_of(flavor: Any) -> Commitment:
     ceiling = _ceiling(flavor)
-    return Promise(flavor.memory_mb, ceiling.min_mb if ceiling else None)
+    return Commitment(flavor.memory_mb, ceiling.min_mb if ceiling else None)
 
 
 def allows_pipes(flavor: Any) -> bool:

@@ -12,7 +12,7 @@ from memlego_plugin.errors import MemLegoError
 from memlego_plugin.nova import floors, instances
 from memlego_plugin.nova.agent import Agent
 from memlego_plugin.nova.report import Report
-from memlego_plugin.policy.admission import Capacity, Load, Promise
+from memlego_plugin.policy.admission import Capacity, Commitment, Load
 from memlego_plugin.spec import flavor as flavors
 from memlego_plugin.spec.model import BRICKS
 
@@ -22,7 +22,7 @@ LOG = logging.getLogger("nova.virt.memlego")
 @dataclass(frozen=True)
 class _Survey:
     report: Report
-    instances: Mapping[str, Promise]
+    instances: Mapping[str, Commitment]
     unallocated_mb: int
     """What nova's instances and foreign guests hold beyond their floors in Placement."""
 
@@ -79,7 +79,7 @@ class Inventory:
         here = objects.InstanceList.get_by_host(
             context.get_admin_context(), self._host, expected_attrs=["flavor"]
         )
-        own = {each.uuid: instances.promise_of(each.flavor) for each in here}
+        own = {each.uuid: instances.commitment_of(each.flavor) for each in here}
         allocated = {
             each.uuid: _allocated_mb(each.flavor) for each in here if each.uuid not in drained
         }
@@ -91,12 +91,12 @@ class Inventory:
             # To the scheduler it is like any other host.
             return _Survey(replace(report, load=Load()), own, 0)
 
-        promised = {key: Promise(*pair) for key, pair in told["promises"].items()}
-        visitors = {key: p for key, p in promised.items() if agent_up and key not in own}
-        for key in own.keys() & promised.keys():
+        committed = {key: Commitment(*pair) for key, pair in told["promises"].items()}
+        visitors = {key: p for key, p in committed.items() if agent_up and key not in own}
+        for key in own.keys() & committed.keys():
             # The agent knows which guests have no working balloon.
-            if promised[key] == Promise(own[key].ram_mb, None):
-                own[key] = promised[key]
+            if committed[key] == Commitment(own[key].ram_mb, None):
+                own[key] = committed[key]
         capacity = Capacity(**{key: told[key] for key in Capacity.__annotations__})
         pool_free_mb = max(0, capacity.pool_mb - told["pool_granted_mb"])
         report = replace(

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from memlego_plugin.policy.admission import Capacity, Load, Promise
+from memlego_plugin.policy.admission import Capacity, Commitment, Load
 
 VERSION = 1
 _HOST, _INSTANCES, _SIZES = "memlego", "memlego_instances", "memlego_sizes"
 
-Guests = Mapping[str, Promise]
+Guests = Mapping[str, Commitment]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Report:
                 pressure=host["pressure"],
                 pool_free=host["pool_free"],
                 load=Load(**host["load"]),
-                visitors={key: Promise(*pair) for key, pair in host["visitors"].items()},
+                visitors={key: Commitment(*pair) for key, pair in host["visitors"].items()},
                 closed=host.get("closed", False),
             )
         except (KeyError, TypeError) as error:
@@ -75,15 +75,15 @@ def unreported(stats: Mapping[str, str], uuids: Iterable[str]) -> set[str]:
     return set(uuids).difference(stats[_INSTANCES].split())
 
 
-def instances(stats: Mapping[str, str]) -> dict[str, Promise]:
+def instances(stats: Mapping[str, str]) -> dict[str, Commitment]:
     return dict(zip(stats[_INSTANCES].split(), _sizes(stats[_SIZES]), strict=True))
 
 
-def _sizes(text: str) -> list[Promise]:
+def _sizes(text: str) -> list[Commitment]:
     # A cloud has few flavors, so nearly every pair has been seen before.
-    return list(map(_promise, text[2:-2].split("],["))) if text != "[]" else []
+    return list(map(_commitment, text[2:-2].split("],["))) if text != "[]" else []
 
 
 @functools.lru_cache(maxsize=4096)
-def _promise(pair: str) -> Promise:
-    return Promise(*json.loads(f"[{pair}]"))
+def _commitment(pair: str) -> Commitment:
+    return Commitment(*json.loads(f"[{pair}]"))

@@ -12,7 +12,7 @@ from memlego_plugin.errors import InvalidError, NoRoomError
 from memlego_plugin.nova import groups, instances, options, report
 from memlego_plugin.nova.report import Report
 from memlego_plugin.policy import admission
-from memlego_plugin.policy.admission import Capacity, Load, Promise
+from memlego_plugin.policy.admission import Capacity, Commitment, Load
 from memlego_plugin.spec import Spec
 from memlego_plugin.spec import flavor as flavors
 
@@ -42,7 +42,7 @@ class MemLegoFilter(filters.BaseHostFilter):
             raise exception.NoValidHost(reason=f"MemLego: {error}") from None
 
         uuid, bricks = request.instance_uuid, ceiling.bricks if ceiling else ()
-        wanted = instances.promise_of(request.flavor)
+        wanted = instances.commitment_of(request.flavor)
         refusals = []
         for host in hosts:
             if reason := _obstacle(host, uuid, wanted, bricks):
@@ -145,7 +145,7 @@ def _ceiling(request: Any) -> Spec | None:
     return ceiling
 
 
-def _obstacle(host: Any, uuid: str, wanted: Promise, bricks: tuple[str, ...]) -> str | None:
+def _obstacle(host: Any, uuid: str, wanted: Commitment, bricks: tuple[str, ...]) -> str | None:
     """`bricks` is empty for an ordinary instance."""
     try:
         told = Report.from_stats(host.stats)
@@ -177,7 +177,7 @@ def _obstacle(host: Any, uuid: str, wanted: Promise, bricks: tuple[str, ...]) ->
     if not _shortfall(told.capacity, told.load.plus(coming)):
         return None
     reported = report.instances(host.stats).items()
-    staying = [promise for key, promise in reported if key in listed and key != uuid]
+    staying = [commitment for key, commitment in reported if key in listed and key != uuid]
     staying += [p for key, p in told.visitors.items() if key != uuid and key not in come]
     return _shortfall(told.capacity, Load().plus(staying + coming))
 
@@ -191,7 +191,7 @@ def _shortfall(capacity: Capacity, load: Load) -> str | None:
     return None
 
 
-def _guess(instance: Any, wanted: Promise) -> Promise:
+def _guess(instance: Any, wanted: Commitment) -> Commitment:
     """To load a flavor would be a call to the database. The agent has the last word."""
     loaded = "flavor" in instance and "extra_specs" in instance.flavor
-    return instances.promise_of(instance.flavor) if loaded else wanted
+    return instances.commitment_of(instance.flavor) if loaded else wanted

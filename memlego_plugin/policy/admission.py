@@ -19,7 +19,7 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Promise:
+class Commitment:
     ram_mb: int
     min_mb: int | None
     """None for a guest that is never shrunk."""
@@ -35,23 +35,23 @@ class Load:
     gaps_mb: int = 0
     largest_gap_mb: int = 0
 
-    def plus(self, promises: Iterable[Promise]) -> Self:
+    def plus(self, commitments: Iterable[Commitment]) -> Self:
         count, floors, unmanaged = self.count, self.floors_mb, self.unmanaged_mb
         gaps, largest = self.gaps_mb, self.largest_gap_mb
-        for promise in promises:
+        for commitment in commitments:
             count += 1
-            if promise.min_mb is None:
-                unmanaged += promise.ram_mb
+            if commitment.min_mb is None:
+                unmanaged += commitment.ram_mb
             else:
-                gap = promise.ram_mb - promise.min_mb
-                floors += promise.min_mb
+                gap = commitment.ram_mb - commitment.min_mb
+                floors += commitment.min_mb
                 gaps += gap
                 if gap > largest:
                     largest = gap
         return type(self)(count, floors, unmanaged, gaps, largest)
 
 
-Guests = Load | Sequence[Promise]
+Guests = Load | Sequence[Commitment]
 
 
 def _load(guests: Guests) -> Load:
@@ -68,12 +68,12 @@ def _terms(capacity: Capacity, load: Load) -> dict[str, int]:
     }
 
 
-def needed_mb(capacity: Capacity, promises: Guests) -> int:
-    return sum(_terms(capacity, _load(promises)).values())
+def needed_mb(capacity: Capacity, commitments: Guests) -> int:
+    return sum(_terms(capacity, _load(commitments)).values())
 
 
-def check_budget(capacity: Capacity, promises: Guests) -> None:
-    terms = _terms(capacity, _load(promises))
+def check_budget(capacity: Capacity, commitments: Guests) -> None:
+    terms = _terms(capacity, _load(commitments))
     needed = sum(terms.values())
     if needed > capacity.budget_mb:
         parts = " + ".join(f"{name} {mb}" for name, mb in terms.items() if mb)
@@ -83,8 +83,8 @@ def check_budget(capacity: Capacity, promises: Guests) -> None:
         )
 
 
-def check_backstop(capacity: Capacity, promises: Guests) -> None:
-    gaps = _load(promises).gaps_mb
+def check_backstop(capacity: Capacity, commitments: Guests) -> None:
+    gaps = _load(commitments).gaps_mb
     if capacity.backstop_mb is not None and gaps > capacity.backstop_mb:
         raise NoRoomError(
             f"the host has {capacity.backstop_mb} MiB of swap, and guests could take back "

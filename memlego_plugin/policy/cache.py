@@ -32,11 +32,11 @@ class Record:
 
 
 @dataclass(frozen=True)
-class CacheWish:
+class CacheRequest:
     want_chunks: int
     weight: int
 
 
-def divide(spare_chunks: int, wishes: Mapping[str, CacheWish]) -> dict[str, int]:
-    claims = {key: Claim(0, wish.want_chunks, wish.weight) for key, wish in wishes.items()}
+def divide(spare_chunks: int, requests: Mapping[str, CacheRequest]) -> dict[str, int]:
+    claims = {key: Claim(0, asks.want_chunks, asks.weight) for key, asks in requests.items()}
     return split(max(0, spare_chunks), claims)

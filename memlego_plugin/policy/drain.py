@@ -5,7 +5,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 
 from memlego_plugin.policy import admission
-from memlego_plugin.policy.admission import Capacity, Promise
+from memlego_plugin.policy.admission import Capacity, Commitment
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,22 @@ class Plan:
 
 
 def plan(
-    capacity: Capacity, promises: Mapping[str, Promise], candidates: Set[str], pooled: Set[str]
+    capacity: Capacity,
+    commitments: Mapping[str, Commitment],
+    candidates: Set[str],
+    pooled: Set[str],
 ) -> Plan:
     """Releases as many as it can. The pool is given up with the last of the `pooled` guests."""
 
     def needed_mb(released: Set[str]) -> int:
         host = replace(capacity, pool_mb=0) if pooled <= released else capacity
-        kept = [Promise(p.ram_mb, None) if key in released else p for key, p in promises.items()]
+        kept = [
+            Commitment(p.ram_mb, None) if key in released else p for key, p in commitments.items()
+        ]
         return admission.needed_mb(host, kept)
 
     def gap_mb(key: str) -> int:
-        return promises[key].ram_mb - (promises[key].min_mb or promises[key].ram_mb)
+        return commitments[key].ram_mb - (commitments[key].min_mb or commitments[key].ram_mb)
 
     # On a host that is overfull already, what costs nothing is still worth doing.
     budget_mb = max(capacity.budget_mb, needed_mb(set()))

@@ -38,7 +38,7 @@ class Account:
         self.window = window
         self.promised = 0
         """How many chunks it may come to have backed. The pool sets it for a grant."""
-        self.burst_promised_mb = 0
+        self.hotplug_promised_mb = 0
         """The pool sets it ahead of the ledger."""
         self._ledger = ledger
         self._reserve = reserve
@@ -57,15 +57,15 @@ class Account:
             return 0
 
     @property
-    def burst_mb(self) -> int:
-        return max(self.burst_promised_mb, self.entry.burst_mb)
+    def hotplug_mb(self) -> int:
+        return max(self.hotplug_promised_mb, self.entry.burst_mb)
 
-    def record_burst(self, size_mb: int) -> None:
+    def record_hotplug(self, size_mb: int) -> None:
         """Before the guest is offered it."""
         with self._lock:
             self._write(replace(self.entry, burst_mb=size_mb))
 
-    def note_burst(self, size_mb: int) -> None:
+    def note_hotplug(self, size_mb: int) -> None:
         """What it has already."""
         with self._lock:
             self._note(replace(self.entry, burst_mb=size_mb))
@@ -113,7 +113,7 @@ class Account:
         limit = self.entry.window_chunks if below is None else below
         return self._grant(count, lambda unheld, n: chunks.lowest(unheld & chunks.first(limit), n))
 
-    def grow_cache(self, count: int) -> int:
+    def grant_revocable(self, count: int) -> int:
         """Returns by how many chunks. They come right before those that it has."""
 
         def choose(unheld: int, most: int) -> int:
@@ -122,7 +122,7 @@ class Account:
 
         return self._grant(count, choose, for_cache=True).bit_count()
 
-    def revoke_cache(self, kept: int) -> int:
+    def revoke(self, kept: int) -> int:
         """Unasked, so only on memlegofs. Returns how many chunks that has freed."""
         with self._lock:
             entry = self.entry
@@ -131,7 +131,7 @@ class Account:
             self.keep(~chunks.last(count, entry.window_chunks - kept))
             return count
 
-    def forget_cache(self) -> None:
+    def forget_revocable(self) -> None:
         """Another QEMU's guest may have swap in those chunks, so none is to be taken unasked."""
         with self._lock:
             self._note(replace(self.entry, cache_chunks=0))
@@ -179,7 +179,7 @@ class Account:
     def remove(self) -> None:
         with self._lock:
             self.window.remove()
-            self.entry, self.burst_promised_mb = Entry(self.entry.uuid), 0
+            self.entry, self.hotplug_promised_mb = Entry(self.entry.uuid), 0
             try:
                 self._ledger.remove(self.entry.uuid)
             except OSError as error:

@@ -90,18 +90,18 @@ class Pool:
     def charged_chunks(self) -> int:
         with self._lock:
             return self.region_chunks + sum(
-                account.charged_chunks() - (-account.burst_mb // CHUNK_MB)
+                account.charged_chunks() - (-account.hotplug_mb // CHUNK_MB)
                 for account in self._accounts.values()
             )
 
-    def promise_burst(self, account: Account, size_mb: int) -> int:
+    def promise_hotplug(self, account: Account, size_mb: int) -> int:
         """Returns how much of `size_mb` the account may come to have plugged."""
         with self._lock:
-            if size_mb > account.burst_mb:
+            if size_mb > account.hotplug_mb:
                 free_mb = max(0, self.size_chunks - self.charged_chunks()) * CHUNK_MB
-                size_mb = min(size_mb, account.burst_mb + free_mb)
+                size_mb = min(size_mb, account.hotplug_mb + free_mb)
                 self.promised_elsewhere.set()
-            account.burst_promised_mb = size_mb
+            account.hotplug_promised_mb = size_mb
             return size_mb
 
     def promise_region(self, size_mb: int) -> bool:

@@ -151,7 +151,7 @@ class Plan:
             )
         admission.check_budget(
             admission.Capacity(budget_mb, pool_mb, DEFAULT_OVERHEAD_MB, backstop_mb=None),
-            [admission.Promise(g.ram_mb, g.spec.min_mb if g.spec else None) for g in guests],
+            [admission.Commitment(g.ram_mb, g.spec.min_mb if g.spec else None) for g in guests],
         )
         return plan
 

@@ -20,8 +20,9 @@ from oslo_service.backend.base import ServiceBase
 
 from memlego_plugin import conf
 from memlego_plugin.api import server
+from memlego_plugin.core import storage
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.service import reloader, state, upgrade
+from memlego_plugin.service import reloader, upgrade
 from memlego_plugin.service.agent import Agent
 
 LOG = log.getLogger(__name__)
@@ -71,7 +72,7 @@ def main() -> int:
     files = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     files.add_argument("--config-file", type=Path, action="append", default=[])
     args, rest = files.parse_known_args()
-    os.umask(state.UMASK)
+    os.umask(storage.UMASK)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     # Each guest takes a descriptor, and each hung one three more.
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
@@ -93,12 +94,12 @@ def main() -> int:
 def _serve(
     settings: conf.Settings, options: cfg.ConfigOpts, read_again: Callable[[], conf.Settings]
 ) -> None:
-    with state.agent_lock(settings):
+    with storage.agent_lock(settings):
         listener = server.listen(settings.socket, settings.socket_gid)
         log.setup(options, "memlego")
         LOG.info("Starting with %s", reloader.summary(settings))
         upgrade.end_save_guard(settings.state_dir)
-        agent = Agent(settings, state.open_pool(settings), conf.files_read(options))
+        agent = Agent(settings, storage.open_pool(settings), conf.files_read(options))
 
         backend.init_backend(backend.BackendType.THREADING)
         from oslo_service import service  # noqa: PLC0415 - it binds the back end on import

@@ -7,37 +7,38 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 
 from memlego_plugin.conf import Settings
+from memlego_plugin.core import accounting, commitments
+from memlego_plugin.core.state import HostState
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.policy import admission
-from memlego_plugin.service.books import Books
 
 LOG = logging.getLogger(__name__)
 
 _RELOADED = ("pool_mb", "preset", "tuning", "prefetch")
 
 
-async def reload(books: Books, read: Callable[[], Settings]) -> None:
+async def reload(host: HostState, read: Callable[[], Settings]) -> None:
     try:
         found = await asyncio.to_thread(read)
-        await books.complete.wait()
-        async with books.admissions:
-            settings = replace(books.settings, **{key: getattr(found, key) for key in _RELOADED})
-            if settings.pool_mb > books.settings.pool_mb:
-                host = replace(books.capacity(), pool_mb=settings.pool_mb)
-                admission.check_budget(host, list(books.promises().values()))
-            books.settings = settings
+        await host.complete.wait()
+        async with host.admissions:
+            settings = replace(host.settings, **{key: getattr(found, key) for key in _RELOADED})
+            if settings.pool_mb > host.settings.pool_mb:
+                room = replace(commitments.capacity(host), pool_mb=settings.pool_mb)
+                admission.check_budget(room, list(commitments.by_guest(host).values()))
+            host.settings = settings
     except (MemLegoError, OSError) as error:
-        books.health.reload_error = str(error)
+        host.health.reload_error = str(error)
         LOG.error("The configuration stays as it was: %s", error)
-        books.events.add(None, "settings", f"a new configuration was refused: {error}")
+        host.events.add(None, "settings", f"a new configuration was refused: {error}")
         return
-    books.health.reload_error = None
-    books.health.awaiting_restart = differences(settings, found)
-    if names := ", ".join(books.health.awaiting_restart):
+    host.health.reload_error = None
+    host.health.awaiting_restart = differences(settings, found)
+    if names := ", ".join(host.health.awaiting_restart):
         LOG.warning("These settings change only when the agent is restarted: %s", names)
-    books.events.tell(None, "settings", f"it has read its configuration again: {summary(settings)}")
-    books.fit_pool()
-    books.note_change(urgent=True)
+    host.events.tell(None, "settings", f"it has read its configuration again: {summary(settings)}")
+    accounting.fit_pool(host)
+    host.note_change(urgent=True)
 
 
 def differences(one: Settings, other: Settings) -> list[str]:

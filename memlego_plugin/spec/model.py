@@ -27,7 +27,7 @@ _MOST_DISKS = 32
 
 
 def parse_disks(key: str, text: str) -> tuple[str, ...]:
-    """A list of disks to cache, by whatever names `host.disk_xml` knows them."""
+    """A list of disks to cache, by whatever names `host.libvirt.disk_xml` knows them."""
     names = tuple(dict.fromkeys(re.findall(r"[^,+\s]+", clean(text).lower().replace("/dev/", ""))))
     for name in names:
         if name not in DISK_KINDS and not _DISK.fullmatch(name):
@@ -138,6 +138,14 @@ class Spec:
     @property
     def cache_chunks(self) -> int:
         return self.cache_mb // CHUNK_MB
+
+    def cache_chunks_in(self, window_chunks: int) -> int:
+        """Swap has the rest of a window, and no less than its ceiling."""
+        return max(0, min(self.cache_chunks, window_chunks - self.swap_chunks))
+
+    @property
+    def uses_pool(self) -> bool:
+        return bool(self.window_mb or self.burst_mb or self.member_of)
 
     @property
     def window_mb(self) -> int:

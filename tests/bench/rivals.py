@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from statistics import median
 
 from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
+from memlego_plugin.core.sampler import Sampler
 from memlego_plugin.policy.model import Guest, Host, Tuning
 from memlego_plugin.sandbox import shift
 from memlego_plugin.sandbox.load import Load
@@ -15,7 +16,6 @@ from memlego_plugin.sandbox.meter import Meter
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.shift import BUDGET_MB, DATA_MB, FLOOR_MB, GUESTS, RAM_MB
 from memlego_plugin.sandbox.up import up
-from memlego_plugin.service.sampler import Sampler
 from tests.bench import hands, rules
 from tests.bench.simulator import Peak, Simulation, Speeds, Vm
 

@@ -4,12 +4,12 @@
 from contextlib import ExitStack
 from statistics import median
 
+from memlego_plugin.bricks.demand.brick import CALM_SCAN_MS
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
-from memlego_plugin.service.dispatcher import CALM_SCAN_MS
 from tests.bench import hands
 
 RAM_MB = 768

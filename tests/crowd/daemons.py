@@ -11,8 +11,10 @@ from pathlib import Path
 
 import libvirt
 
+from memlego_plugin.bricks.demand.messages import TERMS, PressureFlag
+from memlego_plugin.bricks.pipe.messages import Pipes
 from memlego_plugin.host.channel import protocol
-from memlego_plugin.host.channel.protocol import PressureFlag, SwapStatus
+from memlego_plugin.host.channel.protocol import SwapStatus
 from tests import wire
 from tests.crowd.agent import shared_use
 
@@ -52,7 +54,7 @@ class Daemon:
             self._beat_at = now + self._gap_s
             self._tell_pressure()
             self._tell_swap()
-            self._writer.write(protocol.frame(protocol.PIPES, bytes(64)))
+            self._writer.write(protocol.frame(Pipes.KIND, bytes(64)))
         elif abs(use_mb - self._told[1]) >= _NEWS_MB or (asks and now > self._told_at + _ASK_GAP_S):
             self._tell_pressure()
 
@@ -66,7 +68,7 @@ class Daemon:
             self._held = (self._held | int.from_bytes(payload[24:], "little")) * bool(limit)
             self._swaps = bool(chunks)
             self._tell_swap()
-        elif kind == protocol.TERMS and not self._has_terms:
+        elif kind == TERMS and not self._has_terms:
             self._has_terms = True
             self._tell_pressure()
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from memlego_plugin.bricks.demand.messages import Pressure
 from memlego_plugin.host.channel import protocol
 from tests import fuzz, wire
 from tests.crowd import crowd as crowds
@@ -53,9 +54,7 @@ def test_wild_figures_on_every_channel_break_nothing(crowd):
             decisions = crowd.status()["host"]["decisions"]["count"]
             for channel in channels:
                 flags = dice.getrandbits(5).to_bytes(4, "little")
-                data = wire.report() + protocol.frame(
-                    protocol.PRESSURE, flags + fuzz.words(dice, 14)
-                )
+                data = wire.report() + protocol.frame(Pressure.KIND, flags + fuzz.words(dice, 14))
                 with suppress(ConnectionError):
                     channel.sendall(data + fuzz.stream(dice, dice.random() < 0.1))
             crowd.until(lambda n=decisions: crowd.status()["host"]["decisions"]["count"] > n + 1)

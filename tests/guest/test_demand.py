@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from memlego_plugin.host.channel.protocol import PressureFlag, SwapStatus
+from memlego_plugin.bricks.demand.messages import PressureFlag
+from memlego_plugin.host.channel.protocol import SwapStatus
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from tests import wire

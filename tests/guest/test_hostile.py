@@ -11,6 +11,7 @@ import pytest
 
 from memlego_plugin import chunks
 from memlego_plugin.host.channel import protocol
+from memlego_plugin.host.channel.protocol import Report
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from tests import wire
@@ -167,7 +168,7 @@ def test_a_guest_that_keeps_its_chunks_is_flagged_and_gets_no_more_but_loses_non
     ("attack", "complaint"),
     [
         (lambda evil: evil.send(random.Random(0).randbytes(50_000)), "garbage"),
-        (lambda evil: evil.send(protocol.frame(protocol.REPORT, bytes(60_000))), "60000 bytes"),
+        (lambda evil: evil.send(protocol.frame(Report.KIND, bytes(60_000))), "60000 bytes"),
         (lambda evil: evil.send(wire.report() * 5000), "messages a second"),
         (lambda evil: evil.report(want=2**32 - 1), "absurd"),
         (lambda evil: evil.report(want=30_000), "more than its window"),

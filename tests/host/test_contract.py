@@ -12,11 +12,12 @@ import pytest
 
 from memlego_plugin import chunks
 from memlego_plugin.chunks import CHUNK_BYTES
+from memlego_plugin.core import windows
+from memlego_plugin.core.loops import trimmer
 from memlego_plugin.host import procfs
 from memlego_plugin.pool import reserve
 from memlego_plugin.pool.ledger import Entry, Ledger
 from memlego_plugin.pool.pool import Pool
-from memlego_plugin.service import trimmer, windows
 from tests.host.windows import PAGE, QEMU, WINDOW_CHUNKS, WINDOW_MB, ZEROS, chunk, mapped, start
 
 POOL_CHUNKS = 8
@@ -194,11 +195,11 @@ def test_no_window_shows_anothers_bytes_while_all_are_granted_revoked_mapped_and
 def test_cache_has_the_windows_end_and_only_memlegofs_takes_it_unasked(restart):
     pool = restart()
     a, cached = account(pool, "a"), chunks.last(3, WINDOW_CHUNKS)
-    assert (a.grant(2), a.grow_cache(3)) == (0b11, 3)
+    assert (a.grant(2), a.grant_revocable(3)) == (0b11, 3)
     a = restart().open(Entry(uuid_of("a")))
     assert (a.window.backed(), a.entry.swap_chunks, a.entry.cache_chunks) == (cached | 0b11, 2, 3)
     kept = 3 if a.window.fills_when_read else 1
-    assert a.revoke_cache(1) == 3 - kept
+    assert a.revoke(1) == 3 - kept
     assert a.window.backed() == chunks.last(kept, WINDOW_CHUNKS) | 0b11
     a.keep(0b11)
-    assert (a.revoke_cache(0), a.entry.cache_chunks, a.window.backed()) == (0, 0, 0b11)
+    assert (a.revoke(0), a.entry.cache_chunks, a.window.backed()) == (0, 0, 0b11)

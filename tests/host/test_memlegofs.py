@@ -148,9 +148,9 @@ def test_the_reserve_makes_way_for_burst_and_regions_and_grows_back(home):
     a.grant(4)
     for change, left_mb in (
         (lambda: None, 256),
-        (lambda: pool.promise_burst(a, 128), 128),
+        (lambda: pool.promise_hotplug(a, 128), 128),
         (lambda: pool.promise_region(32), 96),
-        (lambda: pool.promise_burst(a, 0), 224),
+        (lambda: pool.promise_hotplug(a, 0), 224),
     ):
         change()
         pool.fit_reserve()

@@ -32,7 +32,7 @@ def host(name, flavors=(), budget_mb=None, **told):
     """With no budget, it does not have MemLego."""
     state = HostState(name, name, None)
     state.stats = {}
-    promises = {arrive(state): instances.promise_of(each) for each in flavors}
+    promises = {arrive(state): instances.commitment_of(each) for each in flavors}
     if budget_mb:
         visitors = told.get("visitors", {})
         told = {

@@ -10,7 +10,7 @@ from nova.scheduler import weights
 from memlego_plugin.nova import groups, instances
 from memlego_plugin.nova.scheduler import MemLegoFilter, MemLegoWeigher
 from memlego_plugin.policy import admission
-from memlego_plugin.policy.admission import Capacity, Promise
+from memlego_plugin.policy.admission import Capacity, Commitment
 from tests.openstack.hosts import arrive, flavor, host, request
 
 MANAGED, ORDINARY = flavor(400, min_mb=100), flavor(400)
@@ -36,7 +36,7 @@ def test_the_filter_is_the_admission_rule_whatever_came_or_went_since_the_report
         state.num_instances -= 1
     for each in come:
         arrive(state, flavor=each)
-    promises = [instances.promise_of(each) for each in (*reported[gone:], *come, wanted)]
+    promises = [instances.commitment_of(each) for each in (*reported[gone:], *come, wanted)]
     fits = admission.needed_mb(Capacity(2000, 100, 50, None), promises) <= 2000
     assert passes(state, wanted) == fits
 
@@ -58,7 +58,7 @@ def test_an_instance_that_has_migrated_away_does_not_count_though_it_is_still_li
 
 
 def test_a_visitor_counts_and_an_instance_that_resizes_in_place_counts_once():
-    state = host("h", [ORDINARY], 1000, visitors={"leaving": Promise(400, None)})
+    state = host("h", [ORDINARY], 1000, visitors={"leaving": Commitment(400, None)})
     assert not passes(state, flavor(64))
     assert passes(state, ORDINARY, next(iter(state.instances)))
 

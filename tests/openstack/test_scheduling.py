@@ -12,8 +12,8 @@ import pytest
 
 from memlego_plugin.api import rpc
 from memlego_plugin.api.client import Client
-from memlego_plugin.service import alerts
 from memlego_plugin.spec.flavor import FLOOR_CLASS
+from memlego_plugin.telemetry import alerts
 from tests.openstack.waiting import until
 
 OVERHEAD_MB = 100

@@ -6,29 +6,31 @@ from dataclasses import replace
 from unittest import mock
 
 from memlego_plugin import conf
+from memlego_plugin.core.run import Run
+from memlego_plugin.core.sampler import Sampler
+from memlego_plugin.core.state import HostState
 from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.pool.ledger import Entry, Ledger
 from memlego_plugin.pool.pool import Pool
-from memlego_plugin.service.books import Books
-from memlego_plugin.service.guest import Guest, Run
-from memlego_plugin.service.sampler import Sampler
+from memlego_plugin.service.bricks import BRICKS
 from memlego_plugin.spec import Spec
 
 
-def books_in(directory, **settings):
+def host_in(directory, **settings):
     settings = replace(conf.load([]), state_dir=directory, pool_mb=0, **settings)
     pool = Pool(0, directory / "pool", Ledger(directory / "ledger"), directory.joinpath)
-    books = Books(settings, pool, mock.Mock())
-    books.complete.set()
-    return books
+    host = HostState(settings, pool, BRICKS)
+    host.complete.set()
+    return host
 
 
-def define(books, name, ram_mb, min_mb):
+def define(host, name, ram_mb, min_mb):
     domain = Domain(name, name, ram_mb, ram_mb, Spec(min_mb=min_mb), None, 0, None, None)
-    account = books.pool.open(Entry(uuid=name, name=name, admitted=domain.terms))
-    books.guests[name] = Guest(name, mock.Mock(), account, domain, State.STOPPED)
-    return books.guests[name]
+    host.pool.open(Entry(uuid=name, name=name, admitted=domain.terms))
+    guest = host.add_guest(name, mock.Mock())
+    guest.domain, guest.state = domain, State.STOPPED
+    return guest
 
 
 def start(guest, size_mb):

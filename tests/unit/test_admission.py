@@ -2,9 +2,9 @@
 import pytest
 
 from memlego_plugin.errors import NoRoomError
-from memlego_plugin.policy.admission import Capacity, Promise, check_backstop, check_budget
+from memlego_plugin.policy.admission import Capacity, Commitment, check_backstop, check_budget
 
-GUESTS = [Promise(1024, 256), Promise(512, 128), Promise(300, None)]
+GUESTS = [Commitment(1024, 256), Commitment(512, 128), Commitment(300, None)]
 NEEDED_MB = (256 + 128) + 300 + (1024 - 256) + 100 + 3 * 50
 
 

@@ -12,11 +12,11 @@ import pytest
 
 from memlego_plugin.bundle import archive, sources, vendordata
 from memlego_plugin.cli.main import main
+from memlego_plugin.core.loops import bundles
 from memlego_plugin.errors import InvalidError, NotFoundError
 from memlego_plugin.host.channel.connection import Channel
 from memlego_plugin.host.channel.protocol import Decoder, Fetch
 from memlego_plugin.sandbox import kernels
-from memlego_plugin.service.bundles import Bundles
 from memlego_plugin.spec import GuestAgent
 from tests import wire
 
@@ -43,7 +43,7 @@ def test_a_bundle_keeps_its_modules_until_their_sources_change(tmp_path, monkeyp
 
     def modules(*options):
         assert main(["bundle", "build", f"--dir={directory}", *options]) == 0
-        with unpacked(Bundles(directory).answer(Fetch(False), GuestAgent.INSTALL)) as bundle:
+        with unpacked(bundles.answer(directory, Fetch(False), GuestAgent.INSTALL)) as bundle:
             return [os.path.split(name)[1] for name in bundle.getnames() if name.endswith(".ko")]
 
     assert modules(f"--kernel={kernel.headers.directory}") == [f"{kernel.release}.ko"]
@@ -78,7 +78,7 @@ def test_a_bad_kernel_is_named_and_the_old_bundle_stays(tmp_path, capsys, kernel
 def test_a_refusal_tells_the_guest_why_and_whether_to_ask_again(
     tmp_path, fetch, agent, reason, status
 ):
-    with unpacked(Bundles(tmp_path).answer(fetch, agent)) as bundle:
+    with unpacked(bundles.answer(tmp_path, fetch, agent)) as bundle:
         script = bundle.extractfile("install").read()
     ran = subprocess.run(["sh"], input=script, capture_output=True, check=False)
     assert (ran.returncode, reason in ran.stderr.decode()) == (status, True)

@@ -67,19 +67,19 @@ def test_a_guest_without_figures_or_a_daemon_keeps_what_it_has_and_gets_no_more(
 
 
 def test_a_guest_has_one_share_of_the_pool_for_swap_and_burst():
-    swaps = {key: pool.SwapWish(500, 500, 1000) for key in "ab"}
-    limits = pool.divide(160, swaps, {"a": pool.BurstWish(500, 500, 0, 1000)})
+    swaps = {key: pool.SwapRequest(500, 500, 1000) for key in "ab"}
+    limits = pool.divide(160, swaps, {"a": pool.BurstRequest(500, 500, 0, 1000)})
     assert limits == pool.Limits({"a": 10, "b": 80}, {"a": 70})
 
 
 def test_cold_burst_yields_to_any_use_and_stuck_burst_costs_its_guest_its_swap():
-    swaps = {key: pool.SwapWish(500, 500, 1000) for key in "ab"}
-    cold = {"c": pool.BurstWish(0, 100, 0, 1000)}
+    swaps = {key: pool.SwapRequest(500, 500, 1000) for key in "ab"}
+    cold = {"c": pool.BurstRequest(0, 100, 0, 1000)}
     assert (pool.divide(160, {}, cold).burst, pool.divide(160, swaps, cold).burst) == (
         {"c": 100},
         {"c": 0},
     )
-    stuck = {"a": pool.BurstWish(0, 0, 100, 1000)}
+    stuck = {"a": pool.BurstRequest(0, 0, 100, 1000)}
     assert pool.divide(160, swaps, stuck) == pool.Limits({"a": 0, "b": 60}, {"a": 0})
 
 
@@ -103,11 +103,11 @@ def test_the_pool_promises_no_more_than_it_has_and_a_new_agent_finds_the_charge(
 
     first = open_pool()
     one, other = (first.open(Entry(str(UUID(int=number)))) for number in range(2))
-    assert (first.promise_burst(one, 192), first.promise_burst(other, 192)) == (192, 64)
-    one.record_burst(192)
-    assert first.promise_burst(one, 0) == 0
-    assert first.promise_burst(other, 192) == 64, "given before it was unplugged"
+    assert (first.promise_hotplug(one, 192), first.promise_hotplug(other, 192)) == (192, 64)
+    one.record_hotplug(192)
+    assert first.promise_hotplug(one, 0) == 0
+    assert first.promise_hotplug(other, 192) == 64, "given before it was unplugged"
 
     second = open_pool()
-    assert second.load()[one.entry.uuid].burst_mb == 192
+    assert second.load()[one.entry.uuid].hotplug_mb == 192
     assert second.charged_chunks() == 96

@@ -7,7 +7,7 @@ import pytest
 from memlego_plugin import tools
 from memlego_plugin.bundle.sources import SOURCES
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.policy.cache import CacheWish, Record, divide
+from memlego_plugin.policy.cache import CacheRequest, Record, divide
 from memlego_plugin.spec import Spec, flavor
 
 
@@ -21,14 +21,17 @@ def test_an_image_only_takes_away():
 
 def test_cache_goes_by_shares_and_by_hits_and_a_lie_is_worth_four_times_at_most():
     def split(one, other, shares=1000):
-        wishes = {"a": CacheWish(500, one.weight(shares)), "b": CacheWish(500, other.weight(1000))}
+        wishes = {
+            "a": CacheRequest(500, one.weight(shares)),
+            "b": CacheRequest(500, other.weight(1000)),
+        }
         return tuple(divide(100, wishes).values())
 
     useful, useless = Record().after(1, 2**60, 0), Record().after(1, 0, 10_000)
     assert split(useless, useless, shares=3000) == (75, 25)
     assert split(useful, useless) == (80, 20)
     assert split(Record().after(1, 10_000, 0).after(600, 0, 0), useless) == (50, 50)
-    assert divide(-5, {"a": CacheWish(9, 1)}) == {"a": 0}
+    assert divide(-5, {"a": CacheRequest(9, 1)}) == {"a": 0}
 
 
 def test_the_cache_is_bypassed_for_streams_and_for_a_faster_disk(tmp_path):

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from memlego_plugin.bricks.demand import requests
+from memlego_plugin.bricks.demand.daemon import ASK_BURST, ASKS_PER_SECOND, Daemon
+from memlego_plugin.bricks.demand.messages import Pressure, PressureFlag
 from memlego_plugin.bricks.demand.priority import Priority
-from memlego_plugin.host.channel.protocol import Pressure, PressureFlag
+from memlego_plugin.core.link import QUIET_S
 from memlego_plugin.policy import balloon, history
 from memlego_plugin.policy.model import Guest, Host, Sample, Split, Tuning
-from memlego_plugin.service import demand, requests
 from tests.unit.world import TUNING, Vm, World
 
 
@@ -108,7 +110,7 @@ SAID = Pressure(
 
 
 def sample_of(said, heard_at=100.0, now=100.0, driver=BALLOON):
-    daemon = demand.Daemon()
+    daemon = Daemon()
     daemon.hear(said, heard_at)
     return daemon.sample(now, 512, 0, driver, TUNING)
 
@@ -144,32 +146,32 @@ def test_a_guest_that_stalls_on_a_slow_disk_wants_its_swap_back(
 
 def test_silence_means_no_change_unless_it_is_long_or_the_balloon_knows_better():
     assert sample_of(SAID, heard_at=92.5).taken_at == 99.5
-    assert sample_of(SAID, heard_at=100 - demand.QUIET_S) is BALLOON
+    assert sample_of(SAID, heard_at=100 - QUIET_S) is BALLOON
     spike = replace(BALLOON, available_mb=20)
     assert sample_of(SAID, heard_at=99, driver=spike).prompt
     assert sample_of(SAID, heard_at=97, driver=spike) is spike
 
 
 def test_endless_asks_and_requests_are_rate_limited():
-    daemon, open_ones = demand.Daemon(), requests.Requests()
+    daemon, open_ones = Daemon(), requests.Requests()
     heard = 0
     for step in range(5000):
         now = 1 + step / 50
         heard += daemon.hear(Pressure(PressureFlag.ASKS), now)
         open_ones.begin(now, 100, 200, {}, now)
         open_ones.follow(200, 200, {}, now + 2 * requests.LONGEST_S)
-    assert heard == pytest.approx(demand.ASK_BURST + 100 * demand.ASKS_PER_SECOND, abs=1)
+    assert heard == pytest.approx(ASK_BURST + 100 * ASKS_PER_SECOND, abs=1)
     most = requests.REQUEST_BURST + 100 * requests.REQUESTS_PER_SECOND
     assert open_ones.count == pytest.approx(most, abs=1)
     assert (daemon.throttled, open_ones.throttled) == (5000 - heard, 5000 - open_ones.count)
 
 
-def test_each_phase_of_a_request_is_timed_and_its_hurry_is_bounded():
+def test_each_phase_of_a_request_is_timed_and_its_urgency_is_bounded():
     mine = requests.Requests()
     mine.begin(10.0, 200, 328, {"donor": 400}, 10.002)
     for now, size_mb, donor_mb in ((10.01, 200, 400), (10.03, 200, 390), (10.05, 210, 380)):
         assert mine.follow(size_mb, 328, {"donor": donor_mb}, now) is None
-    assert (mine.hurries(11), mine.hurries(10 + requests.HURRY_S)) == (True, False)
+    assert (mine.is_urgent(11), mine.is_urgent(10 + requests.URGENT_S)) == (True, False)
     assert mine.follow(300, 300, {}, 12.4) is mine.follow(300, 328, {}, 12.45) is None
     assert mine.follow(328, 328, {}, 12.5) is None
     request = mine.follow(328, 328, {}, 13)

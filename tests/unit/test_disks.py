@@ -7,9 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from memlego_plugin.host.channel.protocol import MAX_DISKS, NO_DISK_SEQ, CacheStatus, Caching
+from memlego_plugin.bricks.cache.guest import GuestCache
+from memlego_plugin.bricks.cache.messages import (
+    MAX_DISKS,
+    NO_DISK_SEQ,
+    CacheStatus,
+    Caching,
+)
+from memlego_plugin.host.channel.protocol import Offer
 from memlego_plugin.host.libvirt import domain_xml
-from memlego_plugin.service.cache import Cache
 from memlego_plugin.spec import Spec, flavor
 
 UUID = "0a1b2c3d-0000-4000-8000-000000000001"
@@ -59,21 +65,24 @@ def domain(*devices, more="", name="g"):
 def cache_of(xml, typed, *neighbours):
     spec = flavor.resolve(Spec(128, cache_mb=64), {"memlego_cache_disks": typed})
     entry = SimpleNamespace(window_mb=64, window_chunks=32, cache_chunks=0)
-    guest = SimpleNamespace(
-        spec=spec, domain=domain_xml.parse(xml), account=SimpleNamespace(entry=entry), run=None
-    )
-    cache = Cache(guest)
-    cache.reconsider([guest, *(SimpleNamespace(domain=domain_xml.parse(n)) for n in neighbours)])
-    return cache, guest
+    account, domain = SimpleNamespace(entry=entry), domain_xml.parse(xml)
+    guest = SimpleNamespace(spec=spec, domain=domain, account=account, run=None, totals={})
+    guests = [guest, *(SimpleNamespace(domain=domain_xml.parse(each)) for each in neighbours)]
+    return GuestCache(SimpleNamespace(guests=dict(enumerate(guests))), guest), guest
+
+
+def offer(cache):
+    (own,) = cache.amend(Offer(0, 64, 0, 0)).preamble
+    return own
 
 
 def chosen(xml, typed, *neighbours):
     cache, _ = cache_of(xml, typed, *neighbours)
-    return [each.label.removeprefix("memlego-") for each in cache.offer().disks if each.is_chosen]
+    return [each.label.removeprefix("memlego-") for each in offer(cache).disks if each.is_chosen]
 
 
 def reasons(xml, typed, *neighbours):
-    return cache_of(xml, typed, *neighbours)[0].uncached(0)
+    return cache_of(xml, typed, *neighbours)[0].disks.uncached(0)
 
 
 @pytest.mark.parametrize(
@@ -189,9 +198,9 @@ def test_named_disks_come_first_when_there_are_too_many():
 def test_status_says_which_disks_a_daemon_without_addresses_misses():
     xml = domain(disk("vda", file("/a")), disk("vdb", file("/b"), "<serial>b</serial>"))
     cache, _ = cache_of(xml, "all")
-    cache.hear(Caching(CacheStatus.READY), 0)
-    assert list(cache.uncached(0)) == ["vda"]
-    assert "memlego-guest upgrade" in cache.uncached(0)["vda"]
+    cache.on_message(Caching(CacheStatus.READY), 0)
+    assert list(cache.disks.uncached(0)) == ["vda"]
+    assert "memlego-guest upgrade" in cache.disks.uncached(0)["vda"]
 
 
 def test_a_new_disk_is_vouched_for_only_by_xml_that_was_read_after_the_guest_found_it():
@@ -201,23 +210,23 @@ def test_a_new_disk_is_vouched_for_only_by_xml_that_was_read_after_the_guest_fou
     async def ask(read):
         return read()
 
-    def look_again():
-        assert (cache.offer().disk_seq, len(cache.offer().disks)) == (NO_DISK_SEQ, 1)
+    def invalidate():
+        assert (offer(cache).disk_seq, len(offer(cache).disks)) == (NO_DISK_SEQ, 1)
         guest.domain = domain_xml.parse(live)
 
     async def hear():
         woken = asyncio.Event()
-        guest.run = SimpleNamespace(daemon=SimpleNamespace(wake_link=woken.set))
-        guest.ask, guest.look_again, guest.handle = (
+        guest.run, guest.wake_link = object(), woken.set
+        guest.call_libvirt, guest.invalidate, guest.handle = (
             ask,
-            look_again,
+            invalidate,
             SimpleNamespace(xml=lambda: live),
         )
-        cache.hear(Caching(CacheStatus.READY, disk_seq=5), time.monotonic())
+        cache.on_message(Caching(CacheStatus.READY, disk_seq=5), time.monotonic())
         await asyncio.wait_for(woken.wait(), 10)
 
     asyncio.run(hear())
-    assert (cache.offer().disk_seq, cache.offer().disks) == (5, ())
+    assert (offer(cache).disk_seq, offer(cache).disks) == (5, ())
 
 
 def controller(kind, index, model, inside):

@@ -173,7 +173,7 @@ def test_what_only_looks_like_those_is_accepted(xml, spec):
 @pytest.mark.parametrize(("limit_mb", "burst_mb"), [(1024, 0), (1300, 128), (4096, 256)])
 def test_a_guest_is_offered_no_burst_beyond_a_hard_limit_that_it_has(limit_mb, burst_mb):
     parsed = domain_xml.parse(domain_xml.with_any_spec(limit(limit_mb), BURST))
-    assert parsed.burst.size_mb == burst_mb
+    assert parsed.virtio_mem.size_mb == burst_mb
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,11 @@ def test_burst_goes_in_changes_size_and_comes_out_and_is_no_part_of_the_ram(cpu)
     for burst_mb in (512, 128):
         xml = domain_xml.with_spec(xml, Spec(256, burst_mb=burst_mb, demand=False))
         parsed = domain_xml.parse(xml)
-        assert (parsed.ram_mb, parsed.current_mb, parsed.burst.size_mb) == (1024, 1024, burst_mb)
+        assert (parsed.ram_mb, parsed.current_mb, parsed.virtio_mem.size_mb) == (
+            1024,
+            1024,
+            burst_mb,
+        )
         assert parsed.spec == Spec(256, burst_mb=burst_mb, demand=False)
         assert [xml.count(text) for text in ('cpus="0-3"', "virtio-mem", "<maxMemory")] == [1, 1, 1]
     assert domain_xml.with_spec(xml, None) == before
@@ -231,8 +235,8 @@ def test_what_is_plugged_is_told_from_the_balloons_figure():
     xml = domain_xml.with_spec(domain(SIZES), Spec(256, burst_mb=256))
     live = xml.replace("</target>", '<current unit="KiB">65536</current></target>')
     parsed = domain_xml.parse(live.replace(">1048576</currentMemory", ">589824</currentMemory"))
-    assert (parsed.current_mb, parsed.burst_mb) == (512, 64)
-    assert '<requested unit="KiB">98304<' in parsed.burst.requesting(96)
+    assert (parsed.current_mb, parsed.hotplug_mb) == (512, 64)
+    assert '<requested unit="KiB">98304<' in parsed.virtio_mem.requesting(96)
 
 
 def test_burst_is_refused_beside_the_domains_own_hot_plug_which_is_otherwise_left_alone():

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from memlego_plugin.bricks.pipe import doorbell_server
-from memlego_plugin.bricks.pipe.doorbell_client import Seats
+from memlego_plugin.bricks.pipe.doorbell_client import DoorbellClient
 from memlego_plugin.errors import InvalidError, MemLegoError
 from memlego_plugin.host.libvirt import domain_xml
 from memlego_plugin.host.libvirt.region_xml import Device
@@ -90,9 +90,9 @@ def test_the_region_is_known_by_its_name_and_never_stays_in_a_definition():
 
 
 class Qemu:
-    def __init__(self, seat):
+    def __init__(self, membership):
         self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.connect(str(seat.path))
+        self.socket.connect(str(membership.path))
         told = [socket.recv_fds(self.socket, 8, 1) for _ in range(3 + 2 * MOST_MEMBERS)]
         self.numbers = [struct.unpack("<q", data)[0] for data, *_ in told]
         fds = [fd for _, some, *_ in told for fd in some]
@@ -109,21 +109,25 @@ def until(condition):
 
 
 @pytest.fixture
-def seats():
+def memberships():
     # pytest's own are too long for a socket's path.
     with tempfile.TemporaryDirectory() as directory:
-        seats = Seats(Path(directory))
-        yield seats
-        seats._server.kill()
-        seats._server.wait()
+        memberships = DoorbellClient(Path(directory))
+        yield memberships
+        memberships._server.kill()
+        memberships._server.wait()
 
 
-def offer(seats, uuid, group=DB):
-    return seats.offer(uuid, group, 8, os.getpid(), (os.getuid(), os.getgid()))
+def offer(memberships, uuid, group=DB):
+    return memberships.offer(uuid, group, 8, os.getpid(), (os.getuid(), os.getgid()))
 
 
-def test_a_region_is_one_projects_and_is_erased_after_its_last_member(seats):
-    offered = [offer(seats, "a"), offer(seats, "b"), offer(seats, "c", Group("db", "other"))]
+def test_a_region_is_one_projects_and_is_erased_after_its_last_member(memberships):
+    offered = [
+        offer(memberships, "a"),
+        offer(memberships, "b"),
+        offer(memberships, "c", Group("db", "other")),
+    ]
     a, b, c = map(Qemu, offered)
     assert b.numbers[:5] == [
         0,
@@ -136,35 +140,37 @@ def test_a_region_is_one_projects_and_is_erased_after_its_last_member(seats):
     assert (b.memory[-1:], c.memory[:].count(0)) == (b"x", 8 << 20)
 
     a.socket.close()
-    until(lambda: seats.taken() == {"b", "c"})
-    assert b.memory[: doorbell_server.DESK_BYTES + 1] == bytes(doorbell_server.DESK_BYTES) + b"x"
+    until(lambda: memberships.taken() == {"b", "c"})
+    assert (
+        b.memory[: doorbell_server.HEADER_BYTES + 1] == bytes(doorbell_server.HEADER_BYTES) + b"x"
+    )
     b.socket.close()
-    until(lambda: seats.taken() == {"c"})
+    until(lambda: memberships.taken() == {"c"})
     assert b.memory[:].count(0) == 8 << 20
-    assert offer(seats, "a").device != offered[0].device
+    assert offer(memberships, "a").device != offered[0].device
 
 
-def test_a_seat_is_for_one_qemu_and_a_group_has_only_so_many(seats):
-    first, *_ = (offer(seats, str(number)) for number in range(MOST_MEMBERS))
+def test_a_membership_is_for_one_qemu_and_a_group_has_only_so_many(memberships):
+    first, *_ = (offer(memberships, str(number)) for number in range(MOST_MEMBERS))
     with pytest.raises(MemLegoError, match="has 32 members on this host"):
-        offer(seats, "one more")
+        offer(memberships, "one more")
     with Qemu(first).socket, pytest.raises(FileNotFoundError):
         Qemu(first)
-    seats.withdraw("5")
-    until(lambda: "0" not in seats.taken())
-    assert [offer(seats, uuid).slot for uuid in "xy"] == [0, 5]
+    memberships.withdraw("5")
+    until(lambda: "0" not in memberships.taken())
+    assert [offer(memberships, uuid).slot for uuid in "xy"] == [0, 5]
 
 
-def test_the_server_outlives_an_agent_and_a_killed_one_is_replaced(seats):
-    seat = offer(seats, "a")
-    seats._socket.close()
-    seats._socket = None
-    assert seats.find("a") == seat
-    seats._server.send_signal(signal.SIGKILL)
-    seats._server.wait()
-    assert seats.taken() == set()
-    assert offer(seats, "a").device != seat.device
+def test_the_server_outlives_an_agent_and_a_killed_one_is_replaced(memberships):
+    membership = offer(memberships, "a")
+    memberships._socket.close()
+    memberships._socket = None
+    assert memberships.find("a") == membership
+    memberships._server.send_signal(signal.SIGKILL)
+    memberships._server.wait()
+    assert memberships.taken() == set()
+    assert offer(memberships, "a").device != membership.device
 
-    seats.withdraw("a")
-    seats._socket.close()
-    assert seats._server.wait(30) == 0
+    memberships.withdraw("a")
+    memberships._socket.close()
+    assert memberships._server.wait(30) == 0

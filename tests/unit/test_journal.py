@@ -12,14 +12,15 @@ from lxml import html
 
 from memlego_plugin.cli import times
 from memlego_plugin.cli.main import main
+from memlego_plugin.core.event import Event
 from memlego_plugin.errors import InvalidError, MemLegoError
 from memlego_plugin.telemetry.journal.reader import reading
-from memlego_plugin.telemetry.journal.schema import Event, Span, Who
+from memlego_plugin.telemetry.journal.schema import Identity, Span
 from memlego_plugin.telemetry.journal.writer import Writer
 
 NOW = time.time()
 MINUTE = int(NOW // 60)
-DAY, NIGHT = Who("u1", "day", "<b>$x^{\x1b</b>", "p"), Who("u2", "night")
+DAY, NIGHT = Identity("u1", "day", "<b>$x^{\x1b</b>", "p"), Identity("u2", "night")
 
 
 @pytest.fixture
@@ -85,7 +86,7 @@ def test_it_stays_within_its_size_and_a_noisy_guest_loses_only_its_own_past(path
     assert [len(each) for each in read(path, NIGHT)] == [1, 1]
     assert read(path, DAY)[1][-1].at > NOW + 4
 
-    crowd = [Who(f"c{n}", f"c{n}") for n in range(50)]
+    crowd = [Identity(f"c{n}", f"c{n}") for n in range(50)]
     write(path, [(who, span(MINUTE - n)) for who in crowd for n in range(2000)], size_mb=1)
     assert path.stat().st_size < 1.02 * (1 << 20)
     assert read(path, crowd[0])[0][-1]["at"] == MINUTE * 60

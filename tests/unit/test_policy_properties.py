@@ -120,36 +120,36 @@ def test_a_split_is_whole_bounded_and_fair(total, claims):
 
 WISHES = st.dictionaries(
     st.text("abcdef", min_size=1, max_size=1),
-    st.builds(pool.SwapWish, st.integers(0, 600), st.integers(0, 500), st.integers(1, 5000)),
+    st.builds(pool.SwapRequest, st.integers(0, 600), st.integers(0, 500), st.integers(1, 5000)),
 )
 
 
 @given(st.integers(0, 1000), WISHES)
-def test_pool_limits_stay_under_the_pool_and_the_ceilings(pool_chunks, wishes):
-    limits = pool.limits(pool_chunks, wishes)
+def test_pool_limits_stay_under_the_pool_and_the_ceilings(pool_chunks, requests):
+    limits = pool.divide(pool_chunks, requests, {}).swap
     assert sum(limits.values()) <= pool_chunks
-    assert all(limits[key] <= wish.ceiling_chunks for key, wish in wishes.items())
+    assert all(limits[key] <= asks.ceiling_chunks for key, asks in requests.items())
 
 
 @given(st.integers(0, 2000))
 def test_with_room_in_the_pool_a_guest_is_never_made_to_demote(want):
-    limit = pool.limits(10_000, {"a": pool.SwapWish(want, 10_000, 1)})["a"]
+    limit = pool.divide(10_000, {"a": pool.SwapRequest(want, 10_000, 1)}, {}).swap["a"]
     assert want <= limit - min(-(-limit // 4), 32)  # is_crowded() in the module
 
 
 def test_a_contended_pool_goes_by_shares_and_a_modest_guest_gets_all_it_wants():
-    wishes = {
-        "heavy": pool.SwapWish(500, 500, 3000),
-        "light": pool.SwapWish(500, 500, 1000),
-        "modest": pool.SwapWish(3, 500, 1000),
+    requests = {
+        "heavy": pool.SwapRequest(500, 500, 3000),
+        "light": pool.SwapRequest(500, 500, 1000),
+        "modest": pool.SwapRequest(3, 500, 1000),
     }
-    assert pool.limits(104, wishes) == {"heavy": 75, "light": 25, "modest": 4}
+    assert pool.divide(104, requests, {}).swap == {"heavy": 75, "light": 25, "modest": 4}
 
 
 BURSTS = st.dictionaries(
     st.text("defgh", min_size=1, max_size=1),
     st.builds(
-        lambda working, cold, shares: pool.BurstWish(working, working + cold, 0, shares),
+        lambda working, cold, shares: pool.BurstRequest(working, working + cold, 0, shares),
         st.integers(0, 300),
         st.integers(0, 300),
         st.integers(1, 5000),
@@ -160,8 +160,8 @@ BURSTS = st.dictionaries(
 @given(st.integers(0, 1000), WISHES, BURSTS)
 def test_swap_and_burst_together_stay_under_the_pool_and_waste_none(pool_chunks, swaps, bursts):
     limits = pool.divide(pool_chunks, swaps, bursts)
-    assert all(0 <= limits.swap[key] <= wish.ceiling_chunks for key, wish in swaps.items())
-    assert all(0 <= limits.burst[key] <= wish.whole_chunks for key, wish in bursts.items())
+    assert all(0 <= limits.swap[key] <= asks.ceiling_chunks for key, asks in swaps.items())
+    assert all(0 <= limits.burst[key] <= asks.whole_chunks for key, asks in bursts.items())
     plenty = pool.divide(10**6, swaps, bursts)
     wanted = sum(plenty.swap.values()) + sum(plenty.burst.values())
     assert sum(limits.swap.values()) + sum(limits.burst.values()) == min(pool_chunks, wanted)

@@ -13,29 +13,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memlego_plugin import chunks
-from memlego_plugin.bricks.pipe import doorbell_server
-from memlego_plugin.bundle.sources import SOURCES
-from memlego_plugin.host.channel import protocol
-from memlego_plugin.host.channel.connection import MESSAGE_BURST, Channel
-from memlego_plugin.host.channel.protocol import (
+from memlego_plugin.bricks.cache.messages import (
+    CACHE,
+    MAX_DISKS,
     CacheOffer,
     CacheStatus,
     Caching,
-    Decoder,
-    Link,
-    Offer,
     OfferedDisk,
-    Pipes,
-    PipeStatus,
-    Pressure,
-    PressureFlag,
-    ProtocolError,
-    Report,
-    Roster,
-    SwapStatus,
-    Terms,
-    TermsFlag,
 )
+from memlego_plugin.bricks.demand.messages import TERMS, Pressure, PressureFlag, Terms, TermsFlag
+from memlego_plugin.bricks.pipe import doorbell_server
+from memlego_plugin.bricks.pipe.messages import MAX_LINKS, PeerLink, PeerTable, Pipes, PipeStatus
+from memlego_plugin.bundle.sources import SOURCES
+from memlego_plugin.host.channel import protocol
+from memlego_plugin.host.channel.connection import MESSAGE_BURST, Channel
+from memlego_plugin.host.channel.protocol import Offer, ProtocolError, Report, SwapStatus
+from memlego_plugin.host.libvirt.disk_address import ADDRESS_BYTES
+from memlego_plugin.host.libvirt.disk_xml import SERIAL_BYTES
 from memlego_plugin.spec import group
 from tests import fuzz, wire
 
@@ -62,7 +56,7 @@ def twin(tmp_path_factory):
 
 def through(twin, data):
     output = subprocess.run([twin], input=data, capture_output=True, check=True).stdout
-    return list(Decoder().feed(output))
+    return list(wire.decoder().feed(output))
 
 
 def echo(offer):
@@ -83,28 +77,28 @@ def test_c_and_python_agree_on_the_constants(twin):
         **{f"PRESSURE_{flag.name}": str(flag.value) for flag in PressureFlag},
         **{f"PIPE_{status.name}": str(status.value) for status in PipeStatus},
         **{f"CACHE_{status.name}": str(status.value) for status in CacheStatus},
-        "MAX_DISKS": str(protocol.MAX_DISKS),
-        "SERIAL_BYTES": str(protocol.SERIAL_BYTES),
-        "ADDRESS_BYTES": str(protocol.ADDRESS_BYTES),
-        "MAX_LINKS": str(protocol.MAX_LINKS),
+        "MAX_DISKS": str(MAX_DISKS),
+        "SERIAL_BYTES": str(SERIAL_BYTES),
+        "ADDRESS_BYTES": str(ADDRESS_BYTES),
+        "MAX_LINKS": str(MAX_LINKS),
         "SLOTS": str(group.MOST_MEMBERS),
         "FIRST_PEER": str(doorbell_server.FIRST_PEER),
         "VECTORS": str(group.VECTORS),
-        "DESK_BYTES": str(doorbell_server.DESK_BYTES),
-        "LAST_PAGE": str(doorbell_server.DESK_BYTES - 4096),
+        "HEADER_BYTES": str(doorbell_server.HEADER_BYTES),
+        "LAST_PAGE": str(doorbell_server.HEADER_BYTES - 4096),
         "MOST_REGION_MB": str(group.MOST_REGION_MB),
     }
 
 
-@pytest.mark.parametrize("count", [1, protocol.MAX_LINKS])
-def test_c_and_python_agree_on_rosters_and_pipes(twin, count):
-    roster = Roster(True, 64, 7, (Link(b"\1\0\0\0\0\2", b"\3\0\0\0\0\4", 31, 99),) * count)
+@pytest.mark.parametrize("count", [1, MAX_LINKS])
+def test_c_and_python_agree_on_peer_tables_and_pipes(twin, count):
+    peers = PeerTable(True, 64, 7, (PeerLink(b"\1\0\0\0\0\2", b"\3\0\0\0\0\4", 31, 99),) * count)
     addresses = 2 << 40 | 1, 4 << 40 | 3
-    expected = Pipes(PipeStatus.NO_MODULE, 65, roster.token, 64, 7, count, 31, 99, *addresses, 1, 2)
-    assert through(twin, roster.encode()) == [expected]
+    expected = Pipes(PipeStatus.NO_MODULE, 65, peers.token, 64, 7, count, 31, 99, *addresses, 1, 2)
+    assert through(twin, peers.encode()) == [expected]
 
 
-@pytest.mark.parametrize("count", [1, protocol.MAX_DISKS])
+@pytest.mark.parametrize("count", [1, MAX_DISKS])
 def test_c_and_python_agree_on_the_cache(twin, count):
     disk = OfferedDisk("s" * 19 + "z", True, "l" * 19 + "y", "a" * 46 + "x", True)
     figures = 64, 512, ord("z"), count, 1, ord("y"), ord("x"), 3, 4
@@ -115,7 +109,7 @@ def test_c_and_python_agree_on_the_cache(twin, count):
 def test_each_end_serves_one_that_knows_disks_only_by_serial(twin):
     def by_serial(disk_seq):
         fields = struct.pack("<IIII20sI", 512, 200, 64, disk_seq, b"s" * 19 + b"z", 1)
-        return protocol.frame(protocol.CACHE, fields)
+        return protocol.frame(CACHE, fields)
 
     (said,) = through(twin, by_serial(0))
     assert (said.disks, said.stored_blocks, said.hits, said.misses) == (1, ord("z"), ord("z"), 0)
@@ -167,16 +161,16 @@ def test_the_daemon_finds_its_place_after_a_torn_frame(twin, offer, cut, noise):
 
 def test_c_and_python_agree_on_terms_and_pressure_and_allow_for_more_fields(twin):
     terms = Terms(TermsFlag(9), 70_000, 3000, 15, 20, 1).encode()
-    earlier = protocol.frame(protocol.TERMS, terms[wire.HEADER_BYTES : -4])
-    later = protocol.frame(protocol.TERMS, terms[wire.HEADER_BYTES :] + b"more")
+    earlier = protocol.frame(TERMS, terms[wire.HEADER_BYTES : -4])
+    later = protocol.frame(TERMS, terms[wire.HEADER_BYTES :] + b"more")
     expected = Pressure(PressureFlag(9), 70_000, 3000, 15, 20, *range(1, 11))
     assert through(twin, terms + later + earlier) == [
         expected,
         expected,
         replace(expected, swap_free_mb=0),
     ]
-    longer = protocol.frame(protocol.PRESSURE, b"\x01\x00\x00\x80" + bytes(60))
-    assert list(Decoder().feed(longer)) == [Pressure(PressureFlag.HAS_TERMS)]
+    longer = protocol.frame(Pressure.KIND, b"\x01\x00\x00\x80" + bytes(60))
+    assert list(wire.decoder().feed(longer)) == [Pressure(PressureFlag.HAS_TERMS)]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -195,7 +189,7 @@ def test_the_daemons_parser_survives_fuzzing_under_sanitizers(twin, seed):
 def test_the_agents_parser_gives_only_messages_or_protocol_errors_under_fuzzing():
     dice, kinds = random.Random(0), set()
     for _ in range(10_000):
-        decoder, data = Decoder(), fuzz.stream(dice, 3)
+        decoder, data = wire.decoder(), fuzz.stream(dice, 3)
         size = 1 + len(data) // dice.randint(1, 12)
         try:
             for at in range(0, len(data), size):
@@ -215,14 +209,14 @@ def test_wire_format_1():
 def test_reports_survive_any_chopping_and_a_torn_start(size, torn):
     frames = [wire.report(token, want=3, held=1 << 40) for token in (1, 2, 3)]
     stream = frames[0][torn + 1 :] + frames[1] + protocol.frame(99, b"new") + frames[2]
-    decoder = Decoder()
+    decoder = wire.decoder()
     got = [r for at in range(0, len(stream), size) for r in decoder.feed(stream[at : at + size])]
     assert [report and report.token for report in got] == [2, None, 3]
 
 
 @given(st.lists(st.binary(max_size=80) | st.sampled_from([b"MLGO", wire.report()]), max_size=20))
 def test_any_bytes_give_sound_reports_or_a_protocol_error(pieces):
-    decoder = Decoder()
+    decoder = wire.decoder()
     with suppress(ProtocolError):
         for piece in pieces:
             assert all(report.held == 0 for report in decoder.feed(piece))
@@ -233,13 +227,13 @@ def test_any_bytes_give_sound_reports_or_a_protocol_error(pieces):
     [
         (bytes(9000), "bytes of garbage"),
         (b"MLGO\0\0\0\0\1\2\4\0" * 1000, "bytes of garbage"),
-        (protocol.frame(protocol.REPORT, bytes(9000)), "9000 bytes, over the 8192"),
-        (protocol.frame(protocol.REPORT, bytes(5000)), "a report of 5000 bytes"),
-        (protocol.frame(protocol.REPORT, b"short"), "a report of 5 bytes"),
-        (protocol.frame(protocol.REPORT, bytes(40), version=2), "version 2"),
-        (protocol.frame(protocol.PIPES, b"short"), "pipe figures of 5 bytes"),
-        (protocol.frame(protocol.PIPES, b"\x09" + bytes(63)), "pipe figures with status 9"),
-        (protocol.frame(protocol.PRESSURE, b"short"), "figures of 5 bytes"),
+        (protocol.frame(Report.KIND, bytes(9000)), "9000 bytes, over the 8192"),
+        (protocol.frame(Report.KIND, bytes(5000)), "a report of 5000 bytes"),
+        (protocol.frame(Report.KIND, b"short"), "a report of 5 bytes"),
+        (protocol.frame(Report.KIND, bytes(40), version=2), "version 2"),
+        (protocol.frame(Pipes.KIND, b"short"), "pipe figures of 5 bytes"),
+        (protocol.frame(Pipes.KIND, b"\x09" + bytes(63)), "pipe figures with status 9"),
+        (protocol.frame(Pressure.KIND, b"short"), "figures of 5 bytes"),
         (wire.report(status=77), "status 77"),
         (wire.report(error=2**31), "error 2147483648"),
         (wire.report(want=2**32 - 1), "absurd"),
@@ -249,7 +243,7 @@ def test_any_bytes_give_sound_reports_or_a_protocol_error(pieces):
 )
 def test_what_no_daemon_sends_is_refused(data, complaint):
     with pytest.raises(ProtocolError, match=complaint):
-        list(Decoder().feed(data))
+        list(wire.decoder().feed(data))
 
 
 def test_a_flood_ends_the_channel(tmp_path):

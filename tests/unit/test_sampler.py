@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
+from memlego_plugin.core.sampler import FRESH_S, Sampler
 from memlego_plugin.policy.model import Sample
-from memlego_plugin.service.sampler import FRESH_S, Sampler
 
 
 def stats(stamp, usable_mb=100, **more):

@@ -7,12 +7,13 @@ from unittest import mock
 
 import pytest
 
-from memlego_plugin.host.channel.protocol import Pressure, PressureFlag
+from memlego_plugin.bricks.burst.guest import GuestBurst
+from memlego_plugin.bricks.demand.guest import GuestDemand
+from memlego_plugin.bricks.demand.messages import Pressure, PressureFlag
+from memlego_plugin.core.run import Run
+from memlego_plugin.core.sampler import Sampler
 from memlego_plugin.host.libvirt import burst_xml
 from memlego_plugin.pool.ledger import Entry
-from memlego_plugin.service import burst
-from memlego_plugin.service.guest import Plug, Run
-from memlego_plugin.service.sampler import Sampler
 from tests.unit.world import TUNING
 
 RAM_MB = 256
@@ -24,22 +25,26 @@ def asked_mb(available_mb=None, swap_free_mb=None, silent_s=0, known_mb=BURST_MB
     """Without `swap_free_mb` it has no daemon. `known_mb` is what QEMU has told of."""
     now = time.monotonic()
     run = Run(1, Sampler(now - silent_s), RAM_MB)
-    run.plug = Plug(target_mb=0, applied_mb=BURST_MB, applied_at=now - offered_s)
+    calls = {"call_libvirt": mock.AsyncMock(), "call_pool": mock.AsyncMock()}
+    guest = mock.Mock(run=run, busy=False, stale=False, **calls)
+    guest.account = mock.Mock(entry=Entry("g", burst_mb=BURST_MB), hotplug_mb=BURST_MB)
+    host = mock.Mock(settings=mock.Mock(tuning=TUNING))
+    burst = GuestBurst(host, guest)
+    run.hotplug_target_mb, burst.applied_mb, burst.applied_at = 0, BURST_MB, now - offered_s
     if available_mb is not None:
         for update in (1, 2):
             stats = {"last_update": update, "unused": available_mb << 10}
             run.sampler.take(now, RAM_MB + BURST_MB, RAM_MB + BURST_MB, stats)
     if swap_free_mb is not None:
         sizes = {"available_mb": available_mb, "swap_free_mb": swap_free_mb}
-        run.daemon.hear(Pressure(PressureFlag.HAS_TERMS, movable_mb=BURST_MB, **sizes), now)
-    guest = mock.Mock(busy=False, stale=False, ask=mock.AsyncMock(), change=mock.AsyncMock())
-    guest.account = mock.Mock(entry=Entry("g", burst_mb=BURST_MB), burst_mb=BURST_MB)
+        said = Pressure(PressureFlag.HAS_TERMS, movable_mb=BURST_MB, **sizes)
+        GuestDemand(host, guest).on_message(said, now)
     device = burst_xml.Device(256, BURST_MB, known_mb, DEVICE)
-    asyncio.run(burst.drive(guest, run, RAM_MB, device, TUNING))
-    if run.plug.applied_mb != BURST_MB:
-        request = device.requesting(run.plug.applied_mb)
-        guest.ask.assert_awaited_once_with(guest.handle.update_device, request)
-    return run.plug.applied_mb
+    asyncio.run(burst.drive(run, RAM_MB, device))
+    if burst.applied_mb != BURST_MB:
+        request = device.requesting(burst.applied_mb)
+        guest.call_libvirt.assert_awaited_once_with(guest.handle.update_device, request)
+    return burst.applied_mb
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ _ANSWER_S = 10.0
 
 
 @dataclass(frozen=True)
-class Seat:
+class Membership:
     group: Group
     device: Device
     slot: int
@@ -27,7 +27,7 @@ class Seat:
     path: Path
 
 
-class Seats:
+class DoorbellClient:
     """Its calls block, and are for one thread. The server is started with the first offer."""
 
     def __init__(self, directory: Path) -> None:
@@ -40,20 +40,22 @@ class Seats:
         """The UUIDs of the guests that have one."""
         return set(self._call("list") or ())
 
-    def find(self, uuid: str) -> Seat | None:
-        return _seat(self._call("find", uuid=uuid))
+    def find(self, uuid: str) -> Membership | None:
+        return _membership(self._call("find", uuid=uuid))
 
     def offer(
         self, uuid: str, group: Group, size_mb: int, qemu_pid: int, owner: tuple[int, int]
-    ) -> Seat:
+    ) -> Membership:
         """`size_mb` counts only if the group has no region yet."""
         if self._call("list") is None:
             self._start()
         terms = {"size_mb": size_mb, "qemu_pid": qemu_pid, "owner": owner}
-        seat = _seat(self._call("offer", uuid=uuid, group=[group.name, group.project], **terms))
-        if not seat:
+        membership = _membership(
+            self._call("offer", uuid=uuid, group=[group.name, group.project], **terms)
+        )
+        if not membership:
             raise UnavailableError("the doorbell server has gone: see the agent's log")
-        return seat
+        return membership
 
     def withdraw(self, uuid: str) -> None:
         """Only once its QEMU does not have the region."""
@@ -105,8 +107,8 @@ class Seats:
         return answer["result"]
 
 
-def _seat(told: dict[str, Any] | None) -> Seat | None:
+def _membership(told: dict[str, Any] | None) -> Membership | None:
     if not told:
         return None
     device = Device(told["region"], told["size_mb"])
-    return Seat(Group(*told["group"]), device, told["slot"], told["id"], Path(told["path"]))
+    return Membership(Group(*told["group"]), device, told["slot"], told["id"], Path(told["path"]))

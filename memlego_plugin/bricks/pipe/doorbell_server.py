@@ -30,7 +30,7 @@ VERSION = 1
 MOST_MESSAGE_BYTES = 1 << 16
 # The twins of agent/include/memlego/layout.h.
 FIRST_PEER = 0x4D00
-DESK_BYTES = 16 << 10
+HEADER_BYTES = 16 << 10
 _LAST_PAGE_BYTES = 4096
 
 _NUMBER = struct.Struct("<q")
@@ -47,13 +47,13 @@ class Region:
         self.id = secrets.token_hex(8)
         self.group = group
         self.size_mb = size_mb
-        self.bells: list[int] = []
+        self.doorbells: list[int] = []
         self.memory = os.memfd_create(f"memlego.{self.id}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.posix_fallocate(self.memory, 0, size_mb << 20)
             fcntl(self.memory, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK)
             for _ in range(MOST_MEMBERS * VECTORS):
-                self.bells.append(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+                self.doorbells.append(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
         except OSError:
             self.erase()
             raise
@@ -62,23 +62,25 @@ class Region:
         qemu.sendall(_NUMBER.pack(_IVSHMEM_VERSION) + _NUMBER.pack(FIRST_PEER + slot))
         socket.send_fds(qemu, [_NUMBER.pack(_MEMORY)], [self.memory])
         # Its own come last, so that their numbers are the last to be reused: see stale_watches.py.
-        for index, bell in sorted(enumerate(self.bells), key=lambda at: at[0] // VECTORS == slot):
-            socket.send_fds(qemu, [_NUMBER.pack(FIRST_PEER + index // VECTORS)], [bell])
+        for index, doorbell in sorted(
+            enumerate(self.doorbells), key=lambda at: at[0] // VECTORS == slot
+        ):
+            socket.send_fds(qemu, [_NUMBER.pack(FIRST_PEER + index // VECTORS)], [doorbell])
 
-    def wipe_desk(self, slot: int) -> None:
+    def wipe_header(self, slot: int) -> None:
         """Its rings end before its chunks become free for others to write."""
-        last_page = (slot + 1) * DESK_BYTES - _LAST_PAGE_BYTES
-        os.pwrite(self.memory, bytes(DESK_BYTES - _LAST_PAGE_BYTES), slot * DESK_BYTES)
+        last_page = (slot + 1) * HEADER_BYTES - _LAST_PAGE_BYTES
+        os.pwrite(self.memory, bytes(HEADER_BYTES - _LAST_PAGE_BYTES), slot * HEADER_BYTES)
         os.pwrite(self.memory, bytes(_LAST_PAGE_BYTES), last_page)
 
     def erase(self) -> None:
         linux.punch_hole(self.memory, 0, self.size_mb << 20)
-        for fd in (self.memory, *self.bells):
+        for fd in (self.memory, *self.doorbells):
             os.close(fd)
 
 
 @dataclass
-class Seat:
+class Membership:
     """From its offer to one QEMU until that one hangs up."""
 
     region: Region
@@ -102,14 +104,14 @@ class Seat:
 class Server:
     def __init__(self, control: socket.socket, directory: Path) -> None:
         self._directory = directory
-        self._seats: dict[str, Seat] = {}
+        self._memberships: dict[str, Membership] = {}
         self._agents = 0
         self._selector = selectors.DefaultSelector()
         self._watch(control, lambda: self._greet_agent(control))
 
     def run(self) -> None:
         timeout_s: float | None = _FIRST_CALL_S
-        while timeout_s or self._agents or self._seats:
+        while timeout_s or self._agents or self._memberships:
             # One at a time, as each may close the socket of the next.
             for key, _ in self._selector.select(timeout_s)[:1]:
                 key.data()
@@ -146,18 +148,22 @@ class Server:
             raise ValueError(f"it speaks version {VERSION}, and not {request['version']}")
         method, uuid = request["method"], request.get("uuid", "")
         if method == "list":
-            return list(self._seats)
+            return list(self._memberships)
         if method == "offer":
             self._offer(uuid, request)
-        elif method == "withdraw" and uuid in self._seats:
+        elif method == "withdraw" and uuid in self._memberships:
             self._end(uuid)
-        return self._seats[uuid].describe() if uuid in self._seats else None
+        return self._memberships[uuid].describe() if uuid in self._memberships else None
 
     def _offer(self, uuid: str, request: dict[str, Any]) -> None:
-        if uuid in self._seats:
-            raise ValueError("the guest has a seat already")
-        fellows = [seat for seat in self._seats.values() if seat.region.group == request["group"]]
-        free = set(range(MOST_MEMBERS)).difference(seat.slot for seat in fellows)
+        if uuid in self._memberships:
+            raise ValueError("the guest has a membership already")
+        fellows = [
+            membership
+            for membership in self._memberships.values()
+            if membership.region.group == request["group"]
+        ]
+        free = set(range(MOST_MEMBERS)).difference(membership.slot for membership in fellows)
         if not free:
             raise ValueError(f"the group has {MOST_MEMBERS} members on this host")
         path, listener = self._directory / uuid, socket.socket(socket.AF_UNIX)
@@ -171,43 +177,46 @@ class Server:
             listener.close()
             path.unlink(missing_ok=True)
             raise
-        self._seats[uuid] = Seat(region, min(free), path, request["qemu_pid"], listener)
+        self._memberships[uuid] = Membership(region, min(free), path, request["qemu_pid"], listener)
         self._watch(listener, lambda: self._greet_qemu(uuid))
 
     def _greet_qemu(self, uuid: str) -> None:
-        seat = self._seats[uuid]
+        membership = self._memberships[uuid]
         try:
-            qemu, _ = seat.socket.accept()
+            qemu, _ = membership.socket.accept()
         except OSError:
             self._end(uuid)
             return
         credentials = qemu.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         pid, uid, _ = _CREDENTIALS.unpack(credentials)
         # Every QEMU may have the same user. libvirt itself may connect for one.
-        if pid != seat.qemu_pid and uid != 0:
-            print(f"doorbell server: process {pid} is refused the seat of {uuid}", file=sys.stderr)
+        if pid != membership.qemu_pid and uid != 0:
+            print(
+                f"doorbell server: process {pid} is refused the membership of {uuid}",
+                file=sys.stderr,
+            )
             qemu.close()
             return
-        self._drop(seat.socket)
-        seat.path.unlink(missing_ok=True)
-        seat.socket = qemu
+        self._drop(membership.socket)
+        membership.path.unlink(missing_ok=True)
+        membership.socket = qemu
         # QEMU never speaks, so anything to read is its end.
         self._watch(qemu, lambda: self._end(uuid))
         try:
-            seat.region.wipe_desk(seat.slot)
-            seat.region.hand_to(qemu, seat.slot)
+            membership.region.wipe_header(membership.slot)
+            membership.region.hand_to(qemu, membership.slot)
         except OSError:
             self._end(uuid)
 
     def _end(self, uuid: str) -> None:
-        seat = self._seats.pop(uuid)
-        self._drop(seat.socket)
-        seat.path.unlink(missing_ok=True)
-        if any(other.region is seat.region for other in self._seats.values()):
+        membership = self._memberships.pop(uuid)
+        self._drop(membership.socket)
+        membership.path.unlink(missing_ok=True)
+        if any(other.region is membership.region for other in self._memberships.values()):
             with suppress(OSError):
-                seat.region.wipe_desk(seat.slot)
+                membership.region.wipe_header(membership.slot)
         else:
-            seat.region.erase()
+            membership.region.erase()
 
 
 if __name__ == "__main__":

@@ -3,23 +3,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from memlego_plugin.host.channel.protocol import (
-    CacheOffer,
-    Caching,
     Decoder,
     Fetch,
-    Offer,
-    Pipes,
-    Pressure,
+    Incoming,
+    Outgoing,
     ProtocolError,
     Report,
-    Roster,
-    Terms,
 )
-from memlego_plugin.host.token_bucket import Allowance
+from memlego_plugin.host.token_bucket import TokenBucket
 
 # The daemon sends at most 99 a second. The burst covers what QEMU and the socket
 # queue up while the agent is busy or stopped.
@@ -38,13 +33,11 @@ class Channel(asyncio.BufferedProtocol):
     def __init__(
         self,
         on_news: Callable[[], None],
-        on_pressure: Callable[[Pressure], None] | None = None,
-        on_pipes: Callable[[Pipes], None] | None = None,
-        on_caching: Callable[[Caching], None] | None = None,
+        types: Iterable[type[Incoming]] = (),
+        on_message: Callable[[Incoming], None] = lambda _: None,
     ) -> None:
-        self._on_caching = on_caching
-        self._on_pipes = on_pipes
-        self._on_pressure = on_pressure
+        """`on_message` gets those of the given `types`."""
+        self._on_message = on_message
         self.report: Report | None = None
         self.heard_at = 0.0
         self.fetch: Fetch | None = None
@@ -53,8 +46,8 @@ class Channel(asyncio.BufferedProtocol):
         self._on_news = on_news
         self._failure: Exception | None = None
         self._buffer = memoryview(bytearray(_READ_BYTES))
-        self._decoder = Decoder()
-        self._allowance = Allowance(MESSAGES_PER_SECOND, MESSAGE_BURST)
+        self._decoder = Decoder(types)
+        self._bucket = TokenBucket(MESSAGES_PER_SECOND, MESSAGE_BURST)
 
     async def connect(self, path: Path) -> None:
         loop = asyncio.get_running_loop()
@@ -69,10 +62,10 @@ class Channel(asyncio.BufferedProtocol):
         if self._failure:
             raise self._failure
 
-    def send(self, offer: Offer | Terms | Roster | CacheOffer) -> None:
+    def send(self, message: Outgoing) -> None:
         if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             raise ProtocolError("reports without reading the answers")
-        self._transport.write(offer.encode())
+        self._transport.write(message.encode())
 
     def stream(self, data: bytes) -> None:
         """Send `data` as fast as the guest reads it, until the guest says anything more."""
@@ -95,7 +88,7 @@ class Channel(asyncio.BufferedProtocol):
         try:
             # Reads count as well as messages, or a guest could flood a byte at a time.
             messages = list(self._decoder.feed(bytes(self._buffer[:nbytes])))
-            if not self._allowance.take(now, max(len(messages), 1)):
+            if not self._bucket.take(now, max(len(messages), 1)):
                 raise ProtocolError(f"more than {MESSAGES_PER_SECOND} messages a second")
         except ProtocolError as error:
             self._failure = error
@@ -108,14 +101,8 @@ class Channel(asyncio.BufferedProtocol):
                 self.report, self.fetch = None, message
             elif isinstance(message, Report):
                 self.report, self.fetch, self.heard_at = message, None, now
-            elif isinstance(message, Pipes):
-                if self._on_pipes:
-                    self._on_pipes(message)
-            elif isinstance(message, Caching):
-                if self._on_caching:
-                    self._on_caching(message)
-            elif self._on_pressure:
-                self._on_pressure(message)
+            else:
+                self._on_message(message)
             self._on_news()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -8,9 +8,8 @@ are only the indexes of controllers, and the guest picks its own.
 
 from lxml import etree
 
-from memlego_plugin.host.channel.protocol import ADDRESS_BYTES
-
 # Linux numbers the disks of these controllers as QEMU does. RAID and SAS drivers may not.
+ADDRESS_BYTES = 48
 _SCSI_MODELS = ("virtio-scsi", "virtio-transitional", "virtio-non-transitional", "vmpvscsi")
 # Expanders are root buses. QEMU puts a bridge of its own under the conventional one.
 _EXPANDERS = {"pci-expander-bus": "/00.0", "pcie-expander-bus": ""}

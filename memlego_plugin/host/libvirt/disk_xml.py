@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from lxml import etree
 
-from memlego_plugin.host.channel.protocol import SERIAL_BYTES
 from memlego_plugin.host.libvirt import disk_address, disk_source
 from memlego_plugin.host.libvirt.elements import remove
 
+SERIAL_BYTES = 20
 _OURS = "memlego-"
 _VOLUME = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _EPHEMERAL = re.compile(r"disk\.(eph[0-9]+|local)$")

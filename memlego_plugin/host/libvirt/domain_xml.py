@@ -55,7 +55,7 @@ class Domain:
     owner: tuple[int, int] | None
     """QEMU's user and group, if the XML names them."""
     is_emulated: bool = False
-    burst: burst_xml.Device | None = None
+    virtio_mem: burst_xml.Device | None = None
     region: region_xml.Device | None = None
     region_bus: int | None = None
     networks: Mapping[str, str] = field(default_factory=dict, hash=False)
@@ -69,13 +69,20 @@ class Domain:
     disks: tuple[disk_xml.Disk, ...] = ()
 
     @property
-    def burst_mb(self) -> int:
+    def hotplug_mb(self) -> int:
         """The most that its guest may have plugged now."""
-        return max(self.burst.requested_mb, self.burst.plugged_mb) if self.burst else 0
+        device = self.virtio_mem
+        return max(device.requested_mb, device.plugged_mb) if device else 0
+
+    @property
+    def most_hotplug_mb(self) -> int:
+        """What both its spec and its QEMU allow."""
+        device = self.virtio_mem
+        return min(self.spec.burst_mb, device.size_mb) if self.spec and device else 0
 
     @property
     def uses_pool(self) -> bool:
-        return bool(self.window_mb or self.burst)
+        return bool(self.window_mb or self.virtio_mem)
 
     @property
     def terms(self) -> tuple[int, int] | None:
@@ -119,7 +126,7 @@ def parse(xml: str) -> Domain:
         channel=None if source is None else Path(source.get("path", "")),
         owner=_owner(root.findtext("seclabel[@model='dac']/label")),
         is_emulated=root.get("type") == "qemu",
-        burst=burst,
+        virtio_mem=burst,
         region=region_xml.read(root),
         region_bus=region_xml.bus(root),
         networks=_networks(root, spec),
@@ -185,7 +192,7 @@ def devices(xml: str) -> tuple[object, ...]:
     """All that a spec changes and that a running QEMU cannot take up."""
     root, domain = from_text(xml), parse(xml)
     present = (root.find(path) is not None for path in (_CHANNEL, _AUTODEFLATE))
-    burst_mb = domain.burst.size_mb if domain.burst else 0
+    burst_mb = domain.virtio_mem.size_mb if domain.virtio_mem else 0
     return domain.window_mb, burst_mb, domain.region_bus is not None, *present
 
 

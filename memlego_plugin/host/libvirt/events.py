@@ -36,9 +36,9 @@ class EventFeed:
     def __init__(
         self,
         uri: str,
-        on_event: Callable[[str, Event], None],
-        on_listing: Callable[[list[str], Qemu], None],
-        on_boot: Callable[[str, int], None],
+        on_event: Callable[[str, Event], object],
+        on_listing: Callable[[list[str], Qemu], object],
+        on_boot: Callable[[str, int], object],
     ) -> None:
         self._uri = uri
         self._on_event = on_event

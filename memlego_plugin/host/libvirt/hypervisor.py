@@ -14,6 +14,8 @@ from memlego_plugin.host.libvirt.connections import Connections, is_out_of_reach
 from memlego_plugin.host.libvirt.definition import Undo
 from memlego_plugin.spec import Spec
 
+# QEMU takes no second request to unplug a device for five seconds.
+UNPLUG_AGAIN_S = 5.5
 _STATS_PERIOD_S = 1
 
 # Errors are raised; libvirt would print each one as well.

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from memlego_plugin.core.event import Event
 from memlego_plugin.errors import InvalidError, MemLegoError, NotFoundError, suggest
 from memlego_plugin.policy.sizing import Moment
 from memlego_plugin.telemetry.journal import schema
-from memlego_plugin.telemetry.journal.schema import HOST, Event, Who
+from memlego_plugin.telemetry.journal.schema import HOST, Identity
 
 _WITHIN = "minute BETWEEN :first AND :last"
 _NOTHING_YET = "start memlego-agent, or check --config-file and [journal] days"
@@ -38,9 +39,9 @@ class Reader:
         rows = connection.execute(
             "SELECT id, uuid, name, title, project FROM guests ORDER BY minute"
         )
-        self._guests: dict[int, Who] = {row[0]: Who(*row[1:]) for row in rows}
+        self._guests: dict[int, Identity] = {row[0]: Identity(*row[1:]) for row in rows}
 
-    def find(self, name: str) -> Who:
+    def find(self, name: str) -> Identity:
         """By its UUID, its name in libvirt, or its owner's name for it."""
         guests, word = list(self._guests.values()), name.strip()
         # A name in libvirt may be used again, and then means the latest.
@@ -66,7 +67,7 @@ class Reader:
         first, last = ends
         return None if first is None else (first, last)
 
-    def periods(self, who: Who, minutes: int) -> list[dict[str, Any]]:
+    def periods(self, who: Identity, minutes: int) -> list[dict[str, Any]]:
         """Its running time, that many minutes at a time."""
         rows = self._ask(
             f"""SELECT min(minute) * 60 AS at, count(*) AS minutes, max(ram_mb) AS ram_mb,
@@ -81,7 +82,7 @@ class Reader:
         names = [column[0] for column in rows.description]
         return [dict(zip(names, row, strict=True)) for row in rows]
 
-    def events(self, who: Who) -> list[Event]:
+    def events(self, who: Identity) -> list[Event]:
         """With the host's."""
         rows = self._ask(
             f"""SELECT at, kind, text, inputs FROM events
@@ -90,7 +91,7 @@ class Reader:
         )
         return [Event(at, kind, text, json.loads(inputs)) for at, kind, text, inputs in rows]
 
-    def usages(self) -> dict[Who, Usage]:
+    def usages(self) -> dict[Identity, Usage]:
         """Guesses count only for a guest that mostly gave no figures. All do, as they boot."""
         counts: defaultdict[int, tuple[dict[int, int], ...]] = defaultdict(lambda: ({}, {}))
         latest: dict[int, tuple[int, int, int | None]] = {}
@@ -108,7 +109,7 @@ class Reader:
             usages[self._guests[guest]] = usage
         return usages
 
-    def moments(self, floors: Mapping[Who, int]) -> list[Moment]:
+    def moments(self, floors: Mapping[Identity, int]) -> list[Moment]:
         self._connection.execute("CREATE TEMP TABLE floors (guest INTEGER PRIMARY KEY, floor_mb)")
         rows = [(key, floors[who]) for key, who in self._guests.items() if who in floors]
         self._connection.executemany("INSERT INTO floors VALUES (?, ?)", rows)
@@ -120,9 +121,9 @@ class Reader:
         self._connection.execute("DROP TABLE floors")
         return [Moment(*row) for row in sums]
 
-    def peaks(self, minutes: int) -> dict[Who, dict[int, int]]:
+    def peaks(self, minutes: int) -> dict[Identity, dict[int, int]]:
         """The most that each guest used, by the first minute of each step of that many."""
-        found: defaultdict[Who, dict[int, int]] = defaultdict(dict)
+        found: defaultdict[Identity, dict[int, int]] = defaultdict(dict)
         for minute, guest, used_mb in self._ask(
             f"""SELECT minute / :step * :step, guest, max(used_mb)
             FROM minutes WHERE {_WITHIN} GROUP BY 1, 2""",
@@ -131,7 +132,7 @@ class Reader:
             found[self._guests[guest]][minute] = used_mb
         return found
 
-    def _id(self, who: Who) -> int:
+    def _id(self, who: Identity) -> int:
         return next(key for key, known in self._guests.items() if known == who)
 
     def _ask(self, query: str, **values: int) -> sqlite3.Cursor:

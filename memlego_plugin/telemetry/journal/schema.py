@@ -2,7 +2,6 @@
 """The journal's tables, and the records that go into them."""
 
 import sqlite3
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +28,7 @@ COMMIT;
 
 
 @dataclass(frozen=True)
-class Who:
+class Identity:
     uuid: str
     name: str
     title: str | None = None
@@ -55,14 +54,6 @@ class Span:
     stalled_ms: int = 0
     unmet_mb: int = 0
     unmet_ms: int = 0
-
-
-@dataclass(frozen=True)
-class Event:
-    at: float
-    kind: str
-    text: str
-    inputs: Mapping[str, object]
 
 
 def version_of(connection: sqlite3.Connection, path: Path) -> int:

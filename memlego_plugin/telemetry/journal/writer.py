@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from pathlib import Path
 
+from memlego_plugin.core.event import Event
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.telemetry.journal import schema
-from memlego_plugin.telemetry.journal.schema import HOST, Event, Span, Who
+from memlego_plugin.telemetry.journal.schema import HOST, Identity, Span
 
 LOG = logging.getLogger(__name__)
 
@@ -48,14 +49,14 @@ class Writer:
         self._days = days
         self._most_bytes = size_mb << 20
         self._connection: sqlite3.Connection | None = None
-        self._ids: dict[Who, int] = {}
+        self._ids: dict[Identity, int] = {}
         self._pruned_at = 0.0
 
     def write(
         self,
         now: float,
-        spans: Iterable[tuple[Who, Span]],
-        events: Sequence[tuple[Who | None, Event]],
+        spans: Iterable[tuple[Identity, Span]],
+        events: Sequence[tuple[Identity | None, Event]],
     ) -> None:
         """All or nothing. An event of nobody's is the host's."""
         try:
@@ -102,7 +103,7 @@ class Writer:
             Path(f"{self._path}{suffix}").unlink(missing_ok=True)
         LOG.error("The journal is damaged, and is begun again. The old one is %s", kept)
 
-    def _id(self, database: sqlite3.Connection, who: Who | None, now: float) -> int:
+    def _id(self, database: sqlite3.Connection, who: Identity | None, now: float) -> int:
         if who is None:
             return HOST
         if who not in self._ids:
