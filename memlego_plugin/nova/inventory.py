@@ -66,8 +66,9 @@ class Inventory:
                 "step_size": 1,
                 "allocation_ratio": 1.0,
             }
-            tree.remove_traits(node, *map(flavors.trait, set(BRICKS) - set(survey.report.bricks)))
-            tree.add_traits(node, *map(flavors.trait, survey.report.bricks))
+            offered = traits.intersection(map(flavors.trait, survey.report.bricks))
+            tree.remove_traits(node, *traits - offered)
+            tree.add_traits(node, *offered)
         if offer:
             tree.update_inventory(node, {**tree.data(node).inventory, flavors.FLOOR_CLASS: offer})
 

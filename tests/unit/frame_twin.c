@@ -57,7 +57,7 @@ static void show_constants(void)
 	SHOW(MEMLEGO_SLOTS);
 	SHOW(MEMLEGO_FIRST_PEER);
 	SHOW(MEMLEGO_VECTORS);
-	printf("DESK_BYTES %zu\n", sizeof(struct memlego_member_header));
+	printf("HEADER_BYTES %zu\n", sizeof(struct memlego_member_header));
 	printf("LAST_PAGE %zu\n", offsetof(struct memlego_member_header, magic));
 	printf("MOST_REGION_MB %d\n", MEMLEGO_REGION_CHUNKS >> (20 - MEMLEGO_REGION_SHIFT));
 }

@@ -114,7 +114,7 @@ def test_under_nova_an_image_names_any_disk_but_a_multi_attach_volume(local, typ
     )
     assert chosen(xml, typed) == labels
     # virtio shows only 20 characters, and those are the shared volume's too.
-    assert not any(each.is_known_by_serial for each in cache_of(xml, typed)[0].offer().disks)
+    assert not any(each.is_known_by_serial for each in offer(cache_of(xml, typed)[0]).disks)
 
 
 def test_files_are_known_to_have_one_writer_even_on_one_base_image():
@@ -137,7 +137,7 @@ def test_files_are_known_to_have_one_writer_even_on_one_base_image():
     ],
 )
 def test_a_disk_that_may_have_another_writer_is_cached_only_by_its_own_name(xml, why):
-    assert cache_of(xml, "all")[0].offer().disks == ()
+    assert offer(cache_of(xml, "all")[0]).disks == ()
     assert why in reasons(xml, "all")["vda"]
     assert "add vda to --cache-disks" in reasons(xml, "all")["vda"]
     assert (chosen(xml, "vda"), reasons(xml, "vda")) == (["vda"], {})
@@ -262,7 +262,7 @@ def test_an_address_follows_the_bridges_and_is_empty_when_in_doubt(bus, written,
         controller("scsi", 2, "lsisas1078", pci(0, 10)),
         disk("vda", file("/a"), "<serial>s</serial>", bus=bus, address=written),
     )
-    assert [each.address for each in cache_of(xml, "all")[0].offer().disks] == [address]
+    assert [each.address for each in offer(cache_of(xml, "all")[0]).disks] == [address]
 
 
 def test_no_serial_is_added_and_those_of_an_earlier_release_last_until_unset():
@@ -274,7 +274,7 @@ def test_no_serial_is_added_and_those_of_an_earlier_release_last_until_unset():
     assert domain_xml.with_spec(earlier, None) == domain_xml.with_spec(plain, None)
     # A tenant's saved choice means the same disk with that serial and without.
     for xml in (plain, earlier):
-        assert cache_of(xml, "")[0].offer().disks[0].label == "memlego-vda"
+        assert offer(cache_of(xml, "")[0]).disks[0].label == "memlego-vda"
 
 
 @pytest.mark.parametrize(
