@@ -12,8 +12,8 @@ from pathlib import Path
 from memlego_plugin.service.bricks import BRICKS
 
 ROOT = Path(__file__).parents[2]
-# The host's own swap, and functools'.
-NO_BRICKS = {"require_swap", "procfs.swap_mb", "lru_cache"}
+# The swap that a host or a guest has without MemLego, and a name from functools.
+NO_BRICKS = {"require_swap", "procfs.swap_mb", "swap_out_mb_s", "lru_cache"}
 
 ASK_THE_AGENT = """
 import asyncio, json, os, pathlib
