@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Starts, reservations, the watcher, the drain and the grants keep the promises, in any order.
+
+A failure prints the steps that led to it, and its seed repeats them exactly.
+"""
+
+import asyncio
+import logging
+import random
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.unit.stateful.clock import VirtualLoop
+from tests.unit.stateful.host import Host
+from tests.unit.stateful.scenario import BUDGETS_MB, POOL_MB, Scenario
+
+STEPS = 60
+QUICK_SEEDS, ALL_SEEDS = 24, 600
+
+
+@contextmanager
+def scenario_of(seed):
+    """Yields it, and a function that runs a coroutine on its clock."""
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        pytest.MonkeyPatch.context() as monkeypatch,
+        asyncio.Runner(loop_factory=VirtualLoop) as runner,
+    ):
+        dice = random.Random(seed)
+        host = Host(dice, Path(directory), dice.choice(BUDGETS_MB), POOL_MB)
+        host.patch(monkeypatch, runner.get_loop().time)
+        scenario = Scenario(host)
+        monkeypatch.setattr(logging.root, "handlers", [host])
+        try:
+            yield scenario, runner.run
+        finally:
+            runner.run(host.power_off())
+            print(*scenario.history, sep="\n")
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=[pytest.mark.long] * (seed >= QUICK_SEEDS))
+        for seed in range(ALL_SEEDS)
+    ],
+)
+def test_the_promises_hold(seed):
+    with scenario_of(seed) as (scenario, run):
+        run(scenario.run(STEPS))
