@@ -11,7 +11,6 @@ machine while it runs, as it caches them.
 """
 
 import json
-import os
 import select
 import shlex
 import shutil
@@ -28,6 +27,7 @@ from memlego_plugin import tools
 from memlego_plugin.bundle import sources
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.sandbox import cache, image, kernels
+from memlego_plugin.sandbox.files import write_swap_disk
 from memlego_plugin.sandbox.kernels import Kernel
 from tests import debian, stack
 
@@ -238,8 +238,7 @@ def _pack_initramfs(home: Path, own: Kernel, start_script: str) -> None:
     (tree / "start").write_text(start_script)
     offered = {file.name.split(".")[0].replace("-", "_") for file in own.modules.rglob("*.ko*")}
     image.copy_modules(own.root, own.release, [m for m in _BOOT_MODULES if m in offered], tree)
-    names = "\n".join(file.name for file in tree.iterdir())
-    tools.run("cpio", "--create", "--format=newc", "--file=../initramfs", cwd=tree, feed=names)
+    image.pack_cpio(tree, home / "initramfs")
 
 
 def _write_disks(home: Path, images: Sequence[Path], files: Sequence[Path], swap_mb: int) -> None:
@@ -253,11 +252,4 @@ def _write_disks(home: Path, images: Sequence[Path], files: Sequence[Path], swap
     options = ("-q", "-t", "ext4", "-O", "^has_journal", "-E", "lazy_itable_init=0", "-d", tree)
     tools.run("mke2fs", *options, home / "scratch.raw", _SCRATCH_SIZE)
     shutil.rmtree(tree)
-
-    # Written out in full, so that no swap-out waits for the machine to allocate blocks.
-    with (home / "swap.raw").open("wb") as disk:
-        for _ in range(swap_mb):
-            disk.write(bytes(1 << 20))
-        disk.flush()
-        os.fsync(disk.fileno())
-    tools.run("mkswap", home / "swap.raw")
+    write_swap_disk(home / "swap.raw", swap_mb)

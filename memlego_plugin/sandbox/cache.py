@@ -25,16 +25,16 @@ def fingerprint(words: Iterable[str], files: Iterable[Path] = ()) -> str:
 
 def built(name: str, version: str, build: Callable[[Path], None]) -> Path:
     """The directory that `build` filled, now or earlier. Other versions are dropped."""
-    shelf = directory() / name
-    shelf.mkdir(parents=True, exist_ok=True)
-    with (shelf / "lock").open("w") as lock:
+    versions = directory() / name
+    versions.mkdir(parents=True, exist_ok=True)
+    with (versions / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        result = shelf / version
+        result = versions / version
         if not result.exists():
-            for old in shelf.iterdir():
+            for old in versions.iterdir():
                 if old.is_dir():
                     shutil.rmtree(old)
-            draft = shelf / "draft"
+            draft = versions / "draft"
             draft.mkdir()
             build(draft)
             draft.rename(result)

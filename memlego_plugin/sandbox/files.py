@@ -13,7 +13,7 @@ from memlego_plugin import tools
 from memlego_plugin.sandbox import layout
 from memlego_plugin.sandbox.image import Image
 from memlego_plugin.sandbox.layout import Layout
-from memlego_plugin.sandbox.plan import GuestPlan, Plan
+from memlego_plugin.sandbox.plan import Plan
 
 _QEMU_CONF = f"""\
 user = "{layout.QEMU_USER}"
@@ -85,17 +85,15 @@ def write_guest(paths: Layout, plan: Plan, index: int, image: Image) -> None:
     (home / "console.log").touch()
     _give_to_qemu(home / "console.log")
     if guest.swap_disk_mb and not guest.swap_disk_in_ram:
-        write_swap_disk(home / "swap.raw", guest)
+        write_swap_disk(home / "swap.raw", guest.swap_disk_mb)
     write_config_drive(paths, plan, index)
 
 
-def write_swap_disk(path: Path, guest: GuestPlan) -> None:
+def write_swap_disk(path: Path, size_mb: int) -> None:
     """Written out in full, so that no swap-out waits for the host to allocate blocks."""
     with path.open("wb") as disk:
         _give_to_qemu(path)
-        megabyte = bytes(1 << 20)
-        for _ in range(guest.swap_disk_mb):
-            disk.write(megabyte)
+        disk.writelines([bytes(1 << 20)] * size_mb)
         disk.flush()
         os.fsync(disk.fileno())
         os.posix_fadvise(disk.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -155,6 +155,10 @@ def _pack_initramfs(root: Path, kernel: Kernel, archive: Path) -> None:
     shutil.copy(root / "usr/bin/busybox", tree)
     shutil.copy(_GUEST / "initramfs-init", tree / "init")
     copy_modules(root, kernel.release, ("virtio_pci", "virtio_blk"), tree)
-    names = "\n".join(file.name for file in tree.iterdir())
-    tools.run("cpio", "--create", "--format=newc", f"--file={archive}", cwd=tree, feed=names)
+    pack_cpio(tree, archive)
     shutil.rmtree(tree)
+
+
+def pack_cpio(tree: Path, archive: Path) -> None:
+    names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
+    tools.run("cpio", "--create", "--format=newc", f"--file={archive}", cwd=tree, feed=names)

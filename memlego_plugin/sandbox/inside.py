@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The first process of a sandbox: furnishes its new namespaces, then holds them open."""
+"""The first process of a sandbox: sets up its new namespaces, then holds them open."""
 
 import os
 import sys
@@ -54,7 +54,7 @@ def add_qemu_user() -> None:
         _bind(copy, real)
 
 
-def furnish(kvm: bool) -> None:
+def mount_run_sys_and_dev(kvm: bool) -> None:
     """What any private libvirtd needs of a new mount namespace."""
     # A new /run also hides the machine's D-Bus, and a new /sys its cgroups.
     _tmpfs(Path("/run"))
@@ -64,7 +64,7 @@ def furnish(kvm: bool) -> None:
 
 def _main(paths: Layout, kvm: bool) -> None:
     os.umask(0o022)
-    furnish(kvm)
+    mount_run_sys_and_dev(kvm)
     add_qemu_user()
     _tmpfs(layout.RAM_DISKS_INSIDE)
     _bind(paths.libvirt_run, Path("/run/libvirt"))

@@ -16,11 +16,6 @@ echo never >/sys/kernel/mm/transparent_hugepage/enabled
 redis-server --port 0 --unixsocket /run/redis.sock --save '' --daemonize yes
 until redis-cli -s /run/redis.sock ping >/dev/null 2>&1; do sleep 0.1; done
 """
-_START_MEMCACHED = """
-echo never >/sys/kernel/mm/transparent_hugepage/enabled
-memcached -d -u root -s /run/memcached.sock -m 65536 -t 1
-until [ -S /run/memcached.sock ]; do sleep 0.1; done
-"""
 
 
 @dataclass(frozen=True)
@@ -37,10 +32,6 @@ class Work:
 
 def start_redis(sandbox: Sandbox, name: str, prelude: str = "") -> None:
     sandbox.run(name, prelude + _START_REDIS)
-
-
-def start_memcached(sandbox: Sandbox, name: str, prelude: str = "") -> None:
-    sandbox.run(name, prelude + _START_MEMCACHED)
 
 
 class Load:

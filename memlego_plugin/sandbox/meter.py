@@ -28,13 +28,13 @@ class Meter:
         self._qemus = [pid for pid, _ in found if pid]
         self._regions_from = [pid for pid, group in found if pid and group]
         pool_dir = conf.load([sandbox.paths.config]).pool_dir
-        self._places = [sandbox.namespace.path(p) for p in (pool_dir, layout.RAM_DISKS_INSIDE)]
-        self._reserve = self._places[0] / reserve.DIRECTORY
+        self._mounts = [sandbox.namespace.path(p) for p in (pool_dir, layout.RAM_DISKS_INSIDE)]
+        self._reserve = self._mounts[0] / reserve.DIRECTORY
         self._done = threading.Event()
 
     def held_mb(self) -> int:
         regions = dict(region for pid in self._regions_from for region in _regions(pid))
-        files_mb = sum(map(_allocated_bytes, self._places), sum(regions.values())) >> 20
+        files_mb = sum(map(_allocated_bytes, self._mounts), sum(regions.values())) >> 20
         # The kernel does not count a window on memlegofs as shared memory.
         shared_mb = files_mb - (_allocated_bytes(self._reserve) >> 20)
         qemus_mb = sum(procfs.resident_mb(pid, shared_mb) for pid in self._qemus)

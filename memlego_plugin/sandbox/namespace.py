@@ -53,11 +53,11 @@ class Namespace:
 
     def enter(self, mounts: bool = True) -> list[str]:
         """What to put before a command to run it inside."""
-        return [tools.find("nsenter"), f"--target={self._anchor()}", "--net", *["--mount"] * mounts]
+        return [tools.find("nsenter"), f"--target={self._oldest()}", "--net", *["--mount"] * mounts]
 
     def path(self, inside_path: Path) -> Path:
         """How to reach, from here, a file as it is seen inside."""
-        return Path(f"/proc/{self._anchor()}/root{inside_path}")
+        return Path(f"/proc/{self._oldest()}/root{inside_path}")
 
     def spawn(self, command: list[str], log: Path, pid_file: Path) -> subprocess.Popen[bytes]:
         """Start a daemon that outlives us."""
@@ -87,8 +87,8 @@ class Namespace:
                 with suppress(ProcessLookupError):
                     self._kill(pid)
 
-    def _anchor(self) -> int:
-        """The oldest member, as the one most likely to be there a moment from now."""
+    def _oldest(self) -> int:
+        """Of the members, as the one most likely to be there a moment from now."""
         ages = {pid: age for pid in self.members() if (age := procfs.start_time(pid))}
         if not ages:
             raise UnavailableError(

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Bringing a sandbox up. Each step does only what is missing, so it also mends one."""
+"""Bringing a sandbox up. Each step does only what is missing, so it also repairs one."""
 
 import os
 import shlex
@@ -20,6 +20,7 @@ from memlego_plugin.sandbox.cache import Progress
 from memlego_plugin.sandbox.plan import GuestPlan, Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 
+AGENT = sys.executable, "-m", "memlego_plugin.service.main"
 _DAEMON_S = 60.0
 _BOOT_S = 180.0
 _POLL_S = 0.2
@@ -78,9 +79,9 @@ def up(sandbox: Sandbox, plan: Plan, accel: str = "auto", progress: Progress = p
         os.close(lock)
 
 
-def _wait(what: str, timeout_s: float, log: Path, obstacle: Callable[[], str | None]) -> None:
+def _wait(what: str, timeout_s: float, log: Path, why_not: Callable[[], str | None]) -> None:
     deadline = time.monotonic() + timeout_s
-    while reason := obstacle():
+    while reason := why_not():
         if time.monotonic() > deadline:
             raise MemLegoError(f"{what} is not ready after {timeout_s:.0f} s: {reason}; see {log}")
         time.sleep(_POLL_S)
@@ -93,7 +94,7 @@ def _keep_running(
     alive = sandbox.namespace.runs(pid_file)
     process = None if alive else sandbox.namespace.spawn(command, log, pid_file)
 
-    def obstacle() -> str | None:
+    def why_not() -> str | None:
         if process and process.poll() is not None:
             raise MemLegoError(f"{name} did not start: {log.read_text().splitlines()[-1:]}")
         try:
@@ -102,7 +103,7 @@ def _keep_running(
         except MemLegoError as error:
             return str(error)
 
-    _wait(name, _DAEMON_S, log, obstacle)
+    _wait(name, _DAEMON_S, log, why_not)
 
 
 def _start_host(sandbox: Sandbox, accel: str) -> None:
@@ -120,7 +121,7 @@ def _start_host(sandbox: Sandbox, accel: str) -> None:
     _keep_running(
         sandbox,
         "agent",
-        [sys.executable, "-m", "memlego_plugin.service.main", f"--config-file={paths.config}"],
+        [*AGENT, f"--config-file={paths.config}"],
         paths.agent_pid,
         lambda: sandbox.status()["host"]["libvirt"] == "up",
     )
@@ -132,7 +133,7 @@ def _start_guests(sandbox: Sandbox, plan: Plan, accel: str, progress: Progress) 
         for index, guest in enumerate(plan.guests):
             disk = sandbox.namespace.path(domain.ram_disk(guest))
             if guest.swap_disk_mb and guest.swap_disk_in_ram and not disk.exists():
-                files.write_swap_disk(disk, guest)
+                files.write_swap_disk(disk, guest.swap_disk_mb)
             if guest.name not in domains:
                 domains[guest.name] = connection.defineXML(domain.build(guest, index, accel))
                 try:
@@ -158,7 +159,7 @@ def _start_guests(sandbox: Sandbox, plan: Plan, accel: str, progress: Progress) 
 
 
 def _wait_for_guest(sandbox: Sandbox, guest: GuestPlan) -> None:
-    def obstacle() -> str | None:
+    def why_not() -> str | None:
         states = {each["name"]: each for each in sandbox.status()["guests"]}
         if guest.name not in states:
             return "the agent has not seen it"
@@ -172,4 +173,4 @@ def _wait_for_guest(sandbox: Sandbox, guest: GuestPlan) -> None:
             return "it does not answer on the network"
         return None
 
-    _wait(f"guest {guest.name}", _BOOT_S, sandbox.paths.logs, obstacle)
+    _wait(f"guest {guest.name}", _BOOT_S, sandbox.paths.logs, why_not)

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """330 MiB of work in a 256 MiB guest that can burst, against one that has the RAM, or a disk."""
 
-from memlego_plugin.sandbox.load import start_memcached, start_redis
+from memlego_plugin.sandbox.load import start_redis
 from tests.bench import turns
 from tests.bench.results import Results
 from tests.bench.turns import Setup, disks
@@ -16,6 +16,11 @@ SMALL = f"ram_mb={RAM_MB},swap_disk_mb=1024"
 BURST = Setup("burst", f"{SMALL},min_mb={RAM_MB},burst_mb={BURST_MB}", BURST_MB)
 NATIVE = Setup("native", f"ram_mb={RAM_MB + BURST_MB}")
 DISKS = disks("disk", SMALL)
+_START_MEMCACHED = """
+echo never >/sys/kernel/mm/transparent_hugepage/enabled
+memcached -d -u root -s /run/memcached.sock -m 65536 -t 1
+until [ -S /run/memcached.sock ]; do sleep 0.1; done
+"""
 
 
 def run(scratch, accel, kernel):
@@ -31,7 +36,7 @@ def run(scratch, accel, kernel):
         turns.measure(results, sandboxes, "redis", warm_up, "redis-get", ["redis-flush"])
 
         for sandbox in sandboxes.values():
-            start_memcached(sandbox, "g")
+            sandbox.run("g", _START_MEMCACHED)
         warm_up = [f"memcached-resize {WORK_MB}", "memcached-get 4"]
         turns.measure(results, sandboxes, "memcached", warm_up, "memcached-get")
 

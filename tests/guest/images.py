@@ -22,8 +22,8 @@ def able_to_snapshot_and_migrate():
     """For guests that are made meanwhile. A snapshot takes qcow2 for each disk that is written."""
     build, write_swap_disk = domain.build, files.write_swap_disk
 
-    def in_qcow2(path, guest):
-        write_swap_disk(path, guest)
+    def in_qcow2(path, size_mb):
+        write_swap_disk(path, size_mb)
         tools.run("qemu-img", "convert", "-O", "qcow2", path, path.with_suffix(".qcow2"))
         os.chown(path.with_suffix(".qcow2"), *layout.qemu_ids())
         tools.run("cc", "-shared", "-fPIC", "-o", path.with_name("flush_tlbs.so"), _FLUSH_TLBS)

@@ -19,7 +19,7 @@ from memlego_plugin.host import procfs
 from memlego_plugin.sandbox.namespace import Namespace
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
-from memlego_plugin.sandbox.up import up
+from memlego_plugin.sandbox.up import AGENT, up
 
 BIN = Path(sys.executable).parent
 KEPT_LOGS = Path(__file__).parents[2] / "build/test-logs"
@@ -84,8 +84,7 @@ class Rig(Sandbox):
 
     def start_agent(self):
         """Unlike `mend`, this waits for nothing."""
-        command = sys.executable, "-m", "memlego_plugin.service.main"
-        command += (f"--config-file={self.paths.config}",)
+        command = [*AGENT, f"--config-file={self.paths.config}"]
         self.namespace.spawn(command, self.paths.logs / "agent.log", self.paths.agent_pid)
 
     def restart_agent(self):

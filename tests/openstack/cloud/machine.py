@@ -154,7 +154,7 @@ class Machine:
 def _init(directory):
     os.umask(0o022)
     tools.run("hostname", directory.name)
-    inside.furnish(kvm=False)
+    inside.mount_run_sys_and_dev(kvm=False)
     for name, target in _PRIVATE.items():
         linux.mount(directory / name, target, "", linux.MS_BIND)
     inside.add_qemu_user()
