@@ -64,7 +64,9 @@ def test_a_q35_machine_gets_one_bridge_with_room_for_a_region_beside_its_window(
     xml = domain_xml.with_spec(XML, Spec(64, pipe=True))
     xml = domain_xml.with_spec(xml, Spec(64, swap_mb=1024, pipe=True))
     assert (xml.count('model="pci-bridge"'), xml.count("pref64-reserve")) == (1, 1)
-    assert f'value="{3 << 30}"' in xml
+    assert f'value="{12 << 30}"' in xml
+    large = domain_xml.with_spec(xml, Spec(64, swap_mb=16 << 10, pipe=True))
+    assert f'value="{18 << 30}"' in large
     assert "override" not in domain_xml.with_spec(xml, None)
     assert "pci" not in domain_xml.with_spec(XML.replace("q35", "i440fx"), Spec(64, pipe=True))
 

@@ -21,6 +21,9 @@ _BRIDGE = f"devices/controller/alias[@name='{_BRIDGE_ALIAS}']/.."
 _LAST_SLOT = 0x1F
 # The largest region, and as much again to align it.
 _RESERVE_MB = 2048
+# An AMD guest may not use the 12 GiB below 1 TiB. SeaBIOS 1.16.3 puts its 64-bit PCI window there,
+# and then moves it down only by the window's own size.
+_LEAST_RESERVE_MB = 12 << 10
 _MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 
 
@@ -79,7 +82,7 @@ def provide_bus(root: etree._Element, window_mb: int) -> None:
         parts = E.alias(name=_BRIDGE_ALIAS), _address(0, slot)
         child(root, "devices").append(E.controller(*parts, type="pci", model="pci-bridge"))
     qemu = ElementMaker(namespace=QEMU_NAMESPACE, nsmap={"qemu": QEMU_NAMESPACE})
-    size = str((_RESERVE_MB + window_mb) << 20)
+    size = str(max(_RESERVE_MB + window_mb, _LEAST_RESERVE_MB) << 20)
     reserve = qemu.property(name="pref64-reserve", type="unsigned", value=size)
     if (overrides := root.find(f"{{{QEMU_NAMESPACE}}}override")) is None:
         root.append(overrides := qemu.override())
