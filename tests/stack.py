@@ -67,9 +67,10 @@ def backports():
     return cache.built("backports", cache.fingerprint(_PACKAGES), unpack)
 
 
-def major_version(program):
-    """Of a program of QEMU's or libvirt's, as this process finds it."""
-    return int(re.search(r"(\d+)\.\d+\.\d+", tools.run(program, "--version"))[1])
+def build_tcg_migration(library):
+    """What a QEMU must preload to migrate an emulated guest."""
+    source = Path(__file__).with_name("tcg_migration.c")
+    tools.run("cc", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", library, source)
 
 
 def check_running(virsh, qemu_pid, agent_pid, proc=Path("/proc")):

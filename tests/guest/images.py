@@ -4,17 +4,16 @@
 import os
 import uuid
 from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
 from lxml import etree
 
 from memlego_plugin import tools
 from memlego_plugin.sandbox import domain, files, layout
+from tests import stack
 from tests.guest.rig import run, running
 
 _QEMU = "http://libvirt.org/schemas/domain/qemu/1.0"
-_FLUSH_TLBS = Path(__file__).parents[1] / "openstack/cloud/flush_tlbs.c"
 
 
 @contextmanager
@@ -26,7 +25,7 @@ def able_to_snapshot_and_migrate():
         write_swap_disk(path, size_mb)
         tools.run("qemu-img", "convert", "-O", "qcow2", path, path.with_suffix(".qcow2"))
         os.chown(path.with_suffix(".qcow2"), *layout.qemu_ids())
-        tools.run("cc", "-shared", "-fPIC", "-o", path.with_name("flush_tlbs.so"), _FLUSH_TLBS)
+        stack.build_tcg_migration(path.with_name("tcg_migration.so"))
         path.with_name("images").mkdir()
         os.chown(path.with_name("images"), *layout.qemu_ids())
 
@@ -34,7 +33,7 @@ def able_to_snapshot_and_migrate():
         root = etree.fromstring(build(guest, *arguments).replace("swap.raw", "swap.qcow2"))
         root.find("devices/disk[serial='swap']/driver").set("type", "qcow2")
         etree.SubElement(root.find("devices/disk[serial='config']"), "readonly")
-        preload = {"name": "LD_PRELOAD", "value": f"{_home(guest.name)}/flush_tlbs.so"}
+        preload = {"name": "LD_PRELOAD", "value": f"{_home(guest.name)}/tcg_migration.so"}
         command_line = etree.SubElement(root, f"{{{_QEMU}}}commandline", nsmap={"qemu": _QEMU})
         etree.SubElement(command_line, f"{{{_QEMU}}}env", preload)
         return etree.tostring(root, encoding="unicode")

@@ -5,7 +5,6 @@ import json
 import shutil
 import uuid
 from contextlib import contextmanager
-from pathlib import Path
 
 from memlego_plugin import tools
 from memlego_plugin.sandbox import layout
@@ -135,13 +134,10 @@ class Compute(Machine):
             f'listen_tls = 0\nlisten_tcp = 1\nlisten_addr = "{self.address}"\n'
             f'host_uuid = "{uuid.uuid5(uuid.NAMESPACE_DNS, self.name)}"\n',
         )
-        command = "libvirtd --listen"
-        if stack.major_version(_QEMU) < 9:
-            source, library = Path(__file__).with_name("flush_tlbs.c"), "/run/flush_tlbs.so"
-            self.run("cc", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", library, source)
-            # libvirt passes it on to QEMU.
-            command = f"env LD_PRELOAD={library} {command}"
-        self.start("libvirtd", command)
+        library = "/run/tcg_migration.so"
+        stack.build_tcg_migration(self.path(library))
+        # libvirt passes it on to QEMU.
+        self.start("libvirtd", f"env LD_PRELOAD={library} libvirtd --listen")
 
     def _start_sshd(self):
         """nova copies disks with scp."""
