@@ -46,7 +46,7 @@ def test_no_name_in_the_core_is_that_of_a_brick():
 
 def test_the_guides_brick_is_one_new_folder_and_one_line(tmp_path):
     guide = (ROOT / "docs/contributor/adding-a-brick.md").read_text()
-    steps = re.findall(r"(?ms)`(memlego_plugin/\S+\.py)`.*?^```python\n(.*?)^```", guide)
+    steps = re.findall(r"(?ms)`(memlego_plugin/\S+\.py)`.*?^```\w+\n(.*?)^```", guide)
     *files, (registration, line) = steps
     assert {Path(name).parent.name for name, _ in files} == {"faults"}
     assert line.count("\n") == 1

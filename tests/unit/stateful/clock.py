@@ -34,6 +34,8 @@ def _task(loop, coroutine, context=None):
     if process := (context.get(_PROCESS) if context else _PROCESS.get()):
         process.tasks.add(task)
         task.add_done_callback(process.tasks.discard)
+        if not process.is_alive:
+            task.cancel()
     return task
 
 

@@ -57,7 +57,7 @@ class Host(logging.Handler):
         self.handed_over = {}
         """The chunks that the other host was last told of."""
         self.records = []
-        self._ledger = None
+        self._ledger, self._clients = None, []
 
     def patch(self, monkeypatch, clock):
         fake = self.hypervisor
@@ -128,6 +128,8 @@ class Host(logging.Handler):
         if self.has_agent:
             self.process.kill()
             self.settings.socket.unlink(missing_ok=True)
+            while self._clients:
+                self._clients.pop().close()
 
     async def power_off(self):
         self.kill_agent()
@@ -169,6 +171,9 @@ class Host(logging.Handler):
             reader, writer = await asyncio.open_unix_connection(self.settings.socket)
         except OSError:
             raise AgentDownError("no agent") from None
+        if not self.has_agent:
+            writer.close()
+        self._clients.append(writer)
         with closing(writer):
             request, line = {"version": VERSION, "method": method, "params": params}, b""
             writer.write(json.dumps(request).encode() + b"\n")

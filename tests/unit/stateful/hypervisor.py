@@ -103,6 +103,7 @@ class FakeQemu:
         self.window = (
             hypervisor.windows.get(domain.uuid, WindowFile()) if parsed.window_mb else None
         )
+        self.loaded = dict(self.os.data)
         if self.window:
             self.window.pages.update(self.os.data)
         self.port, self.server = Port(self, hypervisor.delay_s), None
@@ -227,6 +228,9 @@ class FakeHandle:
 
     def update_device(self, xml):
         self._running().requested_mb = int(from_text(xml).findtext("target/requested")) >> 10
+
+    def plug(self, xml):
+        assert not self._running(), f"nothing was unplugged, and the agent plugs {xml}"
 
     def ask_to_unplug(self, _alias):
         self._running().unplug_window()

@@ -19,6 +19,8 @@ class Promises:
         self._shaken_at = -_CALM_S
         self._overfilled_at = -_CALM_S
         self._records_seen = 0
+        self.reserved = {}
+        """The terms that an agent has agreed to ahead of a domain. They end with that agent."""
 
     def excuse(self):
         """A guest has taken RAM that no agent has made room for. The host's swap covers that."""
@@ -53,7 +55,9 @@ class Promises:
         ]
         assert not lost, f"{domain.name} has lost the data in chunks {lost}"
         if qemu.os.data and qemu.window is self._host.hypervisor.windows.get(domain.uuid):
-            unknown = {c for c in qemu.os.data if not self._host.ledger[domain.uuid].held >> c & 1}
+            # What an image has brought is in the ledger only once the guest has reported it.
+            granted = [c for c, data in qemu.os.data.items() if qemu.loaded.get(c) != data]
+            unknown = [c for c in granted if not self._host.ledger[domain.uuid].held >> c & 1]
             assert not unknown, f"the ledger lacks chunks {unknown} of {domain.name}"
 
     def pool_use_mb(self):
@@ -81,17 +85,15 @@ class Promises:
         else:
             assert self.use_mb() <= settings.budget_mb, f"guests hold {self.use_mb()} MiB"
 
-    def _check_admissions(self, *more):
-        admitted = {key: entry.admitted for key, entry in self._host.ledger.items()} | dict(more)
+    def _check_admissions(self):
+        admitted = {key: entry.admitted for key, entry in self._host.ledger.items()}
+        admitted |= {key: terms for key, (agent, terms) in self.reserved.items() if agent.is_alive}
         terms = [each for each in admitted.values() if each]
         needed_mb = (
             sum(floor_mb + OVERHEAD_MB for _, floor_mb in terms) + self._host.settings.pool_mb
         )
         needed_mb += max((ram_mb - floor_mb for ram_mb, floor_mb in terms), default=0)
         assert needed_mb <= self._host.settings.budget_mb, f"too much is promised: {admitted}"
-
-    def check_reserved(self, reserved):
-        self._check_admissions(*reserved.items())
 
     def check_at_rest(self, status, drain):
         """No operation is under way, and every part has been up for a while."""

@@ -27,6 +27,7 @@ BUDGETS_MB = 1130, 1300, 1700, 2240
 """From room for three of those guests' floors, to room for all that they could take."""
 POOL_MB = 64
 _REST_S = 45
+_LONGEST_STEP_S = 200
 
 _XML = """<domain type='qemu'><name>{name}</name><uuid>{uuid}</uuid>
 <memory unit='M'>{ram_mb}</memory><devices><memballoon model='virtio'/>
@@ -71,7 +72,6 @@ class Scenario:
         self.instances = list(self.hypervisor.domains.values())
         self.promises = Promises(host, {each.uuid: each.spec.min_mb for each in self.instances})
         self.history = []
-        self._reserved = {}
 
     async def run(self, steps):
         rules = [
@@ -97,7 +97,8 @@ class Scenario:
     async def _take(self, rule, instance):
         self._note(f"{rule.__name__} {instance.name}")
         try:
-            await rule(instance)
+            async with asyncio.timeout(_LONGEST_STEP_S):
+                await rule(instance)
         except MemLegoError as error:
             self._note(f"{rule.__name__} {instance.name} fails: {error}")
         instance.is_in_use &= not rule.rule[2]
@@ -240,25 +241,32 @@ class Scenario:
             instance.image = instance.qemu.image()
             self.hypervisor.destroy(instance)
 
+    @step(3, lambda instance: instance.runs and instance.definition)
+    async def save_to_file_and_restore(self, instance):
+        """To the agent, the guest has stopped. Its image brings chunks that it knows nothing of."""
+        await self._libvirt()
+        image = instance.qemu.image()
+        self.hypervisor.destroy(instance)
+        await self._wait(self.dice.choice((0, 0.1, 3)))
+        await self._start(instance, image.xml, image)
+        self.promises.excuse_pool()
+
     @asynccontextmanager
     async def _reserving(self, instance):
-        """The agent has just promised it a floor. A promise of this kind ends with the agent."""
-        self._reserved[instance.uuid] = self.host.process, (RAM_MB, instance.spec.min_mb)
-        made = {key: terms for key, (agent, terms) in self._reserved.items() if agent.is_alive}
-        self.promises.check_reserved(made)
+        self.promises.reserved[instance.uuid] = self.host.process, (RAM_MB, instance.spec.min_mb)
         try:
             yield
         finally:
-            del self._reserved[instance.uuid]
+            del self.promises.reserved[instance.uuid]
 
-    @step(2, lambda instance: instance.is_absent)
+    @step(4, lambda instance: instance.is_absent)
     async def reserve_and_release(self, instance):
         await self.host.ask("check_arrival", **instance.claim())
         await self.host.ask(
             "reserve", for_s=60, arriving=self.dice.random() < 0.5, **instance.claim()
         )
         async with self._reserving(instance):
-            await self._wait(10)
+            await self._wait(25)
         await self.host.ask("release", uuid=instance.uuid)
 
     @step(2, lambda instance: instance.runs)
@@ -307,9 +315,10 @@ class Scenario:
     @step(0.6, exclusive=False)
     async def drain(self, _):
         await self.host.ask("drain")
-        if self.dice.random() < 0.8:
-            await self._wait(20)
-            await self.host.ask("cancel_drain")
+
+    @step(1, exclusive=False)
+    async def cancel_drain(self, _):
+        await self.host.ask("cancel_drain")
 
     @step(0.3, exclusive=False)
     async def pause_resizing(self, instance):
