@@ -46,9 +46,12 @@ async def quiesced(guest: Guest) -> AsyncIterator[None]:
             yield
 
 
-def chunks_in_use(guest: Guest) -> int:
+async def chunks_in_use(guest: Guest) -> int:
     """All that the guest may touch, whatever host it comes to."""
-    chunks = guest.account.entry.held
+    chunks, run = guest.account.entry.held, guest.run
+    if run and not run.chunks_known and guest.account.entry.window_mb:
+        # Its image may have brought chunks that it has yet to report.
+        chunks |= await guest.call_pool(guest.account.window.backed)
     for brick in guest.bricks.values():
         chunks |= brick.unsure_chunks() if isinstance(brick, WindowUser) else 0
     return chunks

@@ -91,7 +91,7 @@ class Reservations:
         async with quiesced(guest):
             xml = await guest.call_libvirt(guest.handle.xml)
             await guest.call_pool(guest.account.begin_move, _move_deadline())
-            return xml, chunks_in_use(guest)
+            return xml, await chunks_in_use(guest)
 
     async def receive(self, guest: Guest, domain: Domain, held: int) -> None:
         """Admit a guest that is to arrive, and make room for it and its grants.

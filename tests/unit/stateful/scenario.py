@@ -56,11 +56,17 @@ class Instance(FakeDomain):
 
 
 def step(weight, when=lambda instance: True, exclusive=True):
+    """Marks what may happen to an instance, how often, and when."""
+
     def mark(function):
-        function.rule = weight, when, exclusive
+        vars(function).update(weight=weight, when=when, exclusive=exclusive)
         return function
 
     return mark
+
+
+def _applies(rule, instance):
+    return rule.when(instance) and not (rule.exclusive and instance.is_in_use)
 
 
 class Scenario:
@@ -73,26 +79,27 @@ class Scenario:
         self.promises = Promises(host, {each.uuid: each.spec.min_mb for each in self.instances})
         self.history = []
 
-    async def run(self, steps):
-        rules = [
-            getattr(self, name) for name, each in vars(Scenario).items() if hasattr(each, "rule")
-        ]
+    @asynccontextmanager
+    async def running(self):
+        """Meanwhile guests run, and the promises are checked."""
         self.host.start_agent()
+        await asyncio.sleep(0.01)
         async with asyncio.TaskGroup() as background:
             ticking = background.create_task(self._tick())
+            yield
+            ticking.cancel()
+
+    async def run(self, steps):
+        rules = [getattr(self, name) for name, f in vars(Scenario).items() if hasattr(f, "weight")]
+        async with self.running():
             async with asyncio.TaskGroup() as under_way:
                 for _ in range(steps):
                     await asyncio.sleep(self.dice.choice((0, 0, 0.02, 0.3, 1, 3, 6)))
-                    choices = [(r, i) for r in rules for i in self.instances if self._applies(r, i)]
-                    (choice,) = self.dice.choices(choices, [rule.rule[0] for rule, _ in choices])
-                    choice[1].is_in_use |= choice[0].rule[2]
-                    under_way.create_task(self._take(*choice))
+                    choices = [(r, i) for r in rules for i in self.instances if _applies(r, i)]
+                    ((rule, instance),) = self.dice.choices(choices, [r.weight for r, _ in choices])
+                    instance.is_in_use |= rule.exclusive
+                    under_way.create_task(self._take(rule, instance))
             await self._leave_alone()
-            ticking.cancel()
-
-    def _applies(self, rule, instance):
-        _, when, exclusive = rule.rule
-        return when(instance) and not (exclusive and instance.is_in_use)
 
     async def _take(self, rule, instance):
         self._note(f"{rule.__name__} {instance.name}")
@@ -101,7 +108,7 @@ class Scenario:
                 await rule(instance)
         except MemLegoError as error:
             self._note(f"{rule.__name__} {instance.name} fails: {error}")
-        instance.is_in_use &= not rule.rule[2]
+        instance.is_in_use &= not rule.exclusive
 
     def _note(self, text):
         self.history.append(f"{time.monotonic():8.2f} {text}")

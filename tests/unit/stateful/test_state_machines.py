@@ -51,3 +51,20 @@ def scenario_of(seed):
 def test_the_promises_hold(seed):
     with scenario_of(seed) as (scenario, run):
         run(scenario.run(STEPS))
+
+
+def test_a_guest_that_moves_before_it_has_reported_takes_its_images_chunks_along():
+    async def restore_and_move(scenario, instance):
+        async with scenario.running():
+            await scenario.spawn(instance)
+            instance.qemu.os.want = 5
+            await asyncio.sleep(10)
+            instance.qemu.os.has_daemon = False
+            await scenario.save_to_file_and_restore(instance)
+            await asyncio.sleep(1)
+            await scenario.host.ask("hand_over", uuid=instance.uuid, host="other")
+
+    with scenario_of(0) as (scenario, run):
+        instance = scenario.instances[0]
+        run(restore_and_move(scenario, instance))
+        assert scenario.host.handed_over[instance.uuid] == instance.qemu.os.held == 0b11111
