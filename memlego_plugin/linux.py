@@ -26,7 +26,7 @@ _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(name: str, *arguments: object, about: object = None) -> int:
+def call(name: str, *arguments: object, about: object = None) -> int:
     result: int = getattr(_libc, name)(*arguments)
     if result < 0:
         code = ctypes.get_errno()
@@ -35,7 +35,7 @@ def _call(name: str, *arguments: object, about: object = None) -> int:
 
 
 def mount(source: Path | str, target: Path | str, kind: str, flags: int, options: str = "") -> None:
-    _call(
+    call(
         "mount",
         os.fsencode(source),
         os.fsencode(target),
@@ -47,12 +47,12 @@ def mount(source: Path | str, target: Path | str, kind: str, flags: int, options
 
 
 def unmount(target: Path) -> None:
-    _call("umount2", os.fsencode(target), _MNT_DETACH, about=target)
+    call("umount2", os.fsencode(target), _MNT_DETACH, about=target)
 
 
 def punch_hole(fd: int, offset: int, length: int) -> None:
     mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
-    _call("fallocate", fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
+    call("fallocate", fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
 
 
 def page_out(pidfd: int, address: int, length: int) -> None:
@@ -60,21 +60,21 @@ def page_out(pidfd: int, address: int, length: int) -> None:
     for offset in range(0, length, _MOST_ADVISED_BYTES):
         vector = (ctypes.c_size_t * 2)(address + offset, min(length - offset, _MOST_ADVISED_BYTES))
         number, *rest = map(ctypes.c_long, (_SYS_PROCESS_MADVISE, 1, _MADV_PAGEOUT, 0))
-        _call("syscall", number, ctypes.c_long(pidfd), vector, *rest, about="process_madvise")
+        call("syscall", number, ctypes.c_long(pidfd), vector, *rest, about="process_madvise")
 
 
 def disable_huge_pages() -> None:
     """For this process and all that it starts."""
-    _call("prctl", _PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    call("prctl", _PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def enter_network_namespace(existing: Path | None = None) -> None:
     """A new one, or that of a /proc/PID/ns/net. For this thread and all that it starts."""
     if existing:
         with existing.open("rb") as namespace:
-            _call("setns", namespace.fileno(), _CLONE_NEWNET, about=existing)
+            call("setns", namespace.fileno(), _CLONE_NEWNET, about=existing)
     else:
-        _call("unshare", _CLONE_NEWNET)
+        call("unshare", _CLONE_NEWNET)
 
 
 def write_durably(path: Path, text: str) -> None:

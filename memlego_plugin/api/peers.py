@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 from oslo_config import cfg
@@ -79,8 +80,9 @@ class _Endpoint:
         self, peers: Peers, handlers: Mapping[str, server.Handler], loop: asyncio.AbstractEventLoop
     ) -> None:
         self._peers = peers
-        self._handlers = handlers
         self._loop = loop
+        for method, handler in handlers.items():
+            setattr(self, method, partial(self._handle, handler))
 
     def announce(self, _: object, host: str, is_new: bool) -> None:
         self._peers.hear(str(host), is_new)
@@ -88,18 +90,6 @@ class _Endpoint:
     def hosts(self, _: object) -> object:
         return {"result": self._peers.hosts()}
 
-    def status(self, _: object, **params: object) -> object:
-        return self._handle("status", params)
-
-    def reserve(self, _: object, **params: object) -> object:
-        return self._handle("reserve", params)
-
-    def receive(self, _: object, **params: object) -> object:
-        return self._handle("receive", params)
-
-    def release(self, _: object, **params: object) -> object:
-        return self._handle("release", params)
-
-    def _handle(self, method: str, params: Mapping[str, object]) -> object:
-        work = self._handlers[method](server.Request(params, AsyncExitStack()))
+    def _handle(self, handler: server.Handler, _: object, /, **params: object) -> object:
+        work = handler(server.Request(params, AsyncExitStack()))
         return asyncio.run_coroutine_threadsafe(server.answer(work), self._loop).result()

@@ -3,8 +3,9 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 from oslo_config import cfg
 from rich import box
@@ -15,8 +16,6 @@ from memlego_plugin import conf
 from memlego_plugin.api.client import TIMEOUT_S, Client
 from memlego_plugin.errors import InvalidError
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-
 SPEC_KEYS = {
     "min_mb": "the floor: the guest is never taken below it",
     "shares": "its weight when memory is contended (default: 1000)",
@@ -25,6 +24,45 @@ SPEC_KEYS = {
     "cache_mb": "most of the pool's idle memory that may cache its disks (default: 0)",
     "pipe": "whether it may join a trust group, which host firewalls do not see (default: false)",
 }
+
+
+class Commands:
+    """Those under one parser. With `config`, --config-file may come before or after each."""
+
+    def __init__(
+        self, parser: argparse.ArgumentParser, config: bool, metavar: str = "ACTION"
+    ) -> None:
+        self._parsers = parser.add_subparsers(required=True, metavar=metavar)
+        self._config = config
+        if config:
+            _add_config_option(parser)
+
+    def add(
+        self,
+        name: str,
+        summary: str,
+        run: Callable[[argparse.Namespace], object],
+        *,
+        json: bool = False,
+        config: bool = True,
+    ) -> argparse.ArgumentParser:
+        parser = self._parsers.add_parser(name, help=summary, description=summary)
+        parser.set_defaults(run=run)
+        if config and self._config:
+            _add_config_option(parser)
+        if json:
+            parser.add_argument("--json", action="store_true", help="print it for programs")
+        return parser
+
+    def group(self, name: str, summary: str, config: bool = True) -> "Commands":
+        return Commands(self._parsers.add_parser(name, help=summary), config)
+
+
+def _add_config_option(parser: argparse.ArgumentParser) -> None:
+    meaning = "the agent's configuration (default: /etc/memlego/memlego.conf)"
+    parser.add_argument(
+        "--config-file", type=Path, default=argparse.SUPPRESS, metavar="FILE", help=meaning
+    )
 
 
 def add_spec_options(parser: argparse.ArgumentParser) -> None:
@@ -61,8 +99,8 @@ def plain(text: str, one_line: bool = False) -> str:
     return "".join(c if c.isprintable() or c == kept else ascii(c)[1:-1] for c in text)
 
 
-def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print it for programs")
+def say(text: str, one_line: bool = False) -> None:
+    print(plain(text, one_line))
 
 
 def print_json(document: object) -> None:

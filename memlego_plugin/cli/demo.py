@@ -15,6 +15,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from memlego_plugin.cli import common
 from memlego_plugin.cli.common import Commands, plain
 from memlego_plugin.cli.sandbox import add_accel_option
 from memlego_plugin.errors import InvalidError, MemLegoError, needs_extra
@@ -30,7 +31,7 @@ _RATE_MOMENTS = 6
 
 def register(commands: Commands) -> None:
     summary = "compare a static split with MemLego, on three real guests"
-    parser = commands.add_parser("demo", help=summary, description=summary)
+    parser = commands.add("demo", summary, _run, config=False)
     parser.add_argument(
         "--plot",
         type=Path,
@@ -39,7 +40,6 @@ def register(commands: Commands) -> None:
         help="where to save the plot, as .png or .svg (default: %(default)s)",
     )
     add_accel_option(parser)
-    parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -50,7 +50,7 @@ def _run(args: argparse.Namespace) -> None:
         from memlego_plugin.sandbox.up import choose_accel  # noqa: PLC0415
 
     accel = choose_accel(args.accel)
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = common.console()
     console.print(
         f"Three Redis guests share {shift.BUDGET_MB} MiB. Each in turn loads {shift.DATA_MB} MiB "
         f"and serves it for {shift.TURN_S} s.\nFirst each has a fixed {shift.STATIC_MB} MiB and "

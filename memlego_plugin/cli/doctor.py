@@ -5,16 +5,16 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from memlego_plugin.cli.common import Commands, add_json_option, plain, print_json
+from memlego_plugin.cli.common import Commands, print_json, say
 from memlego_plugin.doctor import checks
 from memlego_plugin.doctor.findings import Level
 
 EXIT_FAULTS = 5
 
 
-def register(commands: Commands, common: argparse.ArgumentParser) -> None:
+def register(commands: Commands) -> None:
     summary = "check this host and its nova configuration, and say how to fix each fault"
-    parser = commands.add_parser("doctor", parents=[common], help=summary, description=summary)
+    parser = commands.add("doctor", summary, _run, json=True)
     parser.add_argument(
         "--nova-conf",
         type=Path,
@@ -28,8 +28,6 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         help="a cloud of clouds.yaml whose flavors to check (default: the OS_* variables, if set)",
     )
     parser.add_argument("--strict", action="store_true", help="count warnings as faults")
-    add_json_option(parser)
-    parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -40,8 +38,8 @@ def _run(args: argparse.Namespace) -> int:
         print_json({"findings": [vars(finding) for finding in findings]})
     else:
         for finding in findings:
-            print(plain(f"{finding.level:8}{finding.check:13}{finding.text}", one_line=True))
+            say(f"{finding.level:8}{finding.check:13}{finding.text}", one_line=True)
             if finding.fix:
-                print(plain(f"{'fix:':>20} {finding.fix}", one_line=True))
+                say(f"{'fix:':>20} {finding.fix}", one_line=True)
         print(f"Faults: {counts[Level.FAULT]}. Warnings: {counts[Level.WARNING]}.")
     return EXIT_FAULTS if counts[Level.FAULT] or (args.strict and counts[Level.WARNING]) else 0

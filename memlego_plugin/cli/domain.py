@@ -9,23 +9,22 @@ from memlego_plugin.cli.common import (
     add_spec_options,
     agent,
     command_of,
-    plain,
+    say,
     spec_keys,
 )
 from memlego_plugin.spec.values import parse_number
 
 
-def register(commands: Commands, common: argparse.ArgumentParser) -> None:
-    parser = commands.add_parser("domain", parents=[common], help="manage a libvirt domain")
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
-
-    def action(name: str, summary: str, run: object) -> argparse.ArgumentParser:
-        parser = actions.add_parser(name, parents=[common], help=summary, description=summary)
-        parser.add_argument("name", metavar="NAME", help="the domain's name or UUID")
-        parser.set_defaults(run=run)
-        return parser
-
-    parser = action("set", "give a domain a spec, or change the keys named", _set)
+def register(commands: Commands) -> None:
+    actions = commands.group("domain", "manage a libvirt domain")
+    parser = actions.add("set", "give a domain a spec, or change the keys named", _set)
+    summary = "give a domain back all its RAM, and its definition as it was"
+    unset = actions.add("unset", summary, _unset)
+    summary = "run a command that saves or moves a trust group's member, such as 'virsh save'"
+    freeze = actions.add("freeze", summary, _freeze)
+    for each in (parser, unset, freeze):
+        each.add_argument("name", metavar="NAME", help="the domain's name or UUID")
+    freeze.add_argument("command", nargs="*", metavar="-- COMMAND")
     add_spec_options(parser)
     parser.add_argument(
         "--swap-disk",
@@ -39,9 +38,6 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache-disks", metavar="LIST", help="the disks to cache, such as vdb,vdc or all"
     )
-    action("unset", "give a domain back all its RAM, and its definition as it was", _unset)
-    summary = "run a command that saves or moves a trust group's member, such as 'virsh save'"
-    action("freeze", summary, _freeze).add_argument("command", nargs="*", metavar="-- COMMAND")
 
 
 def _set(args: argparse.Namespace) -> None:
@@ -53,7 +49,7 @@ def _set(args: argparse.Namespace) -> None:
     client = agent(args, makes_room=True)
     result = client.call("set_spec", name=args.name, keys=keys, swap_disk=args.swap_disk)
     later = " Its devices change when it is next stopped and started." * result["needs_restart"]
-    print(f"{plain(args.name)} is managed.{later}")
+    say(f"{args.name} is managed.{later}")
     if parse_number("burst_mb", keys.get("burst_mb", "0")):
         print(
             "Burst needs a NUMA node, with which libvirt refuses 'virsh setmaxmem' and a lower "
@@ -64,7 +60,7 @@ def _set(args: argparse.Namespace) -> None:
 def _unset(args: argparse.Namespace) -> None:
     result = agent(args, makes_room=True).call("unset_spec", name=args.name)
     later = " It leaves the pool now, and its devices go when it stops." * result["needs_restart"]
-    print(f"{plain(args.name)} is not managed.{later}")
+    say(f"{args.name} is not managed.{later}")
 
 
 def _freeze(args: argparse.Namespace) -> int:

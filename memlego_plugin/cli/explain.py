@@ -9,11 +9,10 @@ from typing import Any
 from memlego_plugin.cli import times
 from memlego_plugin.cli.common import (
     Commands,
-    add_json_option,
     configuration,
     new_table,
-    plain,
     print_json,
+    say,
     show,
 )
 from memlego_plugin.telemetry.journal.reader import reading
@@ -24,16 +23,14 @@ _LATEST_EVENTS = 40
 _COLUMNS = {"used": "used_mb", "burst": "burst_mb", "swap": "swap_mb", "lacked": "unmet_mb"}
 
 
-def register(commands: Commands, common: argparse.ArgumentParser) -> None:
+def register(commands: Commands) -> None:
     summary = "show how a guest has fared, and why it was resized"
-    parser = commands.add_parser("explain", parents=[common], help=summary, description=summary)
+    parser = commands.add("explain", summary, _run, json=True)
     parser.add_argument("guest", metavar="GUEST", help="its name in libvirt or nova, or its UUID")
     times.add_period_options(parser, since="1d")
     parser.add_argument(
         "--all", action="store_true", help=f"every decision, and not the last {_LATEST_EVENTS}"
     )
-    add_json_option(parser)
-    parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -60,9 +57,9 @@ def _show(story: Mapping[str, Any], all_events: bool) -> None:
     who, events = story["guest"], story["events"]
     names = ", ".join(filter(None, (who["title"], who["uuid"])))
     period = f"{times.moment(story['since'])} to {times.moment(story['until'])}"
-    print(plain(f"{who['name']} ({names}), {period}", one_line=True))
+    say(f"{who['name']} ({names}), {period}", one_line=True)
     for sentence in _verdict(story):
-        print(plain(sentence))
+        say(sentence)
     if story["periods"]:
         table = new_table("from", numbers=["size", *_COLUMNS, "for", "stalled"])
         for row in story["periods"]:
@@ -78,7 +75,7 @@ def _show(story: Mapping[str, Any], all_events: bool) -> None:
         events = events[-_LATEST_EVENTS:]
     for event in events:
         when = times.moment(event["at"], with_seconds=True)
-        print(plain(f"{when}  {_describe(event)}", one_line=True))
+        say(f"{when}  {_describe(event)}", one_line=True)
 
 
 def _verdict(story: Mapping[str, Any]) -> Iterator[str]:

@@ -19,21 +19,13 @@ _ANSWER_S = 60.0
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add_parser("flavor", help="manage an OpenStack flavor")
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
-
-    def action(name: str, summary: str, run: object) -> argparse.ArgumentParser:
-        parser = actions.add_parser(name, help=summary, description=summary)
-        parser.add_argument("name", metavar="NAME", help="the flavor's name or ID")
-        parser.add_argument(
-            "--os-cloud", help="a cloud of clouds.yaml (default: the OS_* variables)"
-        )
-        parser.set_defaults(run=run)
-        return parser
-
+    actions = commands.group("flavor", "manage an OpenStack flavor", config=False)
     summary = "give a flavor MemLego's keys and Placement's, or change those named"
-    add_spec_options(action("set", summary, _set))
-    action("unset", "make it an ordinary flavor again", _unset)
+    parser = actions.add("set", summary, _set)
+    for each in (parser, actions.add("unset", "make it an ordinary flavor again", _unset)):
+        each.add_argument("name", metavar="NAME", help="the flavor's name or ID")
+        each.add_argument("--os-cloud", help="a cloud of clouds.yaml (default: the OS_* variables)")
+    add_spec_options(parser)
 
 
 def _set(args: argparse.Namespace) -> None:

@@ -8,15 +8,7 @@ from typing import Any
 from rich import filesize
 from rich.table import Table
 
-from memlego_plugin.cli.common import (
-    Commands,
-    add_json_option,
-    agent,
-    new_table,
-    plain,
-    print_json,
-    show,
-)
+from memlego_plugin.cli.common import Commands, agent, new_table, plain, print_json, say, show
 
 _SIZES = {
     "sent": ("tx_bytes", 1),
@@ -26,18 +18,14 @@ _SIZES = {
 }
 
 
-def register(commands: Commands, common: argparse.ArgumentParser) -> None:
-    parser = commands.add_parser("group", parents=[common], help="look at trust groups")
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
-    parser = actions.add_parser("list", parents=[common], help="this host's, and their traffic")
-    add_json_option(parser)
-    parser.set_defaults(run=_list)
+def register(commands: Commands) -> None:
+    actions = commands.group("group", "look at trust groups")
+    actions.add("list", "this host's, and their traffic", _list, json=True)
 
 
 def _list(args: argparse.Namespace) -> None:
     status = agent(args).call("status")
-    # An earlier agent has none.
-    groups = status.get("groups", [])
+    groups = status["groups"]
     if args.json:
         print_json({"groups": groups})
         return
@@ -45,11 +33,11 @@ def _list(args: argparse.Namespace) -> None:
         print("No trust group has a region on this host.")
     for group in groups:
         project = f" of project {group['project']}" if group["project"] else ""
-        print(plain(f"Group {group['name']}{project}: {group['region_mb']} MiB of the pool."))
+        say(f"Group {group['name']}{project}: {group['region_mb']} MiB of the pool.")
         show(_table(group))
     for guest in status["guests"]:
         if reason := guest["missing_bricks"].get("pipe"):
-            print(plain(f"{guest['name']} has no pipe: {reason}"))
+            say(f"{guest['name']} has no pipe: {reason}")
 
 
 def _table(group: Mapping[str, Any]) -> Table:

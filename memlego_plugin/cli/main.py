@@ -6,53 +6,25 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
-from pathlib import Path
 
-from memlego_plugin.cli import (
-    bundle,
-    demo,
-    doctor,
-    domain,
-    explain,
-    flavor,
-    group,
-    orders,
-    report,
-    sandbox,
-    status,
-    top,
-)
-from memlego_plugin.cli.common import plain
+from memlego_plugin.cli.common import Commands, plain
 from memlego_plugin.errors import InvalidError, MemLegoError, NoRoomError, UnavailableError
 
 _EXIT_STATUS = {InvalidError: 2, NoRoomError: 3, UnavailableError: 4}
+# In the order of the help. Each registers its commands.
+_MODULES = "doctor status top explain report admin domain group bundle flavor sandbox demo"
 
 
 def _parser() -> argparse.ArgumentParser:
-    def config_option(default: object) -> argparse.ArgumentParser:
-        parser = argparse.ArgumentParser(add_help=False)
-        parser.add_argument(
-            "--config-file",
-            type=Path,
-            default=default,
-            metavar="FILE",
-            help="the agent's configuration (default: /etc/memlego/memlego.conf)",
-        )
-        return parser
-
-    parser = argparse.ArgumentParser(
-        prog="memlego",
-        description="Let the guests of a libvirt host share its idle RAM.",
-        parents=[config_option(None)],
-    )
+    summary = "Let the guests of a libvirt host share its idle RAM."
+    parser = argparse.ArgumentParser(prog="memlego", description=summary)
+    commands = Commands(parser, config=True, metavar="COMMAND")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('memlego')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    # The option may come before or after the command.
-    for module in (doctor, status, top, explain, report, orders, domain, group, bundle):
-        module.register(commands, config_option(argparse.SUPPRESS))
-    for module in (flavor, sandbox, demo):
-        module.register(commands)
+    parser.set_defaults(config_file=None)
+    for name in _MODULES.split():
+        import_module(f"memlego_plugin.cli.{name}").register(commands)
     return parser
 
 

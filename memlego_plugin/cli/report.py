@@ -9,11 +9,11 @@ from typing import Any
 from memlego_plugin.cli import times
 from memlego_plugin.cli.common import (
     Commands,
-    add_json_option,
     configuration,
     new_table,
     plain,
     print_json,
+    say,
     show,
 )
 from memlego_plugin.errors import InvalidError, NotFoundError, needs_extra
@@ -32,13 +32,11 @@ _COLUMNS = {
 }
 
 
-def register(commands: Commands, common: argparse.ArgumentParser) -> None:
+def register(commands: Commands) -> None:
     summary = "say what the guests could have spared, and suggest floors, a pool and a ratio"
-    parser = commands.add_parser("report", parents=[common], help=summary, description=summary)
+    parser = commands.add("report", summary, _run, json=True)
     times.add_period_options(parser, since="14d")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write it with plots")
-    add_json_option(parser)
-    parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -93,9 +91,9 @@ def _run(args: argparse.Namespace) -> None:
         name = plain(guest["title"] or guest["name"], one_line=True) + " *" * guest["is_guess"]
         table.add_row(name, *(str(guest[key]) for key in _COLUMNS.values()))
     show(table)
-    print(plain("\n".join(sentences)))
+    say("\n".join(sentences))
     if args.html:
-        print(plain(f"The page with plots is {args.html}"))
+        say(f"The page with plots is {args.html}")
 
 
 def _findings(report: Mapping[str, Any]) -> Iterator[str]:

@@ -15,15 +15,16 @@ from memlego_plugin.spec.values import parse_number
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add_parser("sandbox", help="run a private host with small real guests")
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
-
-    def action(name: str, summary: str) -> argparse.ArgumentParser:
-        parser = actions.add_parser(name, help=summary, description=summary)
-        parser.add_argument("--dir", type=Path, required=True, help="where the sandbox lives")
-        return parser
-
-    parser = action("up", "start a sandbox, or restart whatever in it has died")
+    actions = commands.group("sandbox", "run a private host with small real guests", config=False)
+    parser = actions.add("up", "start a sandbox, or restart whatever in it has died", _up)
+    run = actions.add(
+        "exec", "run a command in a guest, passing on its output and exit status", _exec
+    )
+    push = actions.add("push", "copy a file into a guest", _push)
+    summary = "end the sandbox and delete its guests; the logs stay"
+    down = actions.add("down", summary, lambda args: Sandbox(args.dir).down())
+    for each in (parser, run, push, down):
+        each.add_argument("--dir", type=Path, required=True, help="where the sandbox lives")
     parser.add_argument("--budget-mb", metavar="N", help="for the guests, their QEMUs and the pool")
     parser.add_argument("--pool-mb", metavar="N", help="the pool's part of that (default: 0)")
     parser.add_argument(
@@ -35,23 +36,11 @@ def register(commands: Commands) -> None:
         "autodeflate, daemon. A guest with no min_mb is unmanaged.",
     )
     add_accel_option(parser)
-    parser.set_defaults(run=_up)
-
-    parser = action("exec", "run a command in a guest, passing on its output and exit status")
-    parser.add_argument("name", metavar="NAME")
-    parser.add_argument("command", nargs="*", metavar="-- COMMAND")
-    parser.set_defaults(run=_exec)
-
-    parser = action("push", "copy a file into a guest")
-    parser.add_argument("name", metavar="NAME")
-    parser.add_argument("file", type=Path, metavar="FILE")
-    parser.add_argument("destination", metavar="DESTINATION")
-    parser.set_defaults(
-        run=lambda args: Sandbox(args.dir).push(args.name, args.file, args.destination)
-    )
-
-    parser = action("down", "end the sandbox and delete its guests; the logs stay")
-    parser.set_defaults(run=lambda args: Sandbox(args.dir).down())
+    run.add_argument("name", metavar="NAME")
+    run.add_argument("command", nargs="*", metavar="-- COMMAND")
+    push.add_argument("name", metavar="NAME")
+    push.add_argument("file", type=Path, metavar="FILE")
+    push.add_argument("destination", metavar="DESTINATION")
 
 
 def add_accel_option(parser: argparse.ArgumentParser) -> None:
@@ -90,3 +79,7 @@ def _up(args: argparse.Namespace) -> None:
 def _exec(args: argparse.Namespace) -> None:
     command = Sandbox(args.dir).command(args.name, command_of(args))
     os.execv(command[0], command)
+
+
+def _push(args: argparse.Namespace) -> None:
+    Sandbox(args.dir).push(args.name, args.file, args.destination)

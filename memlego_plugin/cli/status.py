@@ -13,13 +13,13 @@ from rich.table import Table
 from memlego_plugin import conf
 from memlego_plugin.cli.common import (
     Commands,
-    add_json_option,
     agent,
     cache_sentence,
     configuration,
     new_table,
     plain,
     print_json,
+    say,
     show,
 )
 from memlego_plugin.errors import InvalidError, UnavailableError, needs_extra
@@ -33,9 +33,8 @@ _SIZES = {
 }
 
 
-def register(commands: Commands, common: argparse.ArgumentParser) -> None:
-    parser = commands.add_parser("status", parents=[common], help="show the host and its guests")
-    add_json_option(parser)
+def register(commands: Commands) -> None:
+    parser = commands.add("status", "show the host and its guests", _run, json=True)
     parser.add_argument(
         "--all-hosts", action="store_true", help="ask every agent, through the message broker"
     )
@@ -44,7 +43,6 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         action="store_true",
         help="measure for a second how fast each guest writes to its RAM",
     )
-    parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -73,7 +71,7 @@ def _run_for_all(args: argparse.Namespace) -> None:
         print_json({"hosts": answers, "silent_hosts": silent})
     else:
         for status in answers:
-            print(plain(f"Host {status['host']['name']}"))
+            say(f"Host {status['host']['name']}")
             _show(status, args.dirty_rate)
             print()
     if silent:
@@ -84,17 +82,17 @@ def notices(host: Mapping[str, Any]) -> Iterator[str]:
     """What is out of the ordinary. An earlier agent tells less."""
     if host["libvirt"] != "up":
         yield "libvirt is out of reach: sizes are the last seen, and no balloon moves."
-    if host.get("mode") == "observe":
+    if host["mode"] == "observe":
         yield "The agent only observes: see 'memlego report'."
-    if host.get("promised_mb", 0) > host["budget_mb"] and host.get("mode") == "manage":
+    if host["promised_mb"] > host["budget_mb"] and host["mode"] == "manage":
         yield f"Its guests were promised {host['promised_mb']} MiB, so it admits no new one."
     if why := host.get("shortfall"):
         yield f"The host is over its budget: {why}."
-    if host.get("paused"):
+    if host["paused"]:
         yield "All sizes are held still, until 'memlego resume'."
-    if host.get("draining"):
+    if host["draining"]:
         yield "The host is being drained, and takes no new guests."
-    if error := host.get("reload_error"):
+    if error := host["reload_error"]:
         yield f"The last reload was refused: {error}"
 
 
@@ -104,41 +102,35 @@ def _show(status: Mapping[str, Any], with_dirty_rates: bool) -> None:
         f"Budget: {host['used_mb']} of {host['budget_mb']} MiB used.  "
         f"Pool: {host['pool_granted_mb']} of {host['pool_mb']} MiB granted."
     )
-    if host["pool_mb"] and "pool_back_end" in host:
+    if host["pool_mb"]:
         _show_back_end(status)
     for notice in notices(host):
-        print(plain(notice))
-    for brick, reason in host["missing_bricks"].items() if host.get("mode") != "observe" else ():
-        print(plain(f"No {brick} brick here: {reason}"))
+        say(notice)
+    for brick, reason in host["missing_bricks"].items() if host["mode"] != "observe" else ():
+        say(f"No {brick} brick here: {reason}")
     if not status["guests"]:
         print("No domains.")
         return
     show(_table(status))
     for guest in status["guests"]:
         for brick, reason in guest["missing_bricks"].items():
-            print(plain(f"{guest['name']} has no {brick}: {reason}"))
+            say(f"{guest['name']} has no {brick}: {reason}")
         if sentence := cache_sentence(guest):
-            print(plain(sentence))
+            say(sentence)
         for disk, reason in guest.get("uncached_disks", {}).items():
-            print(plain(f"{guest['name']} does not cache {disk}: {reason}"))
-        if guest.get("paused") and not host["paused"]:
-            print(plain(f"{guest['name']} is held at its size, until 'memlego resume'."))
-        if held := guest.get("confinement"):
-            why_not = held["no_limit_because"]
-            how = (
-                f"cannot be confined: {why_not}"
-                if why_not
-                else f"is held to {held['share_mb']} MiB"
-            )
-            print(plain(f"{guest['name']} does not give back, gets nothing more, and {how}"))
+            say(f"{guest['name']} does not cache {disk}: {reason}")
+        if guest["paused"] and not host["paused"]:
+            say(f"{guest['name']} is held at its size, until 'memlego resume'.")
+        if held := guest["confinement"]:
+            how = f"is held to {held['share_mb']} MiB"
+            if why_not := held["no_limit_because"]:
+                how = f"cannot be confined: {why_not}"
+            say(f"{guest['name']} does not give back, gets nothing more, and {how}")
     if with_dirty_rates:
         _show_dirty_rates(status["guests"])
 
 
 def _show_dirty_rates(guests: Sequence[Mapping[str, Any]]) -> None:
-    if "dirty_rate" not in guests[0]:
-        print("This agent measures no dirty rates: upgrade it.")
-        return
     rates, problems = [], []
     for guest in filter(itemgetter("dirty_rate"), guests):
         if reason := guest["dirty_rate"]["missing_because"]:
@@ -152,23 +144,19 @@ def _show_dirty_rates(guests: Sequence[Mapping[str, Any]]) -> None:
             table.add_row(plain(name), str(rate), str(held_mb))
         show(table)
     for problem in problems:
-        print(plain(problem))
+        say(problem)
 
 
 def _show_back_end(status: Mapping[str, Any]) -> None:
     host = status["host"]
     if caveats := host["pool_caveats"]:
         where = f"The pool is on {host['pool_back_end']}, as this release's memlegofs is not loaded"
-        print(plain(f"{where}: {'; '.join(caveats)}."))
+        say(f"{where}: {'; '.join(caveats)}.")
     else:
-        print(
-            plain(
-                f"The pool is on {host['pool_back_end']}: {host['pool_reserved_mb']} MiB reserved."
-            )
-        )
+        say(f"The pool is on {host['pool_back_end']}: {host['pool_reserved_mb']} MiB reserved.")
     for guest in status["guests"]:
         if guest["window"] and guest["window"]["back_end"] != host["pool_back_end"]:
-            print(plain(f"{guest['name']} still has its window on {guest['window']['back_end']}."))
+            say(f"{guest['name']} still has its window on {guest['window']['back_end']}.")
 
 
 def _table(status: Mapping[str, Any]) -> Table:

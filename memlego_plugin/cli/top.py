@@ -15,7 +15,6 @@ from rich.text import Text
 from memlego_plugin.api.client import Client
 from memlego_plugin.cli.common import (
     Commands,
-    add_json_option,
     cache_sentence,
     configuration,
     console,
@@ -44,15 +43,13 @@ _OTHER_LINES = 7
 _MOST_CACHES = 3
 
 
-def register(commands: Commands, common: argparse.ArgumentParser) -> None:
+def register(commands: Commands) -> None:
     summary = "watch the budget, the pool and the guests, those in most need first"
-    parser = commands.add_parser("top", parents=[common], help=summary, description=summary)
+    parser = commands.add("top", summary, _run, json=True)
     parser.add_argument("--interval", default="1", metavar="SECONDS", help="(default: 1)")
     parser.add_argument(
         "--once", action="store_true", help="print it once, as is done without a terminal"
     )
-    add_json_option(parser)
-    parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -81,7 +78,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def _ranked(status: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     def need(guest: Mapping[str, Any]) -> tuple[bool, bool, int, str]:
-        pressure, lacks_mb = guest["pressure"], guest.get("unmet_mb") or 0
+        pressure, lacks_mb = guest["pressure"], guest["unmet_mb"] or 0
         return pressure != "critical", pressure != "warn", -lacks_mb, guest["name"]
 
     return sorted((guest for guest in status["guests"] if guest["current_mb"]), key=need)
@@ -104,14 +101,14 @@ def _view(status: Mapping[str, Any], height: int, trouble: str | None = None) ->
     caches = [Text(plain(line, one_line=True)) for line in map(cache_sentence, caching) if line]
     shown = guests[: max(1, height - _OTHER_LINES - len(lines) - len(caches))]
     for guest in shown:
-        sizes = {key: str(guest.get(key) or "-") for key in _SIZES.values()}
+        sizes = {key: str(guest[key] or "-") for key in _SIZES.values()}
         if guest["target_mb"] not in (None, guest["current_mb"]):
             sizes["current_mb"] += "+" if guest["target_mb"] > guest["current_mb"] else "-"
         table.add_row(
-            Text(plain(guest.get("title") or guest["name"], one_line=True), no_wrap=True),
+            Text(plain(guest["title"] or guest["name"], one_line=True), no_wrap=True),
             _standing(guest),
             *sizes.values(),
-            f"{percent}%" if (percent := guest.get("stalled_percent")) else "-",
+            f"{percent}%" if (percent := guest["stalled_percent"]) else "-",
             style=_STYLES.get(guest["pressure"]),
         )
     count = f"{len(shown)} of {len(guests)}" if shown != guests else len(guests)
@@ -123,6 +120,6 @@ def _standing(guest: Mapping[str, Any]) -> str:
         return str(guest["state"])
     if guest["min_mb"] is None:
         return "unmanaged"
-    if guest.get("confinement"):
+    if guest["confinement"]:
         return "confined"
-    return str(guest["pressure"] or "-") + ", held" * bool(guest.get("paused"))
+    return str(guest["pressure"] or "-") + ", held" * bool(guest["paused"])

@@ -2,13 +2,14 @@
 """What a brick is to the host. docs/contributor/adding-a-brick.md has an example."""
 
 import abc
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.guest_brick import GuestBrick
 from memlego_plugin.core.state import HostState
+from memlego_plugin.core.tasks import Loop
 from memlego_plugin.host.channel.protocol import Incoming
 from memlego_plugin.policy import model
 from memlego_plugin.spec import Spec
@@ -49,6 +50,7 @@ class Brick(abc.ABC, Generic[G]):
     """One for the host."""
 
     name: ClassVar[str]
+    per_guest: type[G]
     is_required: ClassVar[bool] = False
     """No other brick works for a guest without this one."""
     receives: ClassVar[type[Incoming] | None] = None
@@ -61,8 +63,8 @@ class Brick(abc.ABC, Generic[G]):
     @abc.abstractmethod
     def wanted(self, spec: Spec) -> bool: ...
 
-    @abc.abstractmethod
-    def attach(self, guest: Guest) -> G: ...
+    def attach(self, guest: Guest) -> G:
+        return self.per_guest(self.host, guest)
 
     def of(self, guest: Guest) -> G:
         return cast(G, guest.bricks[self.name])
@@ -70,7 +72,7 @@ class Brick(abc.ABC, Generic[G]):
     def unavailable(self) -> str | None:
         """Why this host cannot offer it."""
 
-    def loops(self) -> Sequence[Callable[[], Awaitable[None]]]:
+    def loops(self) -> Sequence[Loop]:
         """Each is run for as long as the agent is, and started again if it fails."""
         return ()
 

@@ -2,7 +2,7 @@
 """Waiting on the event loop, and blocking away from it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
@@ -10,6 +10,7 @@ from memlego_plugin.errors import NotFoundError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Loop = Callable[[], Awaitable[None]]
 
 
 async def wait_for(event: asyncio.Event, timeout_s: float) -> None:

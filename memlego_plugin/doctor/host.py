@@ -56,8 +56,9 @@ def _pool(settings: Settings, status: Answer) -> Finding:
     if settings.pool_mb < CHUNK_MB:
         fix = "set [pool] size_mb; 'memlego report' suggests a size"
         return warning("pool", "there is none, so no swap, burst, cache or pipes", fix)
-    granted_mb = status["host"]["pool_granted_mb"] if status else 0
-    granted_mb -= status["host"].get("pool_cache_mb", 0) if status else 0
+    granted_mb = (
+        status["host"]["pool_granted_mb"] - status["host"]["pool_cache_mb"] if status else 0
+    )
     if granted_mb > settings.pool_mb - CHUNK_MB:
         return warning("pool", f"all {settings.pool_mb} MiB are granted", "raise [pool] size_mb")
     return ok("pool", f"{granted_mb} of {settings.pool_mb} MiB granted, besides cache")

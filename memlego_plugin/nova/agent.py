@@ -31,7 +31,7 @@ class Agent:
         return dict(self._quick.call("capacity"))
 
     def note_placement(self, has_floors: bool) -> None:
-        """So that a drain knows when it is done. An earlier agent does not know the method."""
+        """So that a drain knows when it is done. The next report tries again."""
         with suppress(MemLegoError):
             self._quick.call("in_placement", floors=has_floors)
 

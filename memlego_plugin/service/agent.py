@@ -6,7 +6,7 @@ import logging
 import queue
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from memlego_plugin.core.loops.enforcer import Enforcer
 from memlego_plugin.core.loops.inventory import Inventory
 from memlego_plugin.core.loops.trimmer import Trimmer
 from memlego_plugin.core.state import HostState
+from memlego_plugin.core.tasks import Loop
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service import reloader
 from memlego_plugin.service.bricks import BRICKS
@@ -34,7 +35,7 @@ _RESTART_S = 1.0
 _RESERVE_CHECK_S = 1.0
 
 
-async def _keep_running(loop: Callable[[], Awaitable[None]]) -> None:
+async def _keep_running(loop: Loop) -> None:
     """A fault in one of the agent's loops does not take the others down."""
     while True:
         try:
@@ -68,7 +69,7 @@ class Agent:
                 threading.Thread(target=self._keep_reserve, name="reserve", daemon=True).start()
             if self._peers:
                 self._peers.start(handlers.remote())
-            loops: list[Callable[[], Awaitable[None]]] = [partial(balancer.run, host)]
+            loops: list[Loop] = [partial(balancer.run, host)]
             loops += [Enforcer(host).run, Trimmer(host).run, handlers.drain.run]
             loops += [Alerts(host, self._notify).run, recorder.keep_sampling, recorder.keep_writing]
             for loop in loops + [loop for brick in host.bricks for loop in brick.loops()]:

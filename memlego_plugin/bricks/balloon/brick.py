@@ -4,7 +4,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from memlego_plugin.bricks.balloon.guest import GuestBalloon
 from memlego_plugin.core import accounting
@@ -13,6 +13,7 @@ from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.log_once import LogOnce
 from memlego_plugin.core.run import Run
 from memlego_plugin.core.sampler import FRESH_S
+from memlego_plugin.core.tasks import Loop
 from memlego_plugin.host.huge_pages import HugePages
 from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import balloon, history, model
@@ -32,6 +33,7 @@ _PRESSURES = ("normal", "warn", "critical")
 
 class Balloon(Brick[GuestBalloon]):
     name = "balloon"
+    per_guest = GuestBalloon
     is_required = True
     metrics = (
         Metric.of_size("guest_target", "target_mb", "The size that it is moving to."),
@@ -48,10 +50,7 @@ class Balloon(Brick[GuestBalloon]):
     def wanted(self, spec: Spec) -> bool:
         return True
 
-    def attach(self, guest: Guest) -> GuestBalloon:
-        return GuestBalloon(self.host, guest)
-
-    def loops(self) -> Sequence[Callable[[], Awaitable[None]]]:
+    def loops(self) -> Sequence[Loop]:
         return [self._tune_huge_pages]
 
     def decide(self, plan: Plan) -> None:

@@ -17,15 +17,13 @@ LOG = logging.getLogger(__name__)
 
 class Burst(Brick[GuestBurst]):
     name = "burst"
+    per_guest = GuestBurst
     metrics = (
         Metric.of_size("guest_burst", "burst_mb", "Pool memory that it may have plugged as RAM."),
     )
 
     def wanted(self, spec: Spec) -> bool:
         return bool(spec.burst_mb)
-
-    def attach(self, guest: Guest) -> GuestBurst:
-        return GuestBurst(self.host, guest)
 
     def unavailable(self) -> str | None:
         if not self.host.qemu.has_virtio_mem:

@@ -7,7 +7,6 @@ from memlego_plugin.bricks.cache.guest import REVOKED, GuestCache
 from memlego_plugin.bricks.cache.messages import Caching
 from memlego_plugin.core import inactive
 from memlego_plugin.core.brick import Brick, Metric
-from memlego_plugin.core.guest import Guest
 from memlego_plugin.spec import Spec
 
 _RESULTS = {"hit": "hits", "miss": "misses", "bypass": "bypassed"}
@@ -15,6 +14,7 @@ _RESULTS = {"hit": "hits", "miss": "misses", "bypass": "bypassed"}
 
 class Cache(Brick[GuestCache]):
     name = "cache"
+    per_guest = GuestCache
     receives = Caching
     metrics = (
         Metric.of_size(
@@ -38,9 +38,6 @@ class Cache(Brick[GuestCache]):
 
     def wanted(self, spec: Spec) -> bool:
         return bool(spec.cache_mb)
-
-    def attach(self, guest: Guest) -> GuestCache:
-        return GuestCache(self.host, guest)
 
     def unavailable(self) -> str | None:
         return inactive.no_shared_memory(self.host)

@@ -7,7 +7,6 @@ import math
 from memlego_plugin.bricks.demand.guest import GuestDemand
 from memlego_plugin.bricks.demand.messages import Pressure
 from memlego_plugin.core.brick import Brick, Plan
-from memlego_plugin.core.guest import Guest
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.spec import Spec
 
@@ -21,14 +20,12 @@ _PRESSED_S = 30.0
 
 class Demand(Brick[GuestDemand]):
     name = "demand"
+    per_guest = GuestDemand
     receives = Pressure
     _pressed_until = -math.inf
 
     def wanted(self, spec: Spec) -> bool:
         return spec.has_demand
-
-    def attach(self, guest: Guest) -> GuestDemand:
-        return GuestDemand(self.host, guest)
 
     def follow(self, plan: Plan) -> None:
         planned, now = plan.sizes_mb, plan.now

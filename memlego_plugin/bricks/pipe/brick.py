@@ -5,7 +5,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from memlego_plugin.core.brick import Brick, Metric, Status
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.log_once import LogOnce
 from memlego_plugin.core.state import HostState
-from memlego_plugin.core.tasks import wait_for
+from memlego_plugin.core.tasks import Loop, wait_for
 from memlego_plugin.host.libvirt.region_xml import Device
 from memlego_plugin.spec import Spec
 
@@ -58,7 +58,7 @@ class Pipe(Brick[GuestPipe]):
     def unavailable(self) -> str | None:
         return self._regions.unavailable()
 
-    def loops(self) -> Sequence[Callable[[], Awaitable[None]]]:
+    def loops(self) -> Sequence[Loop]:
         return () if self.host.settings.observes else [self._run]
 
     async def _run(self) -> None:

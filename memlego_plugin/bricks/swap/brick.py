@@ -7,7 +7,6 @@ from dataclasses import replace
 from memlego_plugin.chunks import CHUNK_MB, PAGES_PER_MB
 from memlego_plugin.core import inactive
 from memlego_plugin.core.brick import Brick, Metric
-from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.guest_brick import SpecEdit, WindowUser
 from memlego_plugin.core.run import Run
 from memlego_plugin.errors import InvalidError, suggest
@@ -120,13 +119,11 @@ class GuestSwap(WindowUser):
 
 class Swap(Brick[GuestSwap]):
     name = "swap"
+    per_guest = GuestSwap
     metrics = (Metric.of_size("guest_swap", "swap_mb", "Pool memory that it holds as swap."),)
 
     def wanted(self, spec: Spec) -> bool:
         return bool(spec.swap_mb)
-
-    def attach(self, guest: Guest) -> GuestSwap:
-        return GuestSwap(self.host, guest)
 
     def unavailable(self) -> str | None:
         return inactive.no_shared_memory(self.host)

@@ -20,7 +20,15 @@ from memlego_plugin.host.libvirt import (
     region_xml,
     soft_limit,
 )
-from memlego_plugin.host.libvirt.elements import child, from_text, remove, size_kb, size_mb, to_text
+from memlego_plugin.host.libvirt.elements import (
+    attribute,
+    child,
+    from_text,
+    remove,
+    size_kb,
+    size_mb,
+    to_text,
+)
 from memlego_plugin.host.libvirt.merge_xml import same
 from memlego_plugin.spec.group import Group, parse_name
 from memlego_plugin.spec.model import BURST_UNIT_MB, MAX_SWAP_MB, GuestAgent, Spec, parse_disks
@@ -132,9 +140,9 @@ def parse(xml: str) -> Domain:
         networks=_networks(root, spec),
         confinement=confinement,
         disks=disk_xml.read(root),
-        window_alias=_attribute(root.find(f"{window}/alias"), "name"),
+        window_alias=attribute(root, f"{window}/alias", "name") or None,
         title=root.findtext(f"{_NOVA}/{{*}}name") or root.findtext("title"),
-        project=_attribute(root.find(f"{_NOVA}/{{*}}owner/{{*}}project"), "uuid"),
+        project=attribute(root, f"{_NOVA}/{{*}}owner/{{*}}project", "uuid") or None,
     )
 
 
@@ -352,10 +360,6 @@ def attributes(spec: Spec) -> dict[str, str]:
     }
     chosen = {key: value for key, value in chosen.items() if value}
     return {"version": VERSION, **spec.to_keys(), **agent, **demand, **chosen}
-
-
-def _attribute(element: etree._Element | None, name: str) -> str | None:
-    return None if element is None else element.get(name)
 
 
 def _owner(label: str | None) -> tuple[int, int] | None:

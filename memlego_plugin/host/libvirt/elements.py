@@ -33,6 +33,11 @@ def size_mb(element: etree._Element | None) -> int:
     return size_kb(element) >> 10
 
 
+def attribute(parent: etree._Element, path: str, name: str) -> str:
+    element = parent.find(path)
+    return "" if element is None else element.get(name, "")
+
+
 def child(parent: etree._Element, tag: str) -> etree._Element:
     """Made if there is none."""
     found = parent.find(tag)

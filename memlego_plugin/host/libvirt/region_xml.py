@@ -12,7 +12,7 @@ from pathlib import Path
 from lxml import etree
 from lxml.builder import E, ElementMaker
 
-from memlego_plugin.host.libvirt.elements import QEMU_NAMESPACE, child, remove
+from memlego_plugin.host.libvirt.elements import QEMU_NAMESPACE, attribute, child, remove
 from memlego_plugin.spec.group import VECTORS
 
 _NAME = re.compile(r"memlego\.([0-9a-f]{16})\.([0-9]{1,4})m")
@@ -108,9 +108,9 @@ def networks(root: etree._Element, named: Mapping[str, str] | None) -> dict[str,
     """
     found = {}
     for nic in root.iterfind("devices/interface"):
-        mac = _attribute(nic, "mac", "address").lower()
+        mac = attribute(nic, "mac", "address").lower()
         network = _source(nic) if named is None else named.get(mac)
-        if network and _MAC.fullmatch(mac) and _attribute(nic, "link", "state") != "down":
+        if network and _MAC.fullmatch(mac) and attribute(nic, "link", "state") != "down":
             found[mac] = network
     return found
 
@@ -119,11 +119,6 @@ def _source(nic: etree._Element) -> str | None:
     # An isolated port hears no other guest, and only a switch's controller knows who hears whom.
     if nic.find("port[@isolated='yes']") is not None or nic.find("virtualport") is not None:
         return None
-    place = _attribute(nic, "source", "bridge") or _attribute(nic, "source", "network")
+    place = attribute(nic, "source", "bridge") or attribute(nic, "source", "network")
     tags = sorted(tag.get("id", "") for tag in nic.iterfind("vlan/tag"))
     return " ".join([place, *tags]) if place else None
-
-
-def _attribute(parent: etree._Element, tag: str, name: str) -> str:
-    element = parent.find(tag)
-    return "" if element is None else element.get(name, "")

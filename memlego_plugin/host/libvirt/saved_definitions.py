@@ -13,6 +13,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
+from memlego_plugin import linux
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host.libvirt.elements import from_text
 
@@ -31,8 +32,6 @@ _AT_FDCWD = -100
 _FAN_EVENT = struct.Struct("=16xi4x")  # of struct fanotify_event_metadata, only the descriptor
 _IN_EVENT = struct.Struct("=4xI4xI")  # of struct inotify_event, the mask and the name's length
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 class SavedDefinitions:
     """It only listens, so libvirt never waits for it."""
@@ -43,10 +42,10 @@ class SavedDefinitions:
         saves = ctypes.c_uint64(_FAN_CLOSE_WRITE | _FAN_EVENT_ON_CHILD)
         try:
             flags = _FAN_CLOEXEC | _FAN_NONBLOCK
-            self._fds.append(_checked(_libc.fanotify_init(flags, os.O_RDONLY | os.O_CLOEXEC)))
-            _checked(_libc.fanotify_mark(self._fds[0], _FAN_MARK_ADD, saves, _AT_FDCWD, _DIRECTORY))
-            self._fds.append(_checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)))
-            _checked(_libc.inotify_add_watch(self._fds[1], _DIRECTORY, _IN_MOVED_TO | _IN_DELETE))
+            self._fds.append(linux.call("fanotify_init", flags, os.O_RDONLY | os.O_CLOEXEC))
+            linux.call("fanotify_mark", self._fds[0], _FAN_MARK_ADD, saves, _AT_FDCWD, _DIRECTORY)
+            self._fds.append(linux.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC))
+            linux.call("inotify_add_watch", self._fds[1], _DIRECTORY, _IN_MOVED_TO | _IN_DELETE)
         except OSError as error:
             LOG.warning("An edit of %r at this very moment would go unseen: %s", name, error)
             self.close()
@@ -88,10 +87,3 @@ class SavedDefinitions:
             return from_text(xml).findtext("uuid") == self._uuid
         except InvalidError:
             return False
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code), os.fsdecode(_DIRECTORY))
-    return result

@@ -5,9 +5,10 @@ import argparse
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from memlego_plugin.cli.common import Commands, add_json_option, agent, plain, print_json
+from memlego_plugin.cli.common import Commands, agent, print_json, say
 from memlego_plugin.errors import MemLegoError, NoRoomError
 from memlego_plugin.spec.values import parse_number
 
@@ -20,19 +21,16 @@ _STAGES = {
 }
 
 
-def register(commands: Commands, common: argparse.ArgumentParser) -> None:
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, parents=[common], help=summary, description=summary)
-
+def register(commands: Commands) -> None:
     for name, summary in (
         ("pause", "hold the RAM and burst of one guest, or of all, as they are"),
         ("resume", "end the pause of one guest, or every pause"),
     ):
-        parser = command(name, summary)
+        parser = commands.add(name, summary, partial(_pause, name))
         parser.add_argument("guest", nargs="?", metavar="GUEST", help="its name or UUID")
-        parser.set_defaults(run=_pause, method=name)
 
-    parser = command("drain", "close the host, and return its guests to plain RAM and disk")
+    summary = "close the host, and return its guests to plain RAM and disk"
+    parser = commands.add("drain", summary, _drain, json=True)
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--dry-run", action="store_true", help="only say what it would do")
     choice.add_argument(
@@ -44,15 +42,13 @@ def register(commands: Commands, common: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait; the agent goes on after that (default: %(default)s)",
     )
-    add_json_option(parser)
-    parser.set_defaults(run=_drain)
 
 
-def _pause(args: argparse.Namespace) -> None:
-    agent(args).call(args.method, name=args.guest)
+def _pause(method: str, args: argparse.Namespace) -> None:
+    agent(args).call(method, name=args.guest)
     whom = args.guest or "all guests"
-    state = "paused, until 'memlego resume'" if args.method == "pause" else "on"
-    print(plain(f"Resizing of {whom} is {state}."))
+    state = "paused, until 'memlego resume'" if method == "pause" else "on"
+    say(f"Resizing of {whom} is {state}.")
 
 
 def _drain(args: argparse.Namespace) -> None:
@@ -87,7 +83,7 @@ def _show(progress: Mapping[str, Any]) -> None:
     stages = _STAGES | ({} if progress["draining"] else {"leaving": "would get all its RAM"})
     for guest in progress["guests"]:
         reason = f": {guest['reason']}" if guest["reason"] else "."
-        print(plain(f"{guest['name']} {stages[guest['stage']]}{reason}"))
+        say(f"{guest['name']} {stages[guest['stage']]}{reason}")
     if progress["draining"]:
         print("The host takes no new guests, until 'memlego drain --cancel'.")
     elif not progress["guests"]:
@@ -113,7 +109,7 @@ def _show_cancelled(result: Mapping[str, Any], as_json: bool) -> None:
         print("The host is open.")
         for name, needs_restart in result["needs_restart"].items():
             later = " Its window comes back when it is next stopped and started." * needs_restart
-            print(plain(f"{name} is managed again.{later}"))
+            say(f"{name} is managed again.{later}")
     if failed := result["failed"]:
         reasons = "; ".join(f"{name}: {why}" for name, why in failed.items())
         raise MemLegoError(f"some guests stay unmanaged until this is repeated. {reasons}")
