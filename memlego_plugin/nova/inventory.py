@@ -34,7 +34,7 @@ class Inventory:
         self._host = host
         self._no_balloon = no_balloon
         self._told: Mapping[str, Any] | None = None
-        self._complaint: str | None = None
+        self._problem: str | None = None
 
     def stats(self) -> dict[str, str]:
         survey = self._survey()
@@ -118,17 +118,17 @@ class Inventory:
         return _Survey(report, own, unallocated_mb)
 
     def _ask_agent(self) -> bool:
-        complaint = None
+        problem = None
         try:
             self._told = self._agent.capacity()
         except MemLegoError as error:
-            complaint = str(error)
-        if complaint and complaint != self._complaint:
-            LOG.warning("This host takes no new managed instance: %s", complaint)
-        elif self._complaint and not complaint:
+            problem = str(error)
+        if problem and problem != self._problem:
+            LOG.warning("This host takes no new managed instance: %s", problem)
+        elif self._problem and not problem:
             LOG.info("The MemLego agent answers again")
-        self._complaint = complaint
-        return not complaint
+        self._problem = problem
+        return not problem
 
 
 def _allocated_mb(flavor: Any) -> int:

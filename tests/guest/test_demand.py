@@ -29,7 +29,7 @@ BUDGET_MB = ROOM_MB + POOL_MB + 2 * 64
 GUESTS = {"pooled": f"swap_mb={POOL_MB}", "plain": "kernel=6.12,psi=off"}
 OTHER = {"pooled": "plain", "plain": "pooled"}
 HURRIED_WORKERS = "ps -eo ni,comm | grep -c '^ *-7 kworker' || true"
-# A hurry is over sooner than a login can take, so this watches from before it, and starts no
+# A boost is over sooner than a login can take, so this watches from before it, and starts no
 # process. It also keeps the CPU busy: an idle donor's workers are left as they are.
 AWAIT_HURRY = """
 workers=$(pgrep '^kworker/0:')
@@ -87,13 +87,13 @@ def meanwhile(step):
 
 
 @contextmanager
-def hurried(rig, name):
-    """Fail unless its workers are hurried meanwhile."""
+def boosted(rig, name):
+    """Fail unless its workers are boosted meanwhile."""
     command = rig.command(name, ["timeout", "120", "sh", "-c", AWAIT_HURRY])
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as witness:
         assert witness.stdout.readline() == b"watching\n"
         yield
-    assert witness.returncode == 0, f"the workers of {name} were never hurried"
+    assert witness.returncode == 0, f"the workers of {name} were never boosted"
 
 
 def repeating(load, *commands):
@@ -115,7 +115,7 @@ def test_a_spike_is_answered_with_psi_and_without_and_each_phase_is_timed(rig):
     assert "'plain' asked, and got" in (rig.paths.logs / "agent.log").read_text()
 
 
-def test_both_sides_are_hurried_while_a_request_is_open_even_if_the_agent_dies(rig):
+def test_both_sides_are_boosted_while_a_request_is_open_even_if_the_agent_dies(rig):
     def niceness(name):
         return int(Path(f"/proc/{qemus[name]}/autogroup").read_text().split()[-1])
 
@@ -123,7 +123,7 @@ def test_both_sides_are_hurried_while_a_request_is_open_even_if_the_agent_dies(r
     rig.until(lambda: not any(map(niceness, GUESTS)))
     asker = min(GUESTS, key=lambda name: rig.guest(name)["current_mb"])
     with Load(rig, asker) as load, Load(rig, OTHER[asker]) as donor:
-        with hurried(rig, OTHER[asker]):
+        with boosted(rig, OTHER[asker]):
             # Its daemon judges how busy it is by the last two seconds or so.
             donor.do("resize 1")
             donor.do("touch 3")

@@ -43,7 +43,10 @@ class Grants:
     async def answer(self, channel: Channel) -> bool:
         """Returns whether the guest is still short of what it may have."""
         report, guest, offer = channel.report, self._guest, self._link.offer
-        if not report or not offer or guest.frozen or guest.awaits_admission or not self._split():
+        # A report can outlast a window that was unplugged.
+        if not (report and offer and guest.account.entry.window_mb):
+            return False
+        if guest.frozen or guest.awaits_admission or not self._split():
             return False
         is_new, self._answered = report is not self._answered, report
         if report.token != offer.token:

@@ -56,15 +56,15 @@ class EventFeed:
             libvirt.virEventRunDefaultImpl()
 
     def _stay_connected(self) -> None:
-        complaint = None
+        last_error = None
         while True:
             try:
                 with translated_errors():
                     self._follow()
             except MemLegoError as error:
-                if str(error) != complaint:
+                if str(error) != last_error:
                     LOG.warning("No events from %s, trying again: %s", self._uri, error)
-                complaint = str(error)
+                last_error = str(error)
             self.connected = False
             time.sleep(_RETRY_S)
 

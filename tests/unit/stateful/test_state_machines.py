@@ -68,3 +68,21 @@ def test_a_guest_that_moves_before_it_has_reported_takes_its_images_chunks_along
         instance = scenario.instances[0]
         run(restore_and_move(scenario, instance))
         assert scenario.host.handed_over[instance.uuid] == instance.qemu.os.held == 0b11111
+
+
+def test_a_late_report_is_not_held_against_a_guest_whose_window_has_gone():
+    async def unset(scenario, instance):
+        async with scenario.running():
+            await scenario.spawn(instance)
+            instance.qemu.os.want = 5
+            await asyncio.sleep(10)
+            qemu, late = instance.qemu, instance.qemu.os.report(instance.qemu)
+            qemu.os.has_daemon = False
+            qemu.unplug_window()
+            await scenario.unset_spec(instance)
+            qemu.port.transport.write(late)
+            await asyncio.sleep(1)
+            return scenario.host.state.guests[instance.uuid].link.fault
+
+    with scenario_of(0) as (scenario, run):
+        assert run(unset(scenario, scenario.instances[0])) is None
