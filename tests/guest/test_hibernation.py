@@ -3,10 +3,13 @@
 
 import json
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
+from lxml import etree
+from lxml.builder import E
 
-from memlego_plugin.sandbox import kernels
+from memlego_plugin.sandbox import domain, kernels
 from tests.guest import members
 from tests.guest.detached import Detached, DetachedLoad
 from tests.guest.hibernation import RefusedError, hibernate, suspend_to_ram
@@ -39,6 +42,14 @@ SETUPS = [
 ]
 
 
+def with_format_node(guest, *arguments, build=domain.build):
+    """For `failing_writes`. libvirt 11 gives a raw disk such a node only if it has a slice."""
+    root = etree.fromstring(build(guest, *arguments))
+    whole = E.slice(type="storage", offset="0", size=str(guest.swap_disk_mb << 20))
+    root.find("devices/disk[serial='swap']/source").append(E.slices(whole))
+    return etree.tostring(root, encoding="unicode")
+
+
 @pytest.fixture(scope="module", params=SETUPS)
 def host(request, tmp_path_factory):
     """a has every brick but burst, and b is its peer, with burst."""
@@ -47,7 +58,10 @@ def host(request, tmp_path_factory):
     both = f"ram_mb=256,min_mb=192,swap_disk_mb=384,pipe=true,trust_group=g,kernel={kernel}"
     a = f"a:{both},swap_mb=48,cache_mb=16,cache_disks=vda,machine={machine}"
     b = f"b:{both},swap_mb=16,burst_mb=128"
-    with running(f"hibernation-{kernel}", 1100, 128, a, b) as rig:
+    with (
+        mock.patch.object(domain, "build", with_format_node),
+        running(f"hibernation-{kernel}", 1100, 128, a, b) as rig,
+    ):
         for name in "ab":
             members.install_programs(rig, name, programs)
         rig.run("b", "memlego-net serve")
@@ -122,7 +136,7 @@ def failing_writes(rig, name, serial):
         qmp("blockdev-reopen", {"options": [options]})
 
     listed = qmp("query-named-block-nodes", {"flat": True})
-    nodes = {n["drv"]: n["node-name"] for n in listed if n["file"].endswith(f"/{serial}.raw")}
+    nodes = {n["drv"]: n["node-name"] for n in listed if f"/{serial}.raw" in n["file"]}
     cache = {"direct": True}
     faults = {"driver": "blkdebug", "node-name": "faults", "image": nodes["file"], "cache": cache}
     qmp("blockdev-add", faults | {"inject-error": [{"event": "write_aio", "iotype": "write"}]})
