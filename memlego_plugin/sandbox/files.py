@@ -46,11 +46,7 @@ def write_host(paths: Layout, plan: Plan) -> None:
         _make_directory(paths.libvirt / name)
     (paths.libvirt / "etc/qemu.conf").write_text(_QEMU_CONF)
     (paths.libvirt / "etc/libvirtd.conf").write_text(_LIBVIRTD_CONF)
-    hook = paths.libvirt / "etc/hooks/qemu.d/memlego"
-    command = [sys.executable, "-m", "memlego_plugin.hooks.qemu", f"--config-file={paths.config}"]
-    hook.write_text(_HOOK.format(command=shlex.join(command)))
-    hook.chmod(0o755)
-
+    write_hook(paths)
     paths.config.write_text(
         f"[host]\nbudget_mb = {plan.budget_mb}\nrequire_swap = false\nstate_dir = {paths.state}\n\n"
         f"[pool]\nsize_mb = {plan.pool_mb}\n\n"
@@ -59,6 +55,13 @@ def write_host(paths: Layout, plan: Plan) -> None:
     )
     paths.ssh.mkdir(mode=0o700)
     tools.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", paths.ssh / "key")
+
+
+def write_hook(paths: Layout) -> None:
+    hook = paths.libvirt / "etc/hooks/qemu.d/memlego"
+    command = [sys.executable, "-m", "memlego_plugin.hooks.qemu", f"--config-file={paths.config}"]
+    hook.write_text(_HOOK.format(command=shlex.join(command)))
+    hook.chmod(0o755)
 
 
 def hosts(plan: Plan) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from memlego_plugin.sandbox import cache, image, kernels
+from memlego_plugin.sandbox import cache, files, image, kernels
 from memlego_plugin.sandbox.load import Load
 from tests.guest.rig import Rig, run
 
@@ -22,6 +22,13 @@ EARLIER = {
 }
 GUEST = "g:ram_mb=256,min_mb=160,swap_mb=64,swap_disk_mb=384"
 DATA_MB = 260
+# libvirt empties the hook's environment, so the interpreter itself must find the earlier release.
+PYTHON = '#!/bin/sh\nPYTHONPATH="${{0%/*}}" exec "{}" "$@"\n'
+MAIN = """
+import os, sys, memlego_plugin.cli.main as m
+sys.executable = os.path.abspath("python")
+sys.exit(m.main())
+"""
 
 
 @pytest.fixture(params=EARLIER)
@@ -42,14 +49,13 @@ def rig(release):
             cache.directory() / name for name in ("debian", f"kernel-{kernels.default_series()}")
         )
         run("cp", "--archive", *shared, home / "cache")
-        theirs = os.environ | {"PYTHONPATH": directory, "MEMLEGO_CACHE_DIR": str(home / "cache")}
-        rig, main = (
-            Rig(home / "box"),
-            "import sys, memlego_plugin.cli.main as m; sys.exit(m.main())",
-        )
+        (home / "python").write_text(PYTHON.format(sys.executable))
+        (home / "python").chmod(0o755)
+        theirs = os.environ | {"MEMLEGO_CACHE_DIR": str(home / "cache")}
+        rig = Rig(home / "box")
         words = "sandbox", "up", "--dir=box", "--budget-mb=512", "--pool-mb=64", f"--guest={GUEST}"
         try:
-            run(sys.executable, "-c", main, *words, cwd=home, env=theirs)
+            run(home / "python", "-c", MAIN, *words, cwd=home, env=theirs)
             assert "shortfall" not in rig.status()["host"]
             yield rig
         finally:
@@ -64,6 +70,7 @@ def test_the_agent_is_upgraded_under_a_guest_that_swaps(rig, release):
         assert rig.cli("top").stdout
         load.begin("touch 10")
         rig.kill(rig.paths.agent_pid)
+        files.write_hook(rig.paths)
         rig.start_agent()
         load.finish()
         rig.until_bricks("g", *EARLIER[release])
