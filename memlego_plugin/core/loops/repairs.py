@@ -41,7 +41,9 @@ async def repair(host: HostState, guest: Guest, presence: Presence, now: Domain)
         else:
             return False
     except MemLegoError as error:
-        LOG.warning("Cannot put back what %r has lost: %s", guest.name, error)
+        # A domain that has stopped since `presence` was read has lost nothing.
+        if (await call(guest.handle.presence)).run_id == presence.run_id:
+            LOG.warning("Cannot put back what %r has lost: %s", guest.name, error)
         return False
     host.events.tell(guest, "spec", f"{lost} by another tool, and is put back")
     return True

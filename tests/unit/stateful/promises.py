@@ -2,6 +2,7 @@
 """What must hold at every moment, and what must come to hold once the host is left alone."""
 
 import logging
+import re
 import time
 
 from memlego_plugin.chunks import CHUNK_MB
@@ -10,6 +11,8 @@ from tests.unit.stateful.host import OVERHEAD_MB
 
 # Long enough for every decision that was made before a shock to have been applied.
 _CALM_S = 10.0
+# No guest here misbehaves, and no repair is impossible.
+_NEVER = re.compile("is ignored|Cannot put back what")
 
 
 class Promises:
@@ -46,7 +49,7 @@ class Promises:
         )
         for record in records:
             text = record.getMessage()
-            is_fault = record.exc_info or record.levelno > logging.WARNING or "is ignored" in text
+            is_fault = record.exc_info or record.levelno > logging.WARNING or _NEVER.search(text)
             assert not is_fault or "No new guest" in text, logging.Formatter().format(record)
 
     def _check_chunks(self, domain, qemu):
