@@ -43,5 +43,7 @@ def plan(
     while more := next((k for k in ordered if needed_mb({*released, k}) <= budget_mb), None):
         released.append(more)
         ordered.remove(more)
-    short = {key: needed_mb({*released, key}) - capacity.budget_mb for key in ordered}
+    # All of them together may need less than one alone, as the pool goes with them.
+    needs = {key: min(needed_mb({*released, key}), needed_mb(candidates)) for key in ordered}
+    short = {key: mb - capacity.budget_mb for key, mb in needs.items()}
     return Plan(tuple(released), short)

@@ -23,7 +23,7 @@ def test_those_that_cost_least_go_first_and_the_rest_are_told_what_they_lack():
         "huge": Commitment(4000, 500),
     }
     plan = drain.plan(Capacity(5300, 100, 0, None), promises, set(promises), pooled={"large"})
-    assert (plan.released, plan.short_mb) == (("small",), {"large": 1300, "huge": 1400})
+    assert (plan.released, plan.short_mb) == (("small",), {"large": 1300, "huge": 1300})
 
 
 @given(
@@ -57,3 +57,10 @@ def test_orders_format_1(tmp_path):
     path.write_text('{"version": 2}')
     with pytest.raises(MemLegoError, match="has format 2"):
         AdminState.read(path)
+
+
+def test_what_a_guest_lacks_is_no_more_than_what_frees_them_all():
+    guests = dict.fromkeys(("db", "web"), Commitment(512, 160))
+    plan = drain.plan(Capacity(1000, 128, 64, None), guests, set(guests), pooled={"db"})
+    assert (plan.released, plan.short_mb) == ((), {"db": 152, "web": 152})
+    assert drain.plan(Capacity(1152, 128, 64, None), guests, set(guests), {"db"}).short_mb == {}
