@@ -100,7 +100,7 @@ def _findings(report: Mapping[str, Any]) -> Iterator[str]:
     host = report["host"]
     yield (
         f"From {times.moment(report['since'])} to {times.moment(report['until'])}, the guests of "
-        f"{host['name']} had {host['ram_mb']} MiB and used at most {host['peak_mb']} at once."
+        f"host {host['name']} had {host['ram_mb']} MiB and used at most {host['peak_mb']} at once."
     )
     yield (
         f"A budget of {host['needed_mb']} MiB would have served them under the {report['preset']} "

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from memlego_plugin.cli.common import Commands, command_of
 from memlego_plugin.errors import InvalidError, needs_extra
-from memlego_plugin.sandbox.plan import ACCELERATORS, Plan
+from memlego_plugin.sandbox.plan import ACCELERATORS, GUEST_KEYS, Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.spec.values import parse_number
 
@@ -32,8 +32,7 @@ def register(commands: Commands) -> None:
         action="extend",
         nargs="+",
         metavar="NAME:ram_mb=N,min_mb=N[,KEY=V...]",
-        help="other keys: shares, swap_mb, swap_disk_mb, swap_disk_in_ram, kernel, vcpus, "
-        "autodeflate, daemon. A guest with no min_mb is unmanaged.",
+        help=f"the keys are {', '.join(GUEST_KEYS)}. A guest with no min_mb is unmanaged.",
     )
     add_accel_option(parser)
     run.add_argument("name", metavar="NAME")

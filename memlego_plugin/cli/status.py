@@ -94,6 +94,8 @@ def notices(host: Mapping[str, Any]) -> Iterator[str]:
         yield "The host is being drained, and takes no new guests."
     if error := host["reload_error"]:
         yield f"The last reload was refused: {error}"
+    if names := ", ".join(host["awaiting_restart"]):
+        yield f"These settings change only when the agent is restarted: {names}."
 
 
 def _show(status: Mapping[str, Any], with_dirty_rates: bool) -> None:

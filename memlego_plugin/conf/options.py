@@ -112,7 +112,7 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             default=0,
             min=0,
             max=MAX_MB,
-            help="The part of the budget that serves as guests' swap, burst RAM and trust groups.",
+            help="The part of the budget that serves as guests' burst, swap, cache and pipes.",
         ),
         cfg.IntOpt(
             "group_mb",

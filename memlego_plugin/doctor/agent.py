@@ -65,4 +65,4 @@ def _check_guests(status: Mapping[str, Any]) -> Iterator[Finding]:
     if len(lacking) > _MOST_GUESTS:
         yield warning("guests", f"{len(lacking)} lack a brick in all", "see 'memlego status'")
     if not lacking:
-        yield ok("guests", f"none of the {len(running)} that run lacks a brick")
+        yield ok("guests", f"all running guests ({len(running)}) have their bricks")

@@ -132,7 +132,7 @@ def _bundle(settings: Settings) -> Finding:
 
 def _hook() -> Finding:
     if shutil.which(HOOK):
-        return ok("hook", "libvirt has MemLego's")
+        return ok("hook", "the hook is installed")
     return warning(
         "hook",
         f"{HOOK} is missing or not executable, so no room is made before a start",

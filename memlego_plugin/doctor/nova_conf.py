@@ -58,7 +58,7 @@ class NovaConf:
 def check(nova: NovaConf, settings: Settings) -> Iterator[Finding]:
     driver = nova.get("default", "compute_driver")
     if nova.has_driver:
-        yield from list(_compute(nova, settings)) or [ok("driver", "nova-compute has MemLego's")]
+        yield from list(_compute(nova, settings)) or [ok("driver", "nova-compute uses it")]
         yield _ratio(nova, settings)
         yield _vendor_data(nova)
     elif settings.observes:

@@ -34,7 +34,7 @@ def check(
             found.append(warning(_CHECK, text, f"chmod 640 {file}"))
     if under_nova:
         found += _nova_user(settings)
-    yield from found or [ok(_CHECK, "none is in the way")]
+    yield from found or [ok(_CHECK, "no problem was found")]
 
 
 def _first_closed(directory: Path, uid: int, gid: int) -> Path | None:

@@ -79,7 +79,7 @@ def check_budget(capacity: Capacity, commitments: Guests) -> None:
         parts = " + ".join(f"{name} {mb}" for name, mb in terms.items() if mb)
         raise NoRoomError(
             f"a budget of {capacity.budget_mb} MiB is too small for {parts}: "
-            f"raise budget_mb to {needed}, or lower the floors or pool_mb"
+            f"raise budget_mb to {needed}, or lower the floors or the pool's size"
         )
 
 

@@ -21,8 +21,9 @@ MOST_GUESTS = 200
 LEAST_RAM_MB = 128
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,31}")
-_OWN_KEYS = (
+GUEST_KEYS = (
     "ram_mb",
+    *KEYS,
     "swap_disk_mb",
     "swap_disk_in_ram",
     "kernel",
@@ -76,7 +77,7 @@ class GuestPlan:
         for key, equals, _ in items:
             if not equals:
                 raise InvalidError(f"{key[:80]!r} has no value: write KEY=VALUE")
-        keys = parse_keys(((key, value) for key, _, value in items), (*KEYS, *_OWN_KEYS))
+        keys = parse_keys(((key, value) for key, _, value in items), GUEST_KEYS)
         if "ram_mb" not in keys:
             raise InvalidError("ram_mb is missing: give the guest's RAM in MiB")
         machine = clean(keys.get("machine", "pc")).lower()

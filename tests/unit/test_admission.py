@@ -15,7 +15,7 @@ def test_the_rule_admits_to_the_last_mib():
     assert str(refusal.value) == (
         "a budget of 1701 MiB is too small for floors 384 + unmanaged guests 300 + room to boot "
         "768 + pool 100 + QEMU overhead 150: raise budget_mb to 1702, "
-        "or lower the floors or pool_mb"
+        "or lower the floors or the pool's size"
     )
 
 
