@@ -257,7 +257,8 @@ def test_a_member_that_scribbles_crashes_and_hangs_nobody(rig):
         while not scribbling.done():
             list(threads.map(rig.run, "ab", (work.format(address(other)) for other in "ba")))
         scribbling.result()
-    assert "written over the region" in rig.run("a", "dmesg")
+    # The module checks its header once a second.
+    rig.until(lambda: "written over the region" in rig.run("a", "dmesg"), timeout_s=20)
     for name in "ab":
         rig.run(
             name, "pkill -x memlego-net; while pgrep memlego-net; do :; done; memlego-net serve"
