@@ -21,20 +21,22 @@ VERSION = "1"
 _TAG = f"{{{NAMESPACE}}}changes"
 _RECORD = f"metadata/{_TAG}"
 _ABSENT = "absent"
+_BALLOON_FEATURES = ("autodeflate", "freePageReporting")
 _PCI_ADDRESSES = "devices/*/address[@type='pci']"
 
 
 def begin(root: etree._Element) -> None:
-    """Turn on autodeflate, only once: whoever turns it off again means it."""
+    """Turn on the balloon's features, only once: whoever turns one off again means it."""
     if _record(root) is not None:
         return
     noted = {"version": VERSION}
     if (metadata := root.find("metadata")) is not None and not len(metadata):
         noted["metadata"] = "empty"
     balloon = root.find("devices/memballoon")
-    if balloon is not None and balloon.get("autodeflate") != "on":
-        noted["autodeflate"] = balloon.get("autodeflate", _ABSENT)
-        balloon.set("autodeflate", "on")
+    for feature in _BALLOON_FEATURES:
+        if balloon is not None and balloon.get(feature) != "on":
+            noted[feature] = balloon.get(feature, _ABSENT)
+            balloon.set(feature, "on")
     etree.SubElement(child(root, "metadata"), _TAG, noted, nsmap={PREFIX: NAMESPACE})
 
 
@@ -43,12 +45,13 @@ def end(root: etree._Element, had_spec: bool) -> None:
     record = _record(root)
     noted = {} if record is None else dict(record.items())
     remove(record)
-    balloon = root.find("devices/memballoon[@autodeflate='on']")
-    if balloon is not None and (before := noted.get("autodeflate")):
-        if before == _ABSENT:
-            del balloon.attrib["autodeflate"]
-        else:
-            balloon.set("autodeflate", before)
+    for feature in _BALLOON_FEATURES:
+        balloon = root.find(f"devices/memballoon[@{feature}='on']")
+        if balloon is not None and (before := noted.get(feature)):
+            if before == _ABSENT:
+                del balloon.attrib[feature]
+            else:
+                balloon.set(feature, before)
     metadata = root.find("metadata")
     is_ours = (had_spec or noted) and "metadata" not in noted
     if is_ours and metadata is not None and not len(metadata):

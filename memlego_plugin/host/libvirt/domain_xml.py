@@ -41,6 +41,7 @@ VERSION = "1"
 _SPEC = f"metadata/{{{NAMESPACE}}}spec"
 _CHANNEL = f"devices/channel/target[@name='{PORT_NAME}']/.."
 _AUTODEFLATE = "devices/memballoon[@autodeflate='on']"
+_REPORTING = "devices/memballoon[@freePageReporting='on']"
 # Its namespace has changed with its version.
 _NOVA = "metadata/{*}instance"
 _WINDOW_PREFIX = "memlego-"
@@ -199,7 +200,7 @@ def check(xml: str, spec: Spec, is_new: bool) -> None:
 def devices(xml: str) -> tuple[object, ...]:
     """All that a spec changes and that a running QEMU cannot take up."""
     root, domain = from_text(xml), parse(xml)
-    present = (root.find(path) is not None for path in (_CHANNEL, _AUTODEFLATE))
+    present = (root.find(path) is not None for path in (_CHANNEL, _AUTODEFLATE, _REPORTING))
     burst_mb = domain.virtio_mem.size_mb if domain.virtio_mem else 0
     return domain.window_mb, burst_mb, domain.region_bus is not None, *present
 
