@@ -3,7 +3,8 @@
 
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
-SCRIPTS := .ci/run tools/install-packages tests/emulated-host-init etc/libvirt/hooks/qemu.d/memlego \
+SCRIPTS := .ci/run tools/install-packages etc/libvirt/hooks/qemu.d/memlego \
+	$(addprefix memlego_plugin/sandbox/,emulated-host-init swap-host-start) \
 	$(addprefix agent/install/,bootstrap install memlego-generator memlego-guest module) \
 	$(addprefix tests/openstack/,cloud/devstack guest.sh)
 

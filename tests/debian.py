@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Servers from Debian, unpacked and not installed, as installing would start them."""
 
-from memlego_plugin.bundle import sources
 from memlego_plugin.sandbox import cache
 
 # In this mode the script becomes the broker, so that its pid is the broker's.
@@ -11,9 +10,7 @@ RABBITMQ_ENVIRONMENT = {
 }
 
 
-def unpacked(package):
-    return cache.built(f"package-{package}", "1", lambda root: sources.unpack([package], root))
-
-
 def rabbitmq_server():
-    return next(unpacked("rabbitmq-server").glob("usr/lib/rabbitmq/lib/*/sbin/rabbitmq-server"))
+    return next(
+        cache.package("rabbitmq-server").glob("usr/lib/rabbitmq/lib/*/sbin/rabbitmq-server")
+    )

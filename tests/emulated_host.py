@@ -1,13 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""An emulated host, for what must not be done to the machine itself: swap, cgroups, modules, KVM.
+"""An emulated host that tests run scripts in. It has no network.
 
-It runs Debian's generic kernel on the machine's own files, which it cannot change, so this
-checkout and its Python are at their usual paths. It has no network. Files must not change on the
-machine while it runs, as it caches them.
-
-    with boot(directory, guest_kernels=["6.1"]) as host:
-        host.run("uname -r")
-        host.run_module("tests.something")  # may call up(Sandbox(SCRATCH / "box"), plan, "kvm")
+with boot(directory, guest_kernels=["6.1"]) as host:
+    host.run("uname -r")
+    host.run_module("tests.something")  # may call up(Sandbox(SCRATCH / "box"), plan, "kvm")
 """
 
 import json
@@ -24,12 +20,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from memlego_plugin import tools
-from memlego_plugin.bundle import sources
 from memlego_plugin.errors import MemLegoError
-from memlego_plugin.sandbox import cache, image, kernels
+from memlego_plugin.sandbox import cache, emulator, image, kernels
 from memlego_plugin.sandbox.files import write_swap_disk
 from memlego_plugin.sandbox.kernels import Kernel
-from tests import debian, stack
+from tests import stack
 
 SCRATCH = Path("/scratch")
 """Inside: an ext4 disk, for sandboxes and whatever else is large."""
@@ -37,15 +32,6 @@ SWAP_DISK = Path("/dev/vdb")
 """Inside: uncached, and ready for swapon."""
 
 _HERE = Path(__file__).resolve().parent
-# Without erms and fsrm, and booting on one CPU, for the reasons given in sandbox/domain.py.
-_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+rdrand,+svm,+npt"
-_COMMAND_LINE = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable maxcpus=1"
-_MARK = "memlego_emulated_host=1"
-_BOOT_MODULES = (
-    *("virtio_pci", "virtio_blk", "virtio_console", "virtio_rng"),
-    *("9pnet_virtio", "9p", "overlay"),
-    *("crc32c_generic", "ext4", "kvm_amd", "tun", "bridge"),
-)
 _SCRATCH_SIZE = "16G"
 _BOOT_S = 180.0
 _NUDGE_S = 1.0
@@ -113,24 +99,7 @@ class EmulatedHost:
 
 def is_inside() -> bool:
     """For code that would harm a real host."""
-    return _MARK in Path("/proc/cmdline").read_text().split()
-
-
-def kernel(series: str, progress: cache.Progress = print) -> Kernel:
-    """With its headers. The cloud kernel of the guests lacks 9p."""
-
-    if series == kernels.DEBUG:
-        return kernels.fetch(series, progress)
-
-    def unpack(root: Path) -> None:
-        release = kernels.latest_release(series, "amd64")
-        progress(f"Fetching kernel {release}")
-        sources.unpack([f"linux-image-{release}", *sources.header_packages(release)], root)
-        if not (root / "lib").exists():
-            (root / "lib").symlink_to("usr/lib")
-        tools.run("depmod", "--basedir", root, release)
-
-    return Kernel.under(cache.built(f"kernel-host-{series}", "1", unpack))
+    return emulator.MARK in Path("/proc/cmdline").read_text().split()
 
 
 @contextmanager
@@ -152,14 +121,14 @@ def boot(
     `files` are copied to SCRATCH. `command_line` is added to the kernel's.
     Each of the NUMA `nodes` has a CPU. With two, QEMU 7.2 locks up within minutes of running KVM.
     """
-    own = own or kernel(kernels.default_series(), progress)
+    own = own or emulator.kernel(kernels.default_series(), progress)
     images = [image.build(series, progress).directory for series in guest_kernels]
     directory.mkdir(parents=True, exist_ok=True)
     with ExitStack() as cleanup:
         home = Path(
             cleanup.enter_context(tempfile.TemporaryDirectory(prefix="host-", dir=directory))
         )
-        _pack_initramfs(home, own, _start_script(own, images))
+        emulator.pack_initramfs(home / "initramfs", own, _start_script(own, images))
         _write_disks(home, images, files, swap_mb)
         ours, theirs = socket.socketpair()
         cleanup.enter_context(ours)
@@ -167,11 +136,8 @@ def boot(
         with theirs, (home / "console.log").open("ab") as console:
             qemu = subprocess.Popen(
                 [
-                    tools.find("qemu-system-x86_64"),
-                    *("-accel", "tcg", "-cpu", _CPU, "-m", str(ram_mb)),
+                    *emulator.command(own, home / "initramfs", ram_mb, command_line),
                     *_topology(nodes, ram_mb),
-                    *("-kernel", own.vmlinuz, "-initrd", "initramfs"),
-                    *("-append", f"{_COMMAND_LINE} {_MARK} {command_line}"),
                     *_devices(theirs.fileno()),
                 ],
                 cwd=home,
@@ -196,22 +162,19 @@ def _topology(nodes: int, ram_mb: int) -> list[str]:
 
 
 def _devices(port_fd: int) -> list[str]:
-    disk = "if=virtio,format=raw,cache=none,aio=native"
-    sharing = "security_model=none,readonly=on,multidevs=remap"
+    disk = emulator.UNCACHED_DISK
     return [
-        *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
-        *("-virtfs", f"local,path=/,mount_tag=machine,{sharing}"),
         *("-drive", f"file=scratch.raw,{disk},cache.no-flush=on"),
         *("-drive", f"file=swap.raw,{disk}"),
         *("-chardev", f"socket,id=port,fd={port_fd}"),
         *("-device", "virtio-serial", "-device", "virtserialport,chardev=port"),
-        *("-device", "virtio-rng"),
     ]
 
 
 def _start_script(own: Kernel, images: Sequence[Path]) -> str:
     commands = [
-        ["mkdir", "-p", "/lib/modules"],
+        ["mkdir", "-p", "/lib/modules", SCRATCH],
+        ["mount", "-t", "ext4", "-o", "noatime", "/dev/vda", SCRATCH],
         ["rm", "-rf", f"/lib/modules/{own.release}"],
         ["ln", "-s", own.modules, "/lib/modules/"],
         ["hostname", "localhost"],
@@ -228,17 +191,6 @@ def _start_script(own: Kernel, images: Sequence[Path]) -> str:
         ["exec", sys.executable, "-m", "tests.emulated_host_server"],
     ]
     return "".join(f"{shlex.join(map(str, command))}\n" for command in commands)
-
-
-def _pack_initramfs(home: Path, own: Kernel, start_script: str) -> None:
-    tree = home / "initramfs.d"
-    tree.mkdir()
-    shutil.copy(next(debian.unpacked("busybox-static").glob("**/bin/busybox")), tree)
-    shutil.copy(_HERE / "emulated-host-init", tree / "init")
-    (tree / "start").write_text(start_script)
-    offered = {file.name.split(".")[0].replace("-", "_") for file in own.modules.rglob("*.ko*")}
-    image.copy_modules(own.root, own.release, [m for m in _BOOT_MODULES if m in offered], tree)
-    image.pack_cpio(tree, home / "initramfs")
 
 
 def _write_disks(home: Path, images: Sequence[Path], files: Sequence[Path], swap_mb: int) -> None:

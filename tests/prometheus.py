@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from memlego_plugin import tools
-from tests import debian
+from memlego_plugin.sandbox import cache
 
 ETC = Path(__file__).parents[1] / "etc"
 RULES = ETC / "prometheus/memlego.rules.yml"
@@ -16,7 +16,7 @@ _ADDRESS = "127.0.0.1:9090"
 
 
 def promtool(*words, feed=""):
-    return tools.run(str(debian.unpacked("prometheus") / "usr/bin/promtool"), *words, feed=feed)
+    return tools.run(str(cache.package("prometheus") / "usr/bin/promtool"), *words, feed=feed)
 
 
 class Prometheus:
@@ -29,7 +29,7 @@ class Prometheus:
         text = config.read_text().replace("15s", "1s")
         config.write_text(f"{text}global:\n  evaluation_interval: 1s\n")
         command = [
-            debian.unpacked("prometheus") / "usr/bin/prometheus",
+            cache.package("prometheus") / "usr/bin/prometheus",
             f"--config.file={config}",
             f"--storage.tsdb.path={home / 'data'}",
             f"--web.listen-address={_ADDRESS}",

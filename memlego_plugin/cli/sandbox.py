@@ -13,13 +13,14 @@ from memlego_plugin.sandbox.plan import ACCELERATORS, GUEST_KEYS, Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.spec.values import parse_number
 
+_MOST_HOST_SWAP_MB = 64 << 10
+
 
 def register(commands: Commands) -> None:
     actions = commands.group("sandbox", "run a private host with small real guests", config=False)
     parser = actions.add("up", "start a sandbox, or restart whatever in it has died", _up)
-    run = actions.add(
-        "exec", "run a command in a guest, passing on its output and exit status", _exec
-    )
+    summary = "run a command in a guest or on the host, passing on its output and exit status"
+    run = actions.add("exec", summary, _exec)
     push = actions.add("push", "copy a file into a guest", _push)
     summary = "end the sandbox and delete its guests; the logs stay"
     down = actions.add("down", summary, lambda args: Sandbox(args.dir).down())
@@ -34,8 +35,15 @@ def register(commands: Commands) -> None:
         metavar="NAME:ram_mb=N,min_mb=N[,KEY=V...]",
         help=f"the keys are {', '.join(GUEST_KEYS)}. A guest with no min_mb is unmanaged.",
     )
+    parser.add_argument(
+        "--host-swap-mb",
+        metavar="N",
+        help="emulate a host with this much swap and cgroups of its own, as the cold brick needs",
+    )
     add_accel_option(parser)
-    run.add_argument("name", metavar="NAME")
+    where = run.add_mutually_exclusive_group(required=True)
+    where.add_argument("name", nargs="?", metavar="NAME")
+    where.add_argument("--host", action="store_true", help="run it on the sandbox's host")
     run.add_argument("command", nargs="*", metavar="-- COMMAND")
     push.add_argument("name", metavar="NAME")
     push.add_argument("file", type=Path, metavar="FILE")
@@ -62,8 +70,9 @@ def _up(args: argparse.Namespace) -> None:
             parse_number("--budget-mb", args.budget_mb, least=1),
             parse_number("--pool-mb", args.pool_mb or "0"),
             args.guest or [],
+            parse_number("--host-swap-mb", args.host_swap_mb or "0", most=_MOST_HOST_SWAP_MB),
         )
-    elif not args.guest and args.pool_mb is None and (stored := sandbox.stored()):
+    elif not (args.guest or args.pool_mb or args.host_swap_mb) and (stored := sandbox.stored()):
         plan = stored[0]
     else:
         raise InvalidError("--budget-mb is missing: give it, with a --guest for each guest")
@@ -76,7 +85,8 @@ def _up(args: argparse.Namespace) -> None:
 
 
 def _exec(args: argparse.Namespace) -> None:
-    command = Sandbox(args.dir).command(args.name, command_of(args))
+    sandbox, argv = Sandbox(args.dir), command_of(args)
+    command = sandbox.host.command(argv) if args.host else sandbox.command(args.name, argv)
     os.execv(command[0], command)
 
 

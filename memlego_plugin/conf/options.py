@@ -133,6 +133,14 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             help="Where the doorbell server listens. QEMU's user must be able to reach it.",
         ),
     ],
+    "cold": [
+        cfg.BoolOpt(
+            "enabled",
+            default=True,
+            help="Where the host has swap and cgroup v2, page guests' cold memory out to keep the "
+            "budget. Otherwise balloons keep the sum of the guests' sizes within it.",
+        ),
+    ],
     "policy": [
         cfg.Opt(
             "preset",

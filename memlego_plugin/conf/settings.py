@@ -55,6 +55,7 @@ class Settings:
     doorbell_dir: Path = Path("/run/memlego/doorbell")
     observes: bool = False
     tunes_huge_pages: bool = True
+    pages_out: bool = True
     preset: str = presets.DEFAULT
     journal_days: int = known.DEFAULT_JOURNAL_DAYS
     journal_mb: int = known.DEFAULT_JOURNAL_MB
@@ -170,6 +171,7 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         doorbell_dir=Path(conf.pool.doorbell_dir),
         observes=conf.host.mode.lower() == "observe",
         tunes_huge_pages=conf.host.tune_huge_pages,
+        pages_out=conf.cold.enabled,
         preset=conf.policy.preset.lower(),
         tuning=_tuning(conf),
         journal_days=conf.journal.days,

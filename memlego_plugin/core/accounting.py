@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Who is charged what against the budget."""
+"""Who is charged what against the budget.
+
+A host that pages charges each guest what it holds. Any other charges it what it may hold.
+"""
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.core.guest import Guest
@@ -7,6 +10,22 @@ from memlego_plugin.core.state import HostState
 
 
 def charge_mb(host: HostState, guest: Guest) -> int:
+    if not host.paging or not guest.run:
+        return size_charge_mb(host, guest)
+    return max(
+        resident_mb(guest), guest.starting_mb and guest.starting_mb + host.settings.overhead_mb
+    )
+
+
+def resident_mb(guest: Guest) -> int:
+    """What its QEMU holds in the host's RAM, beside what the pool counts."""
+    if not (run := guest.run):
+        return 0
+    held_mb = run.resident_mb + guest.excess_mb if run.held_mb is None else run.held_mb
+    return max(0, held_mb - guest.plugged_mb)
+
+
+def size_charge_mb(host: HostState, guest: Guest) -> int:
     """The greater of what the guest may have and what its QEMU really holds."""
     return _ram_charge_mb(guest, host.settings.overhead_mb) + guest.excess_mb
 
@@ -35,9 +54,14 @@ def used_mb(host: HostState) -> int:
 
 
 def free_mb(host: HostState) -> int:
-    """The whole pool is set aside, so that a grant never waits for a balloon."""
-    unused_pool_mb = max(0, host.pool_mb - pool_charge_mb(host))
-    return host.settings.budget_mb - used_mb(host) - unused_pool_mb
+    return host.settings.budget_mb - used_mb(host) if host.paging else unassigned_mb(host)
+
+
+def unassigned_mb(host: HostState) -> int:
+    """By how much the guests' sizes may grow. The whole pool counts, so that no grant waits."""
+    room_mb = host.settings.budget_mb + (host.paging.overflow_mb if host.paging else 0)
+    sizes_mb = sum(size_charge_mb(host, guest) for guest in host.guests.values())
+    return room_mb - sizes_mb - max(host.pool_mb, pool_charge_mb(host))
 
 
 def pool_users(host: HostState) -> set[str]:
@@ -52,7 +76,14 @@ def fit_pool(host: HostState) -> None:
     host.pool_mb = 0 if unused or host.settings.observes else host.settings.pool_mb
     before, size = host.pool.size_chunks, host.pool_mb // CHUNK_MB
     if size > before:
-        size = max(before, size + min(0, free_mb(host)) // CHUNK_MB)
-    if size != before:
-        host.pool.size_chunks = size
+        size = max(before, size + min(0, unassigned_mb(host)) // CHUNK_MB)
+    if (size, not host.paging) != (before, host.pool.is_set_aside):
+        host.pool.size_chunks, host.pool.is_set_aside = size, not host.paging
         host.pool.promised_elsewhere.set()
+    host.pool.idle_chunks = _idle_chunks(host, host.paging.headroom_mb) if host.paging else None
+
+
+def _idle_chunks(host: HostState, headroom_mb: int) -> int:
+    """Between one headroom and two, nothing is lent and nothing is taken back."""
+    spare_mb = free_mb(host) - headroom_mb
+    return (spare_mb if spare_mb < 0 else max(0, spare_mb - headroom_mb)) // CHUNK_MB

@@ -35,9 +35,13 @@ class PoolAllocator:
         # What the others hold, saved or silent as they are, cannot be had.
         chunks = pool.size_chunks - pool.charged_chunks() + sum(u.held_chunks() for u in requests)
         chunks -= min(pool.awaited_chunks, max(chunks, 0))
-        if self._last_inputs != (chunks, requests):
-            self._last_inputs = chunks, requests
-            limits = policy.allocate(chunks, [(u.guest.uuid, r) for u, r in requests.items()])
+        lent = [user.held_chunks() for user, asks in requests.items() if policy.is_revocable(asks)]
+        most = (
+            max(0, sum(lent) + pool.idle_chunks) if lent and pool.idle_chunks is not None else None
+        )
+        if self._last_inputs != (chunks, most, requests):
+            self._last_inputs = chunks, most, requests
+            limits = policy.allocate(chunks, [(u.guest.uuid, r) for u, r in requests.items()], most)
             for user, limit in zip(requests, limits, strict=True):
                 user.set_limit(limit)
 

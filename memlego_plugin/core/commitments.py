@@ -17,11 +17,13 @@ LOG = logging.getLogger(__name__)
 def capacity(host: HostState) -> Capacity:
     settings = host.settings
     backstop_mb = procfs.swap_mb() if settings.require_swap else None
-    return Capacity(settings.budget_mb, host.pool_mb, settings.overhead_mb, backstop_mb)
+    return Capacity(
+        settings.budget_mb, host.pool_mb, settings.overhead_mb, backstop_mb, bool(host.paging)
+    )
 
 
 def by_guest(host: HostState) -> dict[str, Commitment]:
-    return {key: made for key, guest in host.guests.items() if (made := _commitment(guest))}
+    return {key: made for key, guest in host.guests.items() if (made := _commitment(host, guest))}
 
 
 def check(host: HostState, guest: Guest, wanted: Commitment) -> None:
@@ -69,12 +71,12 @@ def note_refusal(host: HostState, guest: Guest, error: NoRoomError) -> None:
     host.events.add(guest, "spec", f"is not admitted: {error}")
 
 
-def _commitment(guest: Guest) -> Commitment | None:
+def _commitment(host: HostState, guest: Guest) -> Commitment | None:
     if expected := guest.expected:
         return expected
     if not guest.domain:
         admitted = guest.account.entry.admitted
         return Commitment(*admitted) if admitted else None
-    if guest.terms and not guest.refusal and not guest.is_mute:
+    if guest.terms and not guest.refusal and (host.paging or not guest.is_mute):
         return Commitment(*guest.terms)
     return Commitment(guest.domain.ram_mb, None) if guest.run or guest.starting_mb else None

@@ -27,8 +27,14 @@ class Run:
     pid: int | None = None
     resident_mb: int = 0
     """What QEMU really holds, its own memory included and the window not."""
+    held_mb: int | None = None
+    """The same by its cgroup, with what zswap holds of it. Known only while the host pages."""
+    paged_mb: int = 0
+    """What the host has paged out of it then."""
+    fair_mb: int | None = None
+    """Its guest's share of the budget, if it holds more than that on a contended host."""
     own_mb: int = 0
-    """The part of that which is not its guest's. Measured only where it may be large."""
+    """The part of `resident_mb` that is not its guest's. Measured only where it may be large."""
     own_measured_at: float = -math.inf
     chunks_known: bool = False
     """It has loaded no image, or its guest has said which chunks it holds. Else it may have any."""

@@ -37,6 +37,16 @@ class Health:
     awaiting_restart: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Paging:
+    """The host pages guests' memory out as it must, so the budget is spent on what is resident."""
+
+    headroom_mb: int
+    """What is kept free of the budget, for guests to grow into."""
+    overflow_mb: int = 0
+    """By how much the guests' sizes may exceed the budget."""
+
+
 class HostState:
     def __init__(
         self,
@@ -68,6 +78,8 @@ class HostState:
         """What is set aside, which is nothing where no guest may use it."""
         if settings.observes:
             self.pool_mb = pool.size_chunks = 0
+        self.paging: Paging | None = None
+        """Set by a brick that can do that. Otherwise the guests' sizes must fit the budget."""
         self.bricks = [brick(self) for brick in bricks]
 
     @property

@@ -28,7 +28,7 @@ _LEAST_DISK_MB = 16
 def check(settings: Settings, status: Answer, told: Answer, under_nova: bool) -> Iterator[Finding]:
     load = Load().plus(Commitment(*pair) for pair in told["promises"].values()) if told else Load()
     if told and not settings.observes:
-        yield _budget(Capacity(**{key: told[key] for key in Capacity.__annotations__}), load)
+        yield _budget(Capacity.among(told), load)
     yield _pool(settings, status)
     yield _module(status)
     yield _swap(settings, load)

@@ -98,7 +98,7 @@ class Inventory:
             # The agent knows which guests have no working balloon.
             if committed[key] == Commitment(own[key].ram_mb, None):
                 own[key] = committed[key]
-        capacity = Capacity(**{key: told[key] for key in Capacity.__annotations__})
+        capacity = Capacity.among(told)
         pool_free_mb = max(0, capacity.pool_mb - told["pool_granted_mb"])
         report = replace(
             report,

@@ -36,10 +36,13 @@ class Report:
     """It is being drained."""
 
     def to_stats(self, instances: Guests) -> dict[str, str]:
+        capacity = self.capacity and dict(vars(self.capacity))
         host = {
             **vars(self),
             "version": VERSION,
-            "capacity": self.capacity and vars(self.capacity),
+            # Version 1 has a fixed set of keys in the capacity, and any number beside it.
+            "pages": bool(capacity and capacity.pop("pages")),
+            "capacity": capacity,
             "load": vars(self.load),
             "visitors": {key: [p.ram_mb, p.min_mb] for key, p in self.visitors.items()},
         }
@@ -59,7 +62,7 @@ class Report:
                 raise ValueError(f"version {host['version']}, where this release reads {VERSION}")
             return cls(
                 agent_up=host["agent_up"],
-                capacity=host["capacity"] and Capacity(**host["capacity"]),
+                capacity=host["capacity"] and Capacity.among(host | host["capacity"]),
                 bricks=tuple(host["bricks"]),
                 pressure=host["pressure"],
                 pool_free=host["pool_free"],

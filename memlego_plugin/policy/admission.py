@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Whether a host can keep its promises to a set of guests."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from memlego_plugin.errors import NoRoomError
 
@@ -16,6 +16,12 @@ class Capacity:
     """For each QEMU."""
     backstop_mb: int | None
     """The host's swap, or None if the operator has opted out of it."""
+    pages: bool = False
+    """The host pages guests' memory out as it must, so a boot needs no room of its own."""
+
+    @classmethod
+    def among(cls, told: Mapping[str, Any]) -> Self:
+        return cls(**{key: told[key] for key in cls.__annotations__ if key in told})
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ def _terms(capacity: Capacity, load: Load) -> dict[str, int]:
     return {
         "floors": load.floors_mb,
         "unmanaged guests": load.unmanaged_mb,
-        "room to boot": load.largest_gap_mb,
+        "room to boot": 0 if capacity.pages else load.largest_gap_mb,
         "pool": capacity.pool_mb,
         "QEMU overhead": capacity.overhead_mb * load.count,
     }

@@ -26,7 +26,7 @@ from typing import NamedTuple
 
 from memlego_plugin.policy import history
 from memlego_plugin.policy.history import History
-from memlego_plugin.policy.model import Grade, Guest, Host, Resize, Split, Tuning
+from memlego_plugin.policy.model import Grade, Guest, Host, Resize, Sample, Split, Tuning
 from memlego_plugin.policy.shares import Claim, split
 
 _FEW_DONORS = 8
@@ -56,6 +56,10 @@ class _Needs(NamedTuple):
     relief_mb: int
     comfort_mb: int
 
+    @property
+    def kept_mb(self) -> int:
+        return min(self.guest.target_mb, self.guest.most_mb)
+
 
 def decide(host: Host, histories: Mapping[str, History], tuning: Tuning) -> Decision:
     histories = {
@@ -66,7 +70,9 @@ def decide(host: Host, histories: Mapping[str, History], tuning: Tuning) -> Deci
     # A little is kept back, or each wobble in a QEMU's overhead would move a balloon.
     plan = _plan(needs, host.room_mb - tuning.dead_band_mb // 2, tuning.split)
     worthwhile = sum(guest.target_mb for guest in host.guests) > host.room_mb or any(
-        _gains(need, plan[need.guest.id], tuning) for need in needs
+        _gains(need, plan[need.guest.id], tuning)
+        or need.guest.target_mb - max(need.kept_mb, need.least_mb) >= tuning.dead_band_mb
+        for need in needs
     )
     starved = tuple(
         need.guest.id
@@ -87,6 +93,19 @@ def decide(host: Host, histories: Mapping[str, History], tuning: Tuning) -> Deci
         starved=starved,
         plan=plan,
     )
+
+
+def ceiling_mb(
+    ram_mb: int, fair_mb: int, paged_mb: int, spill_mb: int, sample: Sample, tuning: Tuning
+) -> int:
+    """For a guest that holds more than `fair_mb` on a contended host that pages.
+
+    The balloon lets the guest choose what to lose, but only among what it can lose unharmed. It
+    does not push the guest into its own swap over pages that are in the host's, which would be
+    read in only to be written out.
+    """
+    spare_mb = sample.available_mb + spill_mb * (paged_mb < tuning.dead_band_mb)
+    return max(fair_mb, sample.size_mb - spare_mb + math.ceil(tuning.cushion_free * ram_mb))
 
 
 def _burst_first(
@@ -133,7 +152,7 @@ def _plan(needs: Sequence[_Needs], room_mb: int, how: Split) -> dict[str, int]:
     def climb(sizes: Mapping[str, int], rung: Callable[[_Needs], int]) -> dict[str, int]:
         if sum(sizes.values()) >= room_mb:
             return dict(sizes)
-        sizes = keep(needs, sizes, room_mb, lambda need: min(rung(need), need.guest.target_mb))
+        sizes = keep(needs, sizes, room_mb, lambda need: min(rung(need), need.kept_mb))
         return _by_shares(needs, sizes, room_mb, rung)
 
     sizes = {need.guest.id: need.least_mb for need in needs}
@@ -148,7 +167,7 @@ def _by_shares(
     needs: Sequence[_Needs], sizes: Mapping[str, int], room_mb: int, rung: Callable[[_Needs], int]
 ) -> dict[str, int]:
     """Raise sizes towards a rung. Shares weigh what guests have above their floors."""
-    tops = ((need.guest, min(rung(need), need.guest.ram_mb)) for need in needs)
+    tops = ((need.guest, min(rung(need), need.guest.most_mb)) for need in needs)
     short = [(guest, top_mb) for guest, top_mb in tops if top_mb > sizes[guest.id]]
     whole = {**sizes, **{guest.id: top_mb for guest, top_mb in short}}
     if sum(whole.values()) <= room_mb:

@@ -48,6 +48,8 @@ class Tuning:
     burst_step_mb: int = 16
     unplug_s: float = 3.0
     give_back_s: float = 60.0
+    stall_target: float = 0.005
+    """The part of its time that a guest may wait for what the host has paged out unhurriedly."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,12 @@ class Guest:
     plugged_mb: int = 0
     """What it may really have of that."""
     most_burst_mb: int = 0
+    ceiling_mb: int | None = None
+    """A size to stay within, however much room there is."""
+
+    @property
+    def most_mb(self) -> int:
+        return min(self.ram_mb, max(self.ceiling_mb or self.ram_mb, self.min_mb))
 
     @property
     def charged_mb(self) -> int:

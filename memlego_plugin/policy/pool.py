@@ -37,14 +37,16 @@ class Limits:
 Request = SwapRequest | BurstRequest | CacheRequest
 
 
-def allocate(pool_chunks: int, requests: Sequence[tuple[str, Request]]) -> list[int]:
+def allocate(
+    pool_chunks: int, requests: Sequence[tuple[str, Request]], most_revocable: int | None = None
+) -> list[int]:
     """A limit for each request, given with its guest's ID. Cache has what the others leave."""
     swaps = {key: asks for key, asks in requests if isinstance(asks, SwapRequest)}
     bursts = {key: asks for key, asks in requests if isinstance(asks, BurstRequest)}
     caches = {key: asks for key, asks in requests if isinstance(asks, CacheRequest)}
     first = divide(pool_chunks, swaps, bursts)
     spare = pool_chunks - sum(first.swap.values()) - sum(first.burst.values())
-    rest = cache.divide(spare, caches)
+    rest = cache.divide(spare if most_revocable is None else min(spare, most_revocable), caches)
     limits = {SwapRequest: first.swap, BurstRequest: first.burst, CacheRequest: rest}
     return [limits[type(asks)][key] for key, asks in requests]
 
@@ -88,3 +90,7 @@ def _with_headroom(asks: SwapRequest) -> int:
     """
     headroom = min(-(-asks.want_chunks // 3), _MOST_HEADROOM_CHUNKS)
     return min(asks.want_chunks + headroom, asks.ceiling_chunks)
+
+
+def is_revocable(request: Request) -> bool:
+    return isinstance(request, CacheRequest)

@@ -22,6 +22,10 @@ class Pool:
     ) -> None:
         """`link_for` gives the path at which a guest's QEMU looks for its window."""
         self.size_chunks = size_mb // CHUNK_MB
+        self.is_set_aside = True
+        """Otherwise it takes memory only for what is granted."""
+        self.idle_chunks: int | None = None
+        """How many more the budget can then spare for what can be revoked. It may be negative."""
         self.region_chunks = 0
         """What trust groups hold."""
         self.awaited_chunks = 0
@@ -124,7 +128,7 @@ class Pool:
                 if not account.window.fills_when_read
             )
             unused = max(0, self.size_chunks - self.charged_chunks())
-            return under_way + unused * bool(self._usable_reserve)
+            return under_way + unused * bool(self._usable_reserve and self.is_set_aside)
 
     def _reserve(self, account: Account, count: int) -> None:
         """Promise the account `count` chunks in all, or as many as there are."""

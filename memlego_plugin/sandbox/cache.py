@@ -8,6 +8,8 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from memlego_plugin.bundle import sources
+
 Progress = Callable[[str], None]
 
 
@@ -39,3 +41,8 @@ def built(name: str, version: str, build: Callable[[Path], None]) -> Path:
             build(draft)
             draft.rename(result)
         return result
+
+
+def package(name: str) -> Path:
+    """A Debian package's files, unpacked and not installed, as installing would start a server."""
+    return built(f"package-{name}", "1", lambda root: sources.unpack([name], root))

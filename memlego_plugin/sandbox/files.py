@@ -15,12 +15,12 @@ from memlego_plugin.sandbox.image import Image
 from memlego_plugin.sandbox.layout import Layout
 from memlego_plugin.sandbox.plan import Plan
 
-_QEMU_CONF = f"""\
-user = "{layout.QEMU_USER}"
-group = "{layout.QEMU_USER}"
+_QEMU_CONF = """\
+user = "{user}"
+group = "{user}"
 dynamic_ownership = 0
 security_driver = "none"
-cgroup_controllers = []
+cgroup_controllers = [{controllers}]
 namespaces = []
 stdio_handler = "file"
 """
@@ -44,11 +44,14 @@ def write_host(paths: Layout, plan: Plan) -> None:
         _make_directory(directory)
     for name in ("etc/hooks/qemu.d", "lib", "cache"):
         _make_directory(paths.libvirt / name)
-    (paths.libvirt / "etc/qemu.conf").write_text(_QEMU_CONF)
+    controllers = '"cpu", "memory"' if plan.host_swap_mb else ""
+    qemu_conf = _QEMU_CONF.format(user=layout.QEMU_USER, controllers=controllers)
+    (paths.libvirt / "etc/qemu.conf").write_text(qemu_conf)
     (paths.libvirt / "etc/libvirtd.conf").write_text(_LIBVIRTD_CONF)
     write_hook(paths)
+    own = f"overhead_mb = {plan.overhead_mb}" if plan.host_swap_mb else "require_swap = false"
     paths.config.write_text(
-        f"[host]\nbudget_mb = {plan.budget_mb}\nrequire_swap = false\nstate_dir = {paths.state}\n\n"
+        f"[host]\nbudget_mb = {plan.budget_mb}\n{own}\nstate_dir = {paths.state}\n\n"
         f"[pool]\nsize_mb = {plan.pool_mb}\n\n"
         f"[libvirt]\nuri = {paths.uri}\n\n"
         f"[api]\nsocket = {paths.agent_socket}\n"

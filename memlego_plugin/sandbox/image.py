@@ -20,6 +20,7 @@ _GUEST = Path(__file__).with_name("guest")
 _PACKAGES = (
     "busybox-static",
     "dropbear-bin",
+    "earlyoom",
     "iperf3",
     "iproute2",
     "kmod",

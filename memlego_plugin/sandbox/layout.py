@@ -13,6 +13,7 @@ from memlego_plugin.errors import InvalidError
 BRIDGE = "memlego0"
 NETWORK = IPv4Network("10.77.0.0/24")
 HOST_ADDRESS = NETWORK[1]
+SWAP_HOST_ADDRESS = NETWORK[2]
 QEMU_USER = "libvirt-qemu"
 # Inside, so that QEMU need not be able to reach the sandbox's directory.
 GUESTS_INSIDE = Path("/run/guests")
@@ -43,6 +44,9 @@ class Layout:
         self.agent_pid = root / "agent.pid"
         self.agent_socket = root / "agent.sock"
         self.libvirtd_pid = root / "libvirtd.pid"
+        self.host = root / "host"
+        self.host_pid = self.host / "qemu.pid"
+        self.tunnel_pid = self.host / "tunnel.pid"
         self.state = root / "state"
         self.libvirt = root / "libvirt"
         self.libvirt_run = root / "run"
@@ -75,6 +79,7 @@ class Layout:
             self.agent_pid,
             self.agent_socket,
             self.libvirtd_pid,
+            self.host,
             self.state,
             self.libvirt,
             self.libvirt_run,

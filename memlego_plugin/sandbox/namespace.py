@@ -6,6 +6,8 @@ import select
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from memlego_plugin.host import procfs
 from memlego_plugin.sandbox import inside, layout
 from memlego_plugin.sandbox.layout import Layout
 
+_ENTER_S = 0.005
 _EXIT_S = 30.0
 
 
@@ -55,12 +58,15 @@ class Namespace:
         """What to put before a command to run it inside."""
         return [tools.find("nsenter"), f"--target={self._oldest()}", "--net", *["--mount"] * mounts]
 
+    def command(self, argv: Sequence[str]) -> list[str]:
+        return [*self.enter(), "--", *argv]
+
     def path(self, inside_path: Path) -> Path:
         """How to reach, from here, a file as it is seen inside."""
         return Path(f"/proc/{self._oldest()}/root{inside_path}")
 
     def spawn(self, command: list[str], log: Path, pid_file: Path) -> subprocess.Popen[bytes]:
-        """Start a daemon that outlives us."""
+        """Start a daemon that outlives us. Returns once it is inside."""
         with log.open("ab") as output:
             process = subprocess.Popen(
                 [*self.enter(), *command],
@@ -73,6 +79,8 @@ class Namespace:
                 preexec_fn=linux.disable_huge_pages,  # noqa: PLW1509 - one system call
             )
         pid_file.write_text(f"{process.pid}\n")
+        while not self.has(process.pid) and process.poll() is None:
+            time.sleep(_ENTER_S)
         return process
 
     def runs(self, pid_file: Path) -> bool:

@@ -3,7 +3,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from memlego_plugin.chunks import CHUNK_MB
@@ -11,6 +11,7 @@ from memlego_plugin.conf.options import DEFAULT_GROUP_MB, DEFAULT_OVERHEAD_MB
 from memlego_plugin.errors import InvalidError, suggest
 from memlego_plugin.host import procfs
 from memlego_plugin.policy import admission
+from memlego_plugin.policy.admission import Capacity, Commitment, Load
 from memlego_plugin.sandbox.kernels import DEBUG, SERIES
 from memlego_plugin.spec.group import parse_name
 from memlego_plugin.spec.model import KEYS, Spec, parse_disks
@@ -19,6 +20,11 @@ from memlego_plugin.spec.values import clean, parse_keys, parse_number, parse_sw
 ACCELERATORS = ("auto", "kvm", "tcg")
 MOST_GUESTS = 200
 LEAST_RAM_MB = 128
+HOST_OWN_MB = 640
+"""What an emulated host has beside its budget, for its kernel, libvirtd and the agent."""
+
+# A QEMU under KVM holds no translated code.
+_KVM_OVERHEAD_MB = 32
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,31}")
 GUEST_KEYS = (
@@ -119,10 +125,14 @@ class Plan:
     pool_mb: int
     guest_texts: tuple[str, ...]
     """As --guest takes them."""
+    host_swap_mb: int = 0
+    """With any, the host is an emulated one."""
 
     @classmethod
-    def checked(cls, budget_mb: int, pool_mb: int, guest_texts: Sequence[str]) -> Self:
-        plan = cls(budget_mb, pool_mb, tuple(guest_texts))
+    def checked(
+        cls, budget_mb: int, pool_mb: int, guest_texts: Sequence[str], host_swap_mb: int = 0
+    ) -> Self:
+        plan = cls(budget_mb, pool_mb, tuple(guest_texts), host_swap_mb)
         guests = plan.guests
         if not 1 <= len(guests) <= MOST_GUESTS:
             raise InvalidError(f"{len(guests)} guests: give --guest from 1 to {MOST_GUESTS} times")
@@ -130,6 +140,11 @@ class Plan:
         for guest in guests:
             if names.count(guest.name.lower()) > 1:
                 raise InvalidError(f"two guests are called {guest.name!r}: rename one")
+            if guest.swap_disk_in_ram and host_swap_mb:
+                raise InvalidError(
+                    f"guest {guest.name}: swap_disk_in_ram does not work with --host-swap-mb: "
+                    "leave one of them out"
+                )
             for key in ("swap_mb", "burst_mb", "cache_mb"):
                 if (size_mb := getattr(guest.spec, key, 0)) and pool_mb < CHUNK_MB:
                     raise InvalidError(
@@ -145,16 +160,30 @@ class Plan:
                 f"each trust group takes {DEFAULT_GROUP_MB} MiB of the pool, and --pool-mb is "
                 f"{pool_mb}: use {regions_mb} or more"
             )
-        if budget_mb > procfs.ram_mb():
-            raise InvalidError(
-                f"--budget-mb {budget_mb} is more than this machine has: "
-                f"use less than {procfs.ram_mb()}"
-            )
-        admission.check_budget(
-            admission.Capacity(budget_mb, pool_mb, DEFAULT_OVERHEAD_MB, backstop_mb=None),
-            [admission.Commitment(g.ram_mb, g.spec.min_mb if g.spec else None) for g in guests],
-        )
+        plan._check_room()
         return plan
+
+    def _check_room(self) -> None:
+        most_mb = procfs.ram_mb() - HOST_OWN_MB * bool(self.host_swap_mb)
+        if self.budget_mb > most_mb:
+            raise InvalidError(
+                f"--budget-mb {self.budget_mb} is more than this machine has: "
+                f"use less than {most_mb}"
+            )
+        load = Load().plus(
+            Commitment(g.ram_mb, g.spec.min_mb if g.spec else None) for g in self.guests
+        )
+        if 0 < self.host_swap_mb < load.gaps_mb:
+            raise InvalidError(
+                f"--host-swap-mb {self.host_swap_mb} does not cover the guests' RAM above their "
+                f"floors: use {load.gaps_mb} or more"
+            )
+        sizes = self.budget_mb, self.pool_mb, self.overhead_mb
+        admission.check_budget(Capacity(*sizes, None, pages=bool(self.host_swap_mb)), load)
+
+    @property
+    def overhead_mb(self) -> int:
+        return _KVM_OVERHEAD_MB if self.host_swap_mb else DEFAULT_OVERHEAD_MB
 
     @property
     def guests(self) -> list[GuestPlan]:
@@ -162,5 +191,5 @@ class Plan:
 
     def extends(self, earlier: "Plan") -> bool:
         """Whether it is the same but for guests added at the end."""
-        sizes = (self.budget_mb, self.pool_mb) == (earlier.budget_mb, earlier.pool_mb)
-        return sizes and self.guests[: len(earlier.guests)] == earlier.guests
+        is_same_host = replace(self, guest_texts=()) == replace(earlier, guest_texts=())
+        return is_same_host and self.guests[: len(earlier.guests)] == earlier.guests

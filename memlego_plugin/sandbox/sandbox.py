@@ -3,35 +3,21 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from memlego_plugin import tools
 from memlego_plugin.api.client import Client
 from memlego_plugin.errors import InvalidError, MemLegoError, NotFoundError, suggest
-from memlego_plugin.sandbox import layout
+from memlego_plugin.sandbox import layout, ssh
 from memlego_plugin.sandbox.layout import Layout
 from memlego_plugin.sandbox.namespace import Namespace
 from memlego_plugin.sandbox.plan import Plan
+from memlego_plugin.sandbox.swap_host import SwapHost
 
 _VERSION = 1
-# Only the sandbox's own guests are on its bridge, so there is no host key to doubt.
-_SSH_OPTIONS = (
-    "BatchMode=yes",
-    "ConnectTimeout=60",
-    "IdentitiesOnly=yes",
-    "KexAlgorithms=curve25519-sha256",
-    "HostKeyAlgorithms=ssh-ed25519",
-    "LogLevel=ERROR",
-    "ServerAliveInterval=10",
-    "ServerAliveCountMax=30",
-    "StrictHostKeyChecking=no",
-    "UserKnownHostsFile=/dev/null",
-)
 # Into a directory, or under the name given; complete before it has that name.
 _RECEIVE = (
     'to=$1; case $to in */) mkdir -p -- "$to" ;; esac; [ ! -d "$to" ] || to=$to/$2; '
@@ -55,7 +41,8 @@ class Sandbox:
             stored = json.loads(self.paths.plan.read_text())
             if stored["version"] != _VERSION:
                 raise ValueError(f"version {stored['version']}")
-            plan = Plan(stored["budget_mb"], stored["pool_mb"], tuple(stored["guests"]))
+            guests, swap_mb = tuple(stored["guests"]), stored.get("host_swap_mb", 0)
+            plan = Plan(stored["budget_mb"], stored["pool_mb"], guests, swap_mb)
             return plan, stored["accel"]
         except (ValueError, KeyError, TypeError) as error:
             raise MemLegoError(
@@ -68,6 +55,7 @@ class Sandbox:
             "budget_mb": plan.budget_mb,
             "pool_mb": plan.pool_mb,
             "guests": plan.guest_texts,
+            "host_swap_mb": plan.host_swap_mb,
             "accel": accel,
         }
         self.paths.plan.write_text(json.dumps(stored, indent=2) + "\n")
@@ -83,24 +71,21 @@ class Sandbox:
         enter = self.namespace.enter(mounts=False)
         if name not in names:
             raise NotFoundError(f"the sandbox has no guest {name!r}: {suggest(name, names)}")
-        key = (
-            str(self.paths.ssh / "key").replace("%", "%%").replace("\\", "\\\\").replace('"', '\\"')
-        )
-        return [
-            *enter,
-            tools.find("ssh"),
-            *("-F", "none", "-T", f'-oIdentityFile="{key}"'),
-            *(f"-o{option}" for option in _SSH_OPTIONS),
-            f"root@{layout.guest_address(names.index(name))}",
-            "--",
-            # Not exec, so that a command killed by signal N gives 128 + N.
-            f"{shlex.join(argv)}; exit $?",
-        ]
+        address = layout.guest_address(names.index(name))
+        return [*enter, *ssh.login(self.paths, address), *ssh.remote(argv)]
 
-    def run(self, name: str, script: str, timeout_s: float = 120) -> str:
-        """The output of a shell script, which must succeed."""
+    @property
+    def host(self) -> Namespace | SwapHost:
+        """Where libvirtd and the agent run."""
+        stored = self.stored()
+        has_swap = stored and stored[0].host_swap_mb
+        return SwapHost(self.paths, self.namespace) if has_swap else self.namespace
+
+    def run(self, name: str | None, script: str, timeout_s: float = 120) -> str:
+        """The output of a shell script, which must succeed. With no name, it runs on the host."""
+        argv = ["sh", "-ec", script]
         result = subprocess.run(
-            self.command(name, ["sh", "-ec", script]),
+            self.command(name, argv) if name else self.host.command(argv),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -110,7 +95,8 @@ class Sandbox:
         )
         if result.returncode:
             raise MemLegoError(
-                f"{script!r} failed in {name} with status {result.returncode}: {result.stderr!r}"
+                f"{script!r} failed in {name or 'the host'} with status {result.returncode}: "
+                f"{result.stderr!r}"
             )
         return result.stdout
 

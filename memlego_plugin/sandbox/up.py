@@ -19,11 +19,14 @@ from memlego_plugin.sandbox import domain, files, image, kernels
 from memlego_plugin.sandbox.cache import Progress
 from memlego_plugin.sandbox.plan import GuestPlan, Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
+from memlego_plugin.sandbox.swap_host import SwapHost
 
 AGENT = sys.executable, "-m", "memlego_plugin.service.main"
 _DAEMON_S = 60.0
 _BOOT_S = 180.0
 _POLL_S = 0.2
+# How much longer everything takes in an emulated host.
+_NESTED_FACTOR = 5
 
 
 def choose_accel(asked: str) -> str:
@@ -49,7 +52,9 @@ def up(sandbox: Sandbox, plan: Plan, accel: str = "auto", progress: Progress = p
         for path in (*paths.removable(), paths.config):
             if path.exists():
                 raise InvalidError(f"{path} is in the sandbox's way: choose another --dir")
-    accel = stored[1] if stored else choose_accel(accel)
+    if plan.host_swap_mb and accel == "kvm":
+        raise InvalidError("a host with --host-swap-mb is always emulated: leave out --accel kvm")
+    accel = stored[1] if stored else choose_accel("tcg" if plan.host_swap_mb else accel)
     known = len(stored[0].guests) if stored else 0
     series = [guest.kernel or kernels.default_series() for guest in plan.guests[known:]]
     images = {each: image.build(each, progress) for each in sorted(set(series))}
@@ -65,8 +70,8 @@ def up(sandbox: Sandbox, plan: Plan, accel: str = "auto", progress: Progress = p
         for index, each in enumerate(series, known):
             files.write_guest(paths, plan, index, images[each])
         sandbox.store(plan, accel)
-        _start_host(sandbox, accel)
-        _start_guests(sandbox, plan, accel, progress)
+        _start_host(sandbox, plan, accel, progress)
+        _start_guests(sandbox, plan, "kvm" if plan.host_swap_mb else accel, progress)
         for index in range(known if series else 0):
             files.write_config_drive(paths, plan, index)
             script = f"printf %s {shlex.quote(files.hosts(plan))} >/etc/hosts"
@@ -79,7 +84,10 @@ def up(sandbox: Sandbox, plan: Plan, accel: str = "auto", progress: Progress = p
         os.close(lock)
 
 
-def _wait(what: str, timeout_s: float, log: Path, why_not: Callable[[], str | None]) -> None:
+def _wait(
+    sandbox: Sandbox, what: str, timeout_s: float, log: Path, why_not: Callable[[], str | None]
+) -> None:
+    timeout_s *= _NESTED_FACTOR if isinstance(sandbox.host, SwapHost) else 1
     deadline = time.monotonic() + timeout_s
     while reason := why_not():
         if time.monotonic() > deadline:
@@ -91,8 +99,7 @@ def _keep_running(
     sandbox: Sandbox, name: str, command: list[str], pid_file: Path, probe: Callable[[], object]
 ) -> None:
     log = sandbox.paths.logs / f"{name}.log"
-    alive = sandbox.namespace.runs(pid_file)
-    process = None if alive else sandbox.namespace.spawn(command, log, pid_file)
+    process = None if sandbox.host.runs(pid_file) else sandbox.host.spawn(command, log, pid_file)
 
     def why_not() -> str | None:
         if process and process.poll() is not None:
@@ -103,14 +110,17 @@ def _keep_running(
         except MemLegoError as error:
             return str(error)
 
-    _wait(name, _DAEMON_S, log, why_not)
+    _wait(sandbox, name, _DAEMON_S, log, why_not)
 
 
-def _start_host(sandbox: Sandbox, accel: str) -> None:
+def _start_host(sandbox: Sandbox, plan: Plan, accel: str, progress: Progress) -> None:
     paths = sandbox.paths
     conf.load([paths.config])
     if not sandbox.namespace.members():
         sandbox.namespace.create(accel)
+    if isinstance(host := sandbox.host, SwapHost):
+        host.boot(plan, progress)
+        _wait(sandbox, "the emulated host", _DAEMON_S, paths.logs / "host.log", host.connect)
     _keep_running(
         sandbox,
         "libvirtd",
@@ -168,9 +178,9 @@ def _wait_for_guest(sandbox: Sandbox, guest: GuestPlan) -> None:
             if brick == "balloon" or (guest.daemon and not reason.endswith("stop and start it")):
                 return f"{brick}: {reason}"
         try:
-            sandbox.run(guest.name, "true", timeout_s=10)
+            sandbox.run(guest.name, "true", timeout_s=30)
         except (MemLegoError, subprocess.TimeoutExpired):
             return "it does not answer on the network"
         return None
 
-    _wait(f"guest {guest.name}", _BOOT_S, sandbox.paths.logs, why_not)
+    _wait(sandbox, f"guest {guest.name}", _BOOT_S, sandbox.paths.logs, why_not)

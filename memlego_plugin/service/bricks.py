@@ -10,4 +10,5 @@ BRICKS = [
     resolve_name("memlego_plugin.bricks.swap.brick:Swap"),
     resolve_name("memlego_plugin.bricks.cache.brick:Cache"),
     resolve_name("memlego_plugin.bricks.pipe.brick:Pipe"),
+    resolve_name("memlego_plugin.bricks.cold.brick:Cold"),
 ]

@@ -31,6 +31,7 @@ def _counter(name: str, field: str, key: str, meaning: str) -> Metric:
 _METRICS = (
     Metric.of_size("budget", "budget_mb", "Memory for guests' RAM, the pool and QEMU's overhead."),
     Metric.of_size("used", "used_mb", "The part of the budget that is charged."),
+    Metric.of_size("resident", "resident_mb", "What QEMUs and the pool hold in the host's RAM."),
     Metric.of_size("promised", "promised_mb", "The part that the admission rule needs."),
     Metric.of_size("pool_size", "pool_mb", "The pool's size."),
     Metric.of_size("pool_granted", "pool_granted_mb", "The part of the pool that guests hold."),
@@ -48,6 +49,7 @@ _METRICS = (
     Metric.of_size("guest_ram", "ram_mb", "The RAM that the guest was sold."),
     Metric.of_size("guest_floor", "min_mb", "Its floor, if it is managed."),
     Metric.of_size("guest_size", "current_mb", "Its RAM now, without burst."),
+    Metric.of_size("guest_resident", "resident_mb", "What its QEMU holds in the host's RAM."),
     Metric.of_size("guest_used", "used_mb", "What it uses, or would if it had the room."),
     Metric.of_size("guest_unmet", "unmet_mb", "What its working set lacks."),
     Metric("guest_paused", "Whether its size is held still.", lambda g: g["paused"]),

@@ -33,6 +33,8 @@ def describe(host: HostState) -> dict[str, Any]:
             "name": settings.host_name,
             "budget_mb": settings.budget_mb,
             "used_mb": accounting.used_mb(host),
+            "resident_mb": sum(map(accounting.resident_mb, guests))
+            + accounting.pool_charge_mb(host),
             "promised_mb": admission.needed_mb(commitments.capacity(host), made),
             "shortfall": start_queue.deficit(host),
             "pool_mb": host.pool_mb,
@@ -102,6 +104,7 @@ def _describe_guest(guest: Guest, host: HostState) -> dict[str, Any]:
         "shares": spec.shares if spec else None,
         "current_mb": run.current_mb if run else 0,
         "charged_mb": accounting.charge_mb(host, guest),
+        "resident_mb": accounting.resident_mb(guest),
         "used_mb": shortfall and shortfall.used_mb,
         "unmet_mb": shortfall and shortfall.unmet_mb,
         "stalled_percent": shortfall and round(shortfall.stalled * 100),

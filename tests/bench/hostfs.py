@@ -4,14 +4,15 @@
 import json
 from statistics import median
 
-from tests import emulated_host, host_module
+from memlego_plugin.sandbox import emulator
+from tests import host_module
 from tests.bench.hostfs_arms import ARMS, GRANT_MB
 from tests.bench.results import Results
 
 
 def run(_scratch, _accel, kernel):
     results = Results(GRANT_MB)
-    with host_module.booted(emulated_host.kernel(kernel), ram_mb=1024, swap_mb=1) as host:
+    with host_module.booted(emulator.kernel(kernel), ram_mb=1024, swap_mb=1) as host:
         for line in host.run_module("tests.bench.hostfs_arms").splitlines():
             results.record(**json.loads(line))
     results.compare("touch_vs_tmpfs", "touch", "memlegofs", ["tmpfs"], target=0.95)

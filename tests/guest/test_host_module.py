@@ -8,8 +8,8 @@ import pytest
 
 from memlego_plugin import tools
 from memlego_plugin.bundle import sources
-from memlego_plugin.sandbox import kernels
-from tests import emulated_host, host_module, stack
+from memlego_plugin.sandbox import emulator, kernels
+from tests import host_module, stack
 from tests.guest.debug_kernel import SANITIZERS_ARE_ON
 
 CONTRACT = "tests/host/test_contract.py", "tests/host/test_memlegofs.py"
@@ -26,14 +26,14 @@ def run_inside(host, *words, timeout_s=500):
     "series", [pytest.param(kernels.SERIES[0], marks=pytest.mark.long), kernels.SERIES[1]]
 )
 def test_both_back_ends_keep_the_contract_and_memlegofs_its_promises(series):
-    with host_module.booted(emulated_host.kernel(series), nodes=2, ram_mb=1024, swap_mb=1) as host:
+    with host_module.booted(emulator.kernel(series), nodes=2, ram_mb=1024, swap_mb=1) as host:
         run_inside(host, *CONTRACT)
 
 
 @pytest.mark.long
 @pytest.mark.timeout(3600)
 def test_and_do_so_under_kasan_and_lockdep():
-    kernel = emulated_host.kernel(kernels.DEBUG)
+    kernel = emulator.kernel(kernels.DEBUG)
     with host_module.booted(kernel, nodes=2, ram_mb=1536, swap_mb=1) as host:
         run_inside(host, *CONTRACT, timeout_s=1800)
         host.run(SANITIZERS_ARE_ON)
@@ -45,7 +45,7 @@ def test_and_do_so_under_kasan_and_lockdep():
 def test_with_one_kvm_guest(tests):
     series = kernels.default_series()
     settings = {"ram_mb": 1536, "swap_mb": 1, "guest_kernels": [series]}
-    with host_module.booted(emulated_host.kernel(series), **settings) as host:
+    with host_module.booted(emulator.kernel(series), **settings) as host:
         run_inside(host, f"tests/host/test_{tests}.py", timeout_s=2400)
 
 
@@ -61,5 +61,5 @@ def test_kvm_guests_under_apparmor_and_their_limits(tmp_path):
         shutil.copytree(stack.backports() / profiles, packages / profiles, dirs_exist_ok=True)
     series = kernels.default_series()
     settings = {"ram_mb": 2048, "swap_mb": 512, "guest_kernels": [series]}
-    with host_module.booted(emulated_host.kernel(series), [tool, packages], **settings) as host:
+    with host_module.booted(emulator.kernel(series), [tool, packages], **settings) as host:
         run_inside(host, "--exitfirst", "tests/host/test_guests.py", timeout_s=3400)

@@ -18,7 +18,7 @@ from memlego_plugin.spec import Spec
 
 
 def host_in(directory, **settings):
-    settings = replace(conf.load([]), state_dir=directory, pool_mb=0, **settings)
+    settings = replace(conf.load([]), state_dir=directory, pool_mb=0, pages_out=False, **settings)
     pool = Pool(0, directory / "pool", Ledger(directory / "ledger"), directory.joinpath)
     host = HostState(settings, pool, BRICKS)
     host.complete.set()

@@ -6,7 +6,7 @@ import subprocess
 import yaml
 
 from memlego_plugin import tools
-from tests import debian
+from memlego_plugin.sandbox import cache
 from tests.prometheus import ETC, RULES, promtool
 
 GUEST = '{instance="h", instance_id="u", project_id="p", domain="d"}'
@@ -91,7 +91,7 @@ def test_logrotate_rotates_the_log(tmp_path):
     config.write_text(text.replace("/var/log/memlego", str(tmp_path)))
     log.write_text("a line\n")
     tools.run(
-        str(debian.unpacked("logrotate") / "usr/sbin/logrotate"),
+        str(cache.package("logrotate") / "usr/sbin/logrotate"),
         "--force",
         f"--state={tmp_path / 'state'}",
         config,

@@ -59,7 +59,7 @@ class Balloon(Brick[GuestBalloon]):
             views = ()
         runs = {view.id: run for view in views if (run := host.guests[view.id].run)}
         # Guests that cannot be moved just now stay charged, and so out of the room.
-        room_mb = accounting.free_mb(host) + sum(view.charged_mb for view in views)
+        room_mb = accounting.unassigned_mb(host) + sum(view.charged_mb for view in views)
         decision = balloon.decide(
             model.Host(plan.now, room_mb, views),
             {key: run.history for key, run in runs.items() if run.history},
@@ -147,6 +147,10 @@ def _view(guest: Guest, run: Run, ram_mb: int, now: float, tuning: model.Tuning)
     assert run.target_mb is not None
     spec, hints = guest.spec, run.hints.get(now)
     burst_mb, most_mb = run.hotplug_target_mb or 0, guest.most_hotplug_mb
+    sample, ceiling_mb = _sample(guest, run, ram_mb, now, tuning), None
+    if sample and run.fair_mb is not None:
+        spill_mb = hints.spill_mb if hints else 0
+        ceiling_mb = balloon.ceiling_mb(ram_mb, run.fair_mb, run.paged_mb, spill_mb, sample, tuning)
     return model.Guest(
         id=guest.uuid,
         ram_mb=ram_mb,
@@ -156,7 +160,8 @@ def _view(guest: Guest, run: Run, ram_mb: int, now: float, tuning: model.Tuning)
         current_mb=run.current_mb,
         target_mb=run.target_mb,
         reach_mb=run.reach_mb,
-        sample=_sample(guest, run, ram_mb, now, tuning),
+        sample=sample,
+        ceiling_mb=ceiling_mb,
         burst_mb=burst_mb,
         plugged_mb=max(burst_mb, guest.plugged_mb),
         # One whose daemon has died keeps what it has.

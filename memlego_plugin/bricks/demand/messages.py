@@ -19,6 +19,7 @@ class TermsFlag(enum.IntFlag):
     PREFETCH = 2
     BURST = 4
     BOOST = 8
+    TRIM = 16
 
 
 @dataclass(frozen=True)

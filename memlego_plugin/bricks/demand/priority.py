@@ -5,11 +5,12 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from memlego_plugin.host import cgroups
+
 _FACTOR = 3
 _NICENESS = -5  # which the scheduler weighs three times as much, too
 _MOST_WEIGHT = {"cpu.weight": 10_000, "cpu.shares": 262_144}
-# The group that libvirt makes for one domain, with systemd and without.
-_DOMAIN_GROUP = re.compile(r"/(.*/)?(machine-qemu[^/]*\.scope|[^/]*\.libvirt-qemu)(?=/|$)")
+_DOMAIN_GROUP = re.compile(rf"/(.*/)?({cgroups.DOMAIN})(?=/|$)")
 
 
 class Priority:

@@ -48,9 +48,9 @@ class Enforcer:
                 # Its time does not run while it cannot give, and its flag goes with its spec.
                 share_mb = guest.run.standing.share_mb if guest.terms else None
                 guest.run.standing = Standing(share_mb=share_mb)
-        free_mb, overhead_mb = accounting.free_mb(host), host.settings.overhead_mb
+        free_mb, overhead_mb = accounting.unassigned_mb(host), host.settings.overhead_mb
         charged_mb = sum(
-            accounting.charge_mb(host, host.guests[key]) - max(overhead_mb, run.own_mb)
+            accounting.size_charge_mb(host, host.guests[key]) - max(overhead_mb, run.own_mb)
             for key, run in runs.items()
         )
         standings = confinement.judge(

@@ -30,9 +30,17 @@ def interval_s(host: HostState, guest: Guest, now: float) -> float:
         return _URGENT_S if run.urgent else _MOVING_S
     if not is_settled(guest, run, now):
         return MANAGED_S
+    if host.paging and _is_left_alone(guest, run):
+        return UNMANAGED_S
     if (hints := run.hints.get(now)) and hints.is_prompt:
         return _QUIET_S * (2 * host.poll_factor - 1)
     return min(MANAGED_S * host.poll_factor, _MOST_MANAGED_S)
+
+
+def _is_left_alone(guest: Guest, run: Run) -> bool:
+    """It has all of its RAM and can have no more, so no decision waits for its figures."""
+    is_whole = guest.domain is not None and run.current_mb == guest.domain.ram_mb
+    return is_whole and run.fair_mb is None and not guest.most_hotplug_mb
 
 
 def in_step(interval_s: float, now: float) -> float:

@@ -87,10 +87,12 @@ class Lifecycle:
         """Its QEMU is to be replaced with no pause between, so make room while it still runs."""
         with operation(guest):
             if guest.domain and await self._has_inventory():
-                await self.starts.make_for_start(guest, guest.domain.ram_mb)
+                await self.starts.make_for_start(
+                    guest, self.starts.boot_mb(guest, guest.domain.ram_mb)
+                )
 
     async def _take_in(self, guest: Guest, domain: Domain, loads: bool) -> int:
-        """Admit the guest and ready its window. Returns the RAM that it will begin with."""
+        """Admit the guest and ready its window. Returns the room that its RAM needs at first."""
         host, account = self._host, guest.account
         if await windows.in_use(guest):
             raise InvalidError(f"a QEMU of {domain.name!r} is still running: stop it first")
@@ -110,7 +112,9 @@ class Lifecycle:
         # What it had plugged comes back with it, even if that overfills the pool for a while.
         hotplug_mb = max(account.hotplug_mb, domain.hotplug_mb) if loads else 0
         await guest.call_pool(account.note_hotplug, hotplug_mb)
-        return domain.current_mb if loads else domain.ram_mb
+        if loads:
+            return self.starts.load_mb(guest, domain.current_mb, guest.spec)
+        return self.starts.boot_mb(guest, domain.ram_mb)
 
     async def _has_inventory(self) -> bool:
         """A new agent's first listing may be waiting for the very start that asks this."""

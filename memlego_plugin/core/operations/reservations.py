@@ -81,7 +81,9 @@ class Reservations:
                 guest.reservation = Reservation(claim.commitment, time.monotonic() + for_s)
             if arriving:
                 try:
-                    await self._lifecycle.starts.make_for_arrival(guest, claim.ram_mb)
+                    starts = self._lifecycle.starts
+                    size_mb = starts.load_mb(guest, claim.ram_mb, claim.spec)
+                    await starts.make_for_arrival(guest, size_mb)
                 except BaseException:
                     guest.reservation = None
                     raise

@@ -5,12 +5,14 @@ import asyncio
 import logging
 import math
 import time
+from functools import partial
 
 from memlego_plugin.core import accounting
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.state import HostState
 from memlego_plugin.errors import NoRoomError
 from memlego_plugin.host.libvirt.hypervisor import State
+from memlego_plugin.spec import Spec
 
 LOG = logging.getLogger(__name__)
 
@@ -28,6 +30,18 @@ class StartQueue:
     def __init__(self, host: HostState) -> None:
         self._host = host
         self._turn = asyncio.Lock()
+
+    def boot_mb(self, guest: Guest, ram_mb: int) -> int:
+        """The room that a boot needs. A host that pages finds the rest as the guest touches it."""
+        return guest.spec.min_mb if self._host.paging and guest.spec else ram_mb
+
+    def load_mb(self, guest: Guest, size_mb: int, spec: Spec | None) -> int:
+        """The same for a restore or an arrival, which fills all of the guest's memory at once."""
+        host = self._host
+        if not host.paging or not spec:
+            return size_mb
+        most_mb = -self._missing_mb(guest, host.settings.overhead_mb, paused_too=False)
+        return min(size_mb, max(spec.min_mb, most_mb - host.paging.headroom_mb))
 
     async def make_for_start(self, guest: Guest, size_mb: int) -> None:
         """Wait for as long as others are giving. The host's swap covers what they cannot."""
@@ -97,7 +111,7 @@ class StartQueue:
     def _missing_mb(self, guest: Guest, charge_mb: int, paused_too: bool) -> int:
         """Once every other guest is at its floor."""
         host = self._host
-        least_mb = charge_mb + host.pool_mb
+        least_mb = charge_mb + (accounting.pool_charge_mb(host) if host.paging else host.pool_mb)
         for other in host.guests.values():
             if other is not guest:
                 spec = other.spec if paused_too or not host.holds_still(other) else None
@@ -107,7 +121,7 @@ class StartQueue:
 
 
 def deficit(host: HostState) -> str | None:
-    """Why the host is over its budget, if no balloon is about to mend that."""
+    """Why the host is over its budget, if nothing is about to mend that."""
     now, short_mb = time.monotonic(), -accounting.free_mb(host)
     if host.settings.observes or short_mb <= host.settings.tuning.dead_band_mb:
         return None
@@ -116,22 +130,24 @@ def deficit(host: HostState) -> str | None:
 
 def _to_come_mb(host: HostState, now: float, asker: Guest | None = None) -> int:
     others = (guest for guest in host.guests.values() if guest is not asker)
-    return sum(_above_floor_mb(guest) for guest in others if not _obstacle(host, guest, now))
+    return sum(_above_floor_mb(host, guest) for guest in others if not _obstacle(host, guest, now))
 
 
 def _explain(host: HostState, short_mb: int, now: float, asker: Guest | None = None) -> str:
-    holders = [g for g in host.guests.values() if g is not asker and _above_floor_mb(g)]
-    holders.sort(key=_above_floor_mb, reverse=True)
+    holders = [g for g in host.guests.values() if g is not asker and _above_floor_mb(host, g)]
+    holders.sort(key=partial(_above_floor_mb, host), reverse=True)
     named = [
-        f"{guest.name!r} has {_above_floor_mb(guest)} MiB above its floor, and "
+        f"{guest.name!r} has {_above_floor_mb(host, guest)} MiB above its floor, and "
         + (_obstacle(host, guest, now) or "is slow to give")
         for guest in holders[:_MOST_NAMED]
     ]
     return "; ".join([f"{short_mb} MiB are missing", *(named or ["no guest is above its floor"])])
 
 
-def _above_floor_mb(guest: Guest) -> int:
+def _above_floor_mb(host: HostState, guest: Guest) -> int:
     run, spec = guest.run, guest.spec
+    if host.paging and spec:
+        return max(0, accounting.charge_mb(host, guest) - host.settings.overhead_mb - spec.min_mb)
     size_mb = max(run.current_mb, run.reach_mb) if run else guest.kept_mb * bool(guest.expected)
     return max(0, max(size_mb, guest.starting_mb) - spec.min_mb) if spec else 0
 
@@ -141,6 +157,8 @@ def _obstacle(host: HostState, guest: Guest, now: float) -> str | None:
     run = guest.run
     if host.holds_still(guest):
         return "is held still until 'memlego resume'"
+    if host.paging and run and not guest.starting_mb:
+        return None
     if guest.account.entry.moving or (run and run.in_job):
         return "is being saved or moved"
     if guest.starting_mb:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from memlego_plugin import linux
 from memlego_plugin.nova.report import Report
+from memlego_plugin.sandbox import cache
 from tests import debian
 from tests.openstack import images
 from tests.openstack.cloud import network, settings
@@ -78,7 +79,7 @@ class Cloud:
 def running():
     """Its logs are kept under build/test-logs."""
     debian.rabbitmq_server()
-    debian.unpacked("openssh-server")
+    cache.package("openssh-server")
     images.kernel()
     with ExitStack() as stack:
         # Not /tmp, which may be in RAM.

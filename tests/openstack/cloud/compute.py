@@ -7,8 +7,8 @@ import uuid
 from contextlib import contextmanager
 
 from memlego_plugin import tools
-from memlego_plugin.sandbox import layout
-from tests import debian, stack
+from memlego_plugin.sandbox import cache, layout
+from tests import stack
 from tests.openstack import images
 from tests.openstack.cloud import network, settings
 from tests.openstack.cloud.machine import Machine
@@ -157,4 +157,4 @@ class Compute(Machine):
         users = passwd.read_text().replace("root:x:0:0:root:/root", "root:*:0:0::/var/lib/root")
         passwd.write_text(f"{users}sshd:*:65533:65534::/run/sshd:/usr/sbin/nologin\n")
         self.path("/run/sshd").mkdir()
-        self.start("sshd", f"{debian.unpacked('openssh-server')}/usr/sbin/sshd -D -e")
+        self.start("sshd", f"{cache.package('openssh-server')}/usr/sbin/sshd -D -e")

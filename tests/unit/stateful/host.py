@@ -41,6 +41,7 @@ class Host(logging.Handler):
             _DEFAULTS,
             **{f"{name}_dir": directory / name for name in ("state", "pool", "save", "doorbell")},
             **dict.fromkeys(("require_swap", "tunes_huge_pages", "journal_days"), False),
+            pages_out=False,
             budget_mb=budget_mb,
             pool_mb=pool_mb,
             overhead_mb=OVERHEAD_MB,

@@ -28,6 +28,11 @@ uint64_t file_read(uint64_t seconds);
 uint64_t file_map(uint64_t seconds);
 uint64_t file_cached(uint64_t unused);
 
+uint64_t replay_fill(uint64_t mb);
+uint64_t replay_sweep(uint64_t unused);
+uint64_t replay_row(uint64_t pages);
+uint64_t replay_run(uint64_t row_ms);
+
 uint64_t spike_available(uint64_t unused);
 uint64_t spike_grab(uint64_t mb);
 uint64_t spike_watch(uint64_t mb);

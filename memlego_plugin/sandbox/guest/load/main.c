@@ -43,6 +43,10 @@ static const struct {
 	{ "file-direct", file_direct },		/* read COUNT of them past the page cache */
 	{ "file-map", file_map },		/* the same through a mapping */
 	{ "file-cached", file_cached },		/* count those that are in RAM */
+	{ "replay-fill", replay_fill },		/* keep MB, half of it in a file */
+	{ "replay-sweep", replay_sweep },	/* touch all of that once */
+	{ "replay-row", replay_row },		/* add a working set of PAGES */
+	{ "replay-run", replay_run },		/* play those, for MILLISECONDS each */
 	{ "available", spike_available },	/* MiB, by the kernel's estimate */
 	{ "grab", spike_grab },			/* hold MB of zeros, as fast as can be */
 	{ "watch", spike_watch },		/* time the balloon's release of MB */

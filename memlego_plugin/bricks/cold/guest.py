@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One QEMU's cgroup, and what has been taken from it."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from memlego_plugin.core.guest_brick import GuestBrick
+from memlego_plugin.core.run import Run
+from memlego_plugin.host.cgroups import Usage
+from memlego_plugin.policy.cold import Holder
+from memlego_plugin.spec.model import DEFAULT_SHARES
+
+# The page tables of QEMU and of KVM count in its cgroup.
+_PAGE_TABLES_ONE_IN = 256
+
+
+class GuestCold(GuestBrick):
+    group: Path | None = None
+    usage: Usage | None = None
+    pressure = 0.0
+    taken_mb = 0
+    rests_until = -math.inf
+    """The kernel has found nothing to take, and looking is costly."""
+
+    def protected_mb(self) -> int:
+        """All of a guest that is not managed."""
+        guest, overhead_mb = self.guest, self.host.settings.overhead_mb
+        if guest.spec:
+            return guest.spec.min_mb + overhead_mb
+        ram_mb = guest.domain.ram_mb if guest.domain else 0
+        return ram_mb + ram_mb // _PAGE_TABLES_ONE_IN + overhead_mb
+
+    def holder(self, usage: Usage, now: float) -> Holder:
+        guest = self.guest
+        is_spared = self.host.holds_still(guest) or guest.starting_mb or now < self.rests_until
+        least_mb = self.protected_mb() + guest.account.hotplug_mb
+        return Holder(
+            id=guest.uuid,
+            held_mb=usage.held_mb,
+            least_mb=max(least_mb, usage.held_mb) if is_spared or not guest.spec else least_mb,
+            shares=guest.spec.shares if guest.spec else DEFAULT_SHARES,
+            compressed_mb=usage.compressed_mb,
+            taken_mb=self.taken_mb,
+            refaulted_mb=usage.refaulted_mb,
+            stalled_s=usage.stalled_s,
+        )
+
+    def inactive_reason(self, run: Run, now: float) -> str | None:
+        return None if self.usage else "its cgroup has not been read yet"
+
+    def status(self, is_active: bool, now: float) -> Mapping[str, object]:
+        usage = self.usage
+        return {
+            "cold_mb": usage.paged_mb if usage else 0,
+            "cold": usage
+            and {
+                "compressed_mb": usage.compressed_mb,
+                "refaulted_mb": round(usage.refaulted_mb),
+                "pressure_percent": round(self.pressure * 100, 2),
+            },
+        }

@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The memory cgroups (version 2) that libvirt puts each QEMU in."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path("/sys/fs/cgroup")
+LIMIT = "memory.high"
+"""The soft one: the kernel reclaims and then throttles, but kills nothing."""
+PROTECTION = "memory.min"
+
+# The group that libvirt makes for one domain, with systemd and without.
+DOMAIN = r"machine-qemu[^/]*\.scope|[^/]*\.libvirt-qemu"
+# Under systemd, libvirt nests a group of its own in the scope.
+_PATH = re.compile(rf"^0::/(machine(\.slice)?/(.*/)?({DOMAIN})(/libvirt)?)(/|$)", re.MULTILINE)
+_STATS = re.compile(
+    rb"^((?:in)?active_file|zswap|swapcached|workingset_refault_anon) (\d+)$", re.MULTILINE
+)
+_PAGES_PER_MB = (1 << 20) // os.sysconf("SC_PAGE_SIZE")
+
+
+@dataclass(frozen=True)
+class Usage:
+    held_mb: int
+    """All that is charged to the group but page cache, which the kernel can just drop."""
+    compressed_mb: int
+    """The part of that which is zswap's."""
+    paged_mb: int
+    """What is in zswap or in swap, at its full size."""
+    refaulted_mb: float
+    stalled_s: float
+
+
+def lack() -> str | None:
+    """Why the kernel cannot be told to reclaim from a group."""
+    if (ROOT / "memory.reclaim").exists():
+        return None
+    with suppress(OSError):
+        if "memory" in (ROOT / "cgroup.controllers").read_text().split():
+            return "the host's kernel is older than 5.19: upgrade it"
+    return "the host has no cgroup v2 memory controller: boot it with cgroup_no_v1=all"
+
+
+def of_qemu(pid: int) -> Path | None:
+    """None unless it has a group of its own, below the one that is for all machines."""
+    with suppress(OSError):
+        if found := _PATH.search(Path(f"/proc/{pid}/cgroup").read_text()):
+            return group if ((group := ROOT / found[1]) / LIMIT).exists() else None
+    return None
+
+
+def lineage(group: Path) -> list[Path]:
+    """From the group up to the one that is for all machines."""
+    return [group, *group.parents][: len(group.relative_to(ROOT).parts)]
+
+
+def charged_mb(group: Path) -> int:
+    """With its page cache. This is far cheaper than `usage`."""
+    return int((group / "memory.current").read_bytes()) >> 20
+
+
+def usage(group: Path) -> Usage:
+    stats = {key: int(value) for key, value in _STATS.findall((group / "memory.stat").read_bytes())}
+    swap_bytes = stalled_us = 0
+    # A kernel can be built or booted without either of these.
+    with suppress(OSError):
+        swap_bytes = int((group / "memory.swap.current").read_bytes())
+        stalled_us = int((group / "memory.pressure").read_bytes().split(b"total=")[1].split()[0])
+    return Usage(
+        held_mb=max(0, charged_mb(group) - (stats[b"active_file"] + stats[b"inactive_file"] >> 20)),
+        compressed_mb=stats.get(b"zswap", 0) >> 20,
+        paged_mb=max(0, swap_bytes - stats.get(b"swapcached", 0)) >> 20,
+        refaulted_mb=stats[b"workingset_refault_anon"] / _PAGES_PER_MB,
+        stalled_s=stalled_us / 1e6,
+    )
+
+
+def foreign_mb(top: Path, groups: Collection[Path]) -> int:
+    """What containers and the like hold beside the domains' `groups`."""
+    ours, total_mb = {lineage(group)[-2] for group in groups}, 0
+    for child in top.iterdir():
+        if child not in ours and child.is_dir() and not re.fullmatch(DOMAIN, child.name):
+            with suppress(OSError):
+                total_mb += usage(child).held_mb
+    return total_mb
+
+
+def reclaim(group: Path, size_mb: int) -> bool:
+    """Blocks while the kernel pages that much out. Returns whether it found as much."""
+    try:
+        (group / "memory.reclaim").write_text(f"{size_mb}M")
+    except BlockingIOError:
+        return False
+    return True
+
+
+class Overrides:
+    """Limits and protections that outlive the agent, and that a later agent can take back.
+
+    Where the operator has set a lower limit or a higher protection, that stays in force.
+    """
+
+    def __init__(self, record: Path) -> None:
+        """`record` is a file for what is to be put back, which a reboot should delete."""
+        self._record = record
+        self._usual: dict[str, str] = json.loads(record.read_text()) if record.exists() else {}
+
+    def apply(self, sizes_mb: Mapping[Path, int]) -> None:
+        """In their order. Each is checked again, as systemd resets them when it reloads."""
+        usual = {name: text for name, text in self._usual.items() if Path(name).exists()}
+        for knob in sizes_mb:
+            if str(knob) not in usual:
+                with suppress(FileNotFoundError):
+                    usual[str(knob)] = knob.read_text().strip()
+        self._keep(usual)
+        for knob, size_mb in sizes_mb.items():
+            with suppress(FileNotFoundError, KeyError):
+                pick = min if knob.name == LIMIT else max
+                wanted = pick(usual[str(knob)], str(size_mb << 20), key=_bytes)
+                if knob.read_text().strip() != wanted:
+                    knob.write_text(wanted)
+
+    def lift(self) -> None:
+        # The limit goes first, so that it never presses on a guest that has no protection.
+        for name in sorted(self._usual, key=lambda name: not name.endswith(LIMIT)):
+            with suppress(FileNotFoundError):
+                Path(name).write_text(self._usual[name])
+        self._keep({})
+
+    def _keep(self, usual: dict[str, str]) -> None:
+        if usual != self._usual:
+            draft = self._record.with_suffix(".new")
+            draft.write_text(json.dumps(usual))
+            draft.replace(self._record)
+            self._usual = usual
+
+
+def _bytes(text: str) -> float:
+    return float("inf") if text == "max" else int(text)

@@ -1,0 +1,150 @@
+# SPDX-License-Identifier: Apache-2.0
+"""How much of which guests' memory the host is to page out now.
+
+The aim is a headroom of a few seconds' growth, so that a guest which grows waits for nobody.
+
+- Its upper half is made slowly, and only from guests that do not miss what was taken before.
+  The pace falls to nothing as a guest's pressure rises to the target, as in Senpai and TMO.
+- Its lower half is made at once, from the guests that feel it least. If only thrashing guests
+  are left, the host is contended, and those that hold the most for their shares give.
+
+No guest is taken below its floor.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from memlego_plugin.policy.model import Tuning
+from memlego_plugin.policy.shares import Claim, split
+
+# The least that is worth a request: a huge page.
+_LEAST_STEP_MB = 2
+# Of what a guest holds. The next step knows what this one has done to it.
+_MOST_STEP_PART = 1 / 16
+_MOST_STEP_MB = 256
+_PACE_PART_S = 1 / 32
+_LONGEST_GAP_S = 1.0
+_AHEAD_S = 3.0
+_GROWTH_HALF_LIFE_S = 30.0
+_ROOMY_HEADROOM_MB = 512
+# KVM waits for the disk in a kernel worker, where the guest's cgroup sees no stall. So each page
+# that is read back counts for at least 50 microseconds.
+_REFAULT_S_PER_MB = 256 * 50e-6
+_CONTENDED_AFTER_S = 10.0
+_CONTENDED_FOR_S = 30.0
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A guest's QEMU, by the host kernel's count. The last three figures only ever rise."""
+
+    id: str
+    held_mb: int
+    least_mb: int
+    """Its floor, and what its QEMU may need beside that."""
+    shares: int
+    compressed_mb: int = 0
+    """The part of `held_mb` that is in zswap."""
+    taken_mb: float = 0.0
+    refaulted_mb: float = 0.0
+    stalled_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class State:
+    at: float = -math.inf
+    holders: Mapping[str, Holder] = field(default_factory=dict)
+    pressures: Mapping[str, float] = field(default_factory=dict)
+    """The part of its time that each guest waits for the host. It rises at once."""
+    growth_mb_s: float = 0.0
+    """Of all guests together. It rises at once too."""
+    thrashing_since: float = math.inf
+    thrashed_at: float = -math.inf
+    contended_until: float = -math.inf
+
+
+@dataclass(frozen=True)
+class Decision:
+    takes_mb: Mapping[str, int]
+    headroom_mb: int
+    shares_mb: Mapping[str, int]
+    """While the host is contended, what the guests that hold too much may hold."""
+    state: State
+
+
+def decide(
+    now: float, budget_mb: int, free_mb: int, holders: Sequence[Holder], past: State, tuning: Tuning
+) -> Decision:
+    pressures, growth_mb_s = _measure(now, holders, past, tuning)
+    headroom = headroom_mb(budget_mb, growth_mb_s)
+    spare = {each.id: _spare_mb(each, pressures[each.id], tuning) for each in holders}
+
+    def turn(holder: Holder) -> tuple[bool, float]:
+        if (pressure := pressures[holder.id]) >= tuning.thrash_stalled:
+            return True, -spare[holder.id] / holder.shares
+        return False, pressure * holder.shares
+
+    takes, needed_mb, thrashes = {}, headroom // 2 - free_mb, False
+    wanted_mb, seconds = headroom - free_mb, min(now - past.at, _LONGEST_GAP_S)
+    for holder in sorted(holders, key=lambda each: (turn(each), -spare[each.id])):
+        pressure, most_mb = pressures[holder.id], min(spare[holder.id], _step_mb(holder))
+        pace_mb = holder.held_mb * _PACE_PART_S * seconds * (1 - pressure / tuning.stall_target)
+        take_mb = max(needed_mb, min(wanted_mb, math.ceil(pace_mb)))
+        if take_mb > 0 and most_mb >= _LEAST_STEP_MB:
+            takes[holder.id] = take_mb = min(max(take_mb, _LEAST_STEP_MB), most_mb)
+            needed_mb, wanted_mb = needed_mb - take_mb, wanted_mb - take_mb
+            thrashes |= pressure >= tuning.thrash_stalled
+
+    thrashed_at = now if thrashes else past.thrashed_at
+    since = min(past.thrashing_since, now) if now - thrashed_at < tuning.hold_off_s else math.inf
+    is_lasting = thrashes and now - since >= _CONTENDED_AFTER_S
+    until = now + _CONTENDED_FOR_S if is_lasting else past.contended_until
+    by_id = {each.id: each for each in holders}
+    return Decision(
+        takes,
+        headroom,
+        _shares(holders, free_mb - headroom) if now < until else {},
+        State(now, by_id, pressures, growth_mb_s, since, thrashed_at, until),
+    )
+
+
+def headroom_mb(budget_mb: int, growth_mb_s: float = 0.0) -> int:
+    least_mb = max(budget_mb // 50, min(_ROOMY_HEADROOM_MB, budget_mb // 16))
+    return min(max(least_mb, round(growth_mb_s * _AHEAD_S)), budget_mb // 8)
+
+
+def _measure(
+    now: float, holders: Sequence[Holder], past: State, tuning: Tuning
+) -> tuple[dict[str, float], float]:
+    gap_s = now - past.at
+    # Two readings in quick succession would make one fault look like a storm.
+    seconds = max(gap_s, _LONGEST_GAP_S / 2)
+    kept = 0.5 ** (gap_s / max(tuning.hold_off_s, _LONGEST_GAP_S))
+    pressures, grown_mb = {}, 0.0
+    for holder in holders:
+        before = past.holders.get(holder.id, holder)
+        refault_s = (holder.refaulted_mb - before.refaulted_mb) * _REFAULT_S_PER_MB
+        waited = min(max(refault_s, holder.stalled_s - before.stalled_s) / seconds, 1.0)
+        pressures[holder.id] = max(waited, past.pressures.get(holder.id, 0.0) * kept)
+        grown_mb += max(0, holder.held_mb - before.held_mb + holder.taken_mb - before.taken_mb)
+    growth_mb_s = past.growth_mb_s * 0.5 ** (gap_s / _GROWTH_HALF_LIFE_S)
+    return pressures, max(growth_mb_s, grown_mb / seconds)
+
+
+def _spare_mb(holder: Holder, pressure: float, tuning: Tuning) -> int:
+    """What is compressed counts towards the floor only while the guest does not miss it."""
+    return (
+        holder.held_mb - holder.least_mb - holder.compressed_mb * (pressure > tuning.stall_target)
+    )
+
+
+def _step_mb(holder: Holder) -> int:
+    return min(math.ceil(holder.held_mb * _MOST_STEP_PART), _MOST_STEP_MB)
+
+
+def _shares(holders: Sequence[Holder], free_mb: int) -> dict[str, int]:
+    above = {each.id: max(0, each.held_mb - each.least_mb) for each in holders}
+    claims = {each.id: Claim(0, above[each.id], each.shares) for each in holders}
+    fair = split(sum(above.values()) + free_mb, claims)
+    return {h.id: h.least_mb + fair[h.id] for h in holders if fair[h.id] < above[h.id]}
