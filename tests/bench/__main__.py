@@ -10,9 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from memlego_plugin.errors import InvalidError
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.plan import ACCELERATORS
 from memlego_plugin.sandbox.up import choose_accel
+from tests.bench import trace
 
 BENCHMARKS = (
     "burst",
@@ -31,6 +33,7 @@ BENCHMARKS = (
     "vault",
 )
 WITHOUT_GUESTS = ("filter", "fleet", "scale")
+WITH_TRACE = ("density", "fleet")
 
 
 def main():
@@ -38,8 +41,16 @@ def main():
     parser.add_argument("name", type=lambda text: text.strip().lower(), choices=BENCHMARKS)
     parser.add_argument("--accel", choices=ACCELERATORS, default="auto")
     parser.add_argument("--kernel", choices=kernels.SERIES, default=kernels.default_series())
+    meaning = f"for {' and '.join(WITH_TRACE)}: a real trace's folder, in place of the stand-in"
+    parser.add_argument("--trace", type=Path, metavar="DIR", help=meaning)
     args = parser.parse_args()
-    accel = "tcg" if args.name == "hostfs" else choose_accel(args.accel)
+    if args.trace and args.name not in WITH_TRACE:
+        parser.error(f"{args.name} replays no trace: leave out --trace")
+    try:
+        inputs = [trace.load(args.trace)] if args.name in WITH_TRACE else []
+    except InvalidError as error:
+        parser.error(str(error))
+    accel = "tcg" if args.name in ("density", "hostfs") else choose_accel(args.accel)
     if args.name == "dirty":
         # Only it has both methods.
         args.kernel = kernels.SERIES[-1]
@@ -49,13 +60,15 @@ def main():
     with tempfile.TemporaryDirectory(prefix="memlego-bench-", dir="/var/tmp") as scratch:
         # Only the one, as each has its own needs: the filter's is nova.
         benchmark = importlib.import_module(f"tests.bench.{args.name}")
-        results = benchmark.run(Path(scratch), accel, args.kernel)
+        results = benchmark.run(Path(scratch), accel, args.kernel, *inputs)
 
     output = Path("build/bench") / f"{args.name}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
     if args.name in WITHOUT_GUESTS:
         accel, args.kernel = "none", None
     facts = {"accelerator": accel, "guest_kernel": args.kernel, "host": platform.platform()}
+    if inputs:
+        facts["trace"] = args.trace.resolve().name if args.trace else "stand-in"
     output.write_text(json.dumps({"version": 1, **facts, **results.to_json()}, indent=2) + "\n")
     results.show()
     print(f"Accelerator: {accel}{' (emulated)' * (accel == 'tcg')}. Raw runs are in {output}.")

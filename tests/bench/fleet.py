@@ -38,7 +38,7 @@ def _uncontended_reads(seed):
     return Simulation(rules.Static(), sum(vm.ram_mb for vm in vms), vms).run(SECONDS).reads
 
 
-def run(scratch, accel, kernel):
+def run(scratch, accel, kernel, machines):
     results = Results(0)
     for seed in range(SEEDS):
         best = _uncontended_reads(seed)

@@ -1,0 +1,158 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One emulated host of guests that keep their data, run by MemLego or as a stock host."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from subprocess import PIPE, Popen
+
+from memlego_plugin.sandbox.load import Load
+from memlego_plugin.sandbox.plan import Plan
+from memlego_plugin.sandbox.sandbox import Sandbox
+from memlego_plugin.sandbox.up import up
+
+RAM_MB = 256
+FLOOR_MB = 64
+DATA_MB = 160
+"""All that a guest has room for: half of it anonymous, and half in its page cache."""
+STATIC_COUNT = 3
+BUDGET_MB = STATIC_COUNT * (RAM_MB + Plan(0, 0, (), host_swap_mb=1).overhead_mb)
+SWAP_MB = 3072
+
+# What the agent sets: the kernel lets a group pass its limit by a little.
+_LIMIT_MB = BUDGET_MB - 8
+_STEP_S = 900
+_MACHINE = "/sys/fs/cgroup/machine"
+_RESET = """
+umount /run/ballast 2>/dev/null || true
+echo 2 >/sys/kernel/mm/ksm/run
+echo 10 >/proc/sys/vm/watermark_scale_factor
+"""
+_WITHOUT_AGENT = f"""
+pkill -KILL -f memlego_plugin.service.mai[n] || true
+for knob in {_MACHINE}/memory.min {_MACHINE}/*/memory.min; do echo 0 >"$knob"; done
+echo {_LIMIT_MB}M >{_MACHINE}/memory.high
+"""
+# A cgroup's limit has no kswapd, and a real host does. So the host's spare RAM is filled, until
+# kswapd wakes that much below the budget. The host's own programs keep what they have.
+_BALLAST = """
+echo max >/sys/fs/cgroup/system/memory.min
+echo $((10000 * {ahead_mb} / 2 / $(free -m | awk '/^Mem/ {{ print $2 }}'))) \
+    >/proc/sys/vm/watermark_scale_factor
+free_mb=$(awk '$2 == "free" {{ n += $3 }} $1 == "low" {{ n -= $2 }} END {{ print int(n / 256) }}' \
+    /proc/zoneinfo)
+held_mb=$(($(cat {machine}/memory.current) >> 20))
+mkdir -p /run/ballast
+mount -t tmpfs -o noswap,size=100% ballast /run/ballast
+fallocate -l $((free_mb + held_mb - {limit_mb} + {ahead_mb}))M /run/ballast/file
+"""
+# It has merged all that it can before the clock starts, and then scans at the kernel's own pace.
+_KSM = """
+cd /sys/kernel/mm/ksm
+echo 1 >use_zero_pages
+echo 20000 >pages_to_scan
+echo 1 >run
+until=$(($(cat full_scans) + 3))
+while [ "$(cat full_scans)" -lt $until ]; do sleep 1; done
+echo 100 >pages_to_scan
+"""
+# A write starts the count again, for that descriptor only.
+_PEAK = f"""
+import os
+peak = os.open("{_MACHINE}/memory.peak", os.O_RDWR)
+os.write(peak, b"0")
+input("ready\\n")
+print(int(os.pread(peak, 32, 0)) >> 20)
+"""
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    has_agent: bool = False
+    has_daemon: bool = False
+    kswapd_ahead_mb: int = 0
+    ksm: bool = False
+
+
+MEMLEGO = Arm("MemLego", has_agent=True)
+WITH_DAEMON = Arm("MemLego with daemons", has_agent=True, has_daemon=True)
+STOCK = (
+    Arm("stock", kswapd_ahead_mb=32),
+    Arm("stock with KSM", kswapd_ahead_mb=32, ksm=True),
+    Arm("stock with a cgroup limit"),
+)
+
+
+class DenseHost(ExitStack):
+    def __init__(self, directory, kernel):
+        super().__init__()
+        self.sandbox = Sandbox(directory)
+        self.loads = {}
+        self.arm = MEMLEGO
+        self._keys = f"ram_mb={RAM_MB},min_mb={FLOOR_MB},daemon=off,kernel={kernel}"
+
+    def grow_to(self, count):
+        """Each new guest fills its memory before the next one boots."""
+        if self.loads:
+            self.use(MEMLEGO)
+        for name in (f"g{index}" for index in range(len(self.loads), count)):
+            guests = [f"{each}:{self._keys}" for each in (*self.loads, name)]
+            up(self.sandbox, Plan.checked(BUDGET_MB, 0, guests, SWAP_MB))
+            self.loads[name] = self.enter_context(Load(self.sandbox, name))
+            self.loads[name].do(f"replay-fill {DATA_MB}")
+
+    def use(self, arm):
+        before, self.arm = self.arm, arm
+        self.run(_RESET)
+        if arm.has_daemon != before.has_daemon:
+            off = "/etc/memlego-guestd.off"
+            script = f"rm {off}" if arm.has_daemon else f"touch {off}; pkill -x memlego-guestd"
+            for name, load in self.loads.items():
+                self.sandbox.run(name, script, _STEP_S)
+                if before.has_daemon:
+                    # The cache that it has dropped must not help the next arm.
+                    load.do("replay-sweep")
+        if arm.has_agent:
+            up(self.sandbox, self.sandbox.stored()[0])
+            return
+        self.run(_WITHOUT_AGENT)
+        if arm.kswapd_ahead_mb:
+            sizes = {"ahead_mb": arm.kswapd_ahead_mb, "limit_mb": _LIMIT_MB}
+            self.run(_BALLAST.format(machine=_MACHINE, **sizes))
+        if arm.ksm:
+            self.run(_KSM)
+
+    def run(self, script):
+        return self.sandbox.run(None, script, _STEP_S)
+
+    def replay(self, pages, row_s):
+        """All at once. `pages` has each guest's working set, row by row. Returns each one's work."""
+        for name, rows in pages.items():
+            for count in rows:
+                self.loads[name].do(f"replay-row {count}")
+        for name in pages:
+            self.loads[name].begin(f"replay-run {row_s * 1000}")
+        return {name: self.loads[name].finish() for name in pages}
+
+    @contextmanager
+    def metered(self):
+        """Gives the most that the QEMUs and zswap have held, and the host's counters, at the end."""
+        command = self.sandbox.host.command(["python3", "-ISc", _PEAK])
+        with Popen(command, stdin=PIPE, stdout=PIPE, text=True) as meter:
+            meter.stdout.readline()
+            before, measures = self._counters(), {}
+            yield measures
+            measures["held_mb"] = int(meter.communicate("\n")[0])
+            measures |= {key: count - before[key] for key, count in self._counters().items()}
+
+    def _counters(self):
+        processor, *counters = self.run("head -1 /proc/stat; cat /proc/vmstat").splitlines()
+        pages = {name: int(count) for name, count in map(str.split, counters)}
+        return {
+            "idle_s": sum(map(int, processor.split()[4:6])) // 100,
+            "from_zswap_mb": pages["zswpin"] >> 8,
+            "from_disk_mb": pages["pswpin"] >> 8,
+            "to_zswap_mb": pages["zswpout"] >> 8,
+            "direct_reclaim_mb": pages["pgsteal_direct"] >> 8,
+            "kswapd_mb": pages["pgsteal_kswapd"] >> 8,
+        }
