@@ -6,11 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from statistics import median
+from unittest import mock
+
+from lxml import etree
 
 from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
 from memlego_plugin.core.sampler import Sampler
 from memlego_plugin.policy.model import Guest, Host, Tuning
-from memlego_plugin.sandbox import shift
+from memlego_plugin.sandbox import domain, shift
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from memlego_plugin.sandbox.sandbox import Sandbox
@@ -48,10 +51,9 @@ def simulate(rule, sizes_mb, speeds=None):
 
 def measure(results, scratch, accel, kernel, rounds=ROUNDS):
     with ExitStack() as stack:
-        ours, theirs = (
-            _Host(results, stack, scratch / f"shift-{index}", arm, accel, kernel)
-            for index, arm in enumerate((shift.MEMLEGO, PLAIN))
-        )
+        ours = _Host(results, stack, scratch / "shift-0", shift.MEMLEGO, accel, kernel)
+        with free_page_reporting():
+            theirs = _Host(results, stack, scratch / "shift-1", PLAIN, accel, kernel)
         hands.stop_agent(theirs.sandbox)
         for _ in range(rounds):
             for index, key in enumerate(rules.rivals()):
@@ -66,15 +68,29 @@ def measure(results, scratch, accel, kernel, rounds=ROUNDS):
 
 
 def simulator_errors(runs):
-    """For each rule, as a part of what a guest with enough memory does in the minute."""
+    """For each rule that ran, as a part of what a guest with enough memory does in the minute."""
     runs = [run for run in runs if run["work"] == "shift"]
     full_speed = median(r["last_per_second"] for r in runs if r["arm"] == rules.MemLego.name)
     errors = {}
     for rule in (rules.MemLego(), *rules.rivals().values()):
         own = [run for run in runs if run["arm"] == rule.name]
+        if not own:
+            continue
         simulated = simulate(rule, own[0]["sizes_mb"]) / Speeds.reads_per_s
         errors[rule.name] = abs(simulated - median(run["per_second"] for run in own) / full_speed)
     return errors
+
+
+def free_page_reporting():
+    """For guests that are defined meanwhile. Only a rule that expects it counts what it returns."""
+    plain = domain.build
+
+    def build(*arguments):
+        root = etree.fromstring(plain(*arguments))
+        root.find("devices/memballoon").set("freePageReporting", "on")
+        return etree.tostring(root, encoding="unicode")
+
+    return mock.patch.object(domain, "build", build)
 
 
 class _Host:

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Other systems' balloon rules, from their published parameters, and MemLego's in the same shape.
+"""Models of other systems' balloon rules, and MemLego's in the same shape.
 
 Each is given the whole room to use. So the host's RAM is taken to be as much more as
-puts the rule's own high-water line there.
+puts the rule's own high-water line there. No model has KSM or host swap.
 """
 
 from collections import defaultdict, deque
@@ -17,6 +17,8 @@ class Rule:
     name = ""
     published_period_s = 0.0
     has_daemon = False
+    reports_free_pages = False
+    """Its guests hand the host whatever they free, with no move of the balloon."""
 
     def __init__(self, period_s=None):
         self.period_s = period_s or self.published_period_s
@@ -32,12 +34,20 @@ class Rule:
             wanted[guest.id] = min(max(size_mb, guest.min_mb), guest.ram_mb)
             growth_mb = max(0, wanted[guest.id] - guest.charged_mb)
             claims[guest.id] = Claim(0, growth_mb, growth_mb)
-        grown = split(host.room_mb - sum(guest.charged_mb for guest in host.guests), claims)
+        charged_mb = sum(guest.charged_mb - self._returned_mb(guest) for guest in host.guests)
+        grown = split(host.room_mb - charged_mb, claims)
         return {g.id: min(wanted[g.id], g.charged_mb + grown[g.id]) for g in host.guests}
 
     def _wanted(self, host):
         """The sizes that it would change."""
         return {}
+
+    def _returned_mb(self, guest):
+        return guest.sample.free_mb if self.reports_free_pages else 0
+
+    def _host_used_mb(self, host):
+        """What a guest has not returned, it is taken to have touched."""
+        return sum(guest.current_mb - self._returned_mb(guest) for guest in host.guests)
 
 
 class Static(Rule):
@@ -46,68 +56,98 @@ class Static(Rule):
 
 
 class Mom(Rule):
-    """oVirt's: all guests shrink while the host is short, and all grow while it is not."""
+    """oVirt's: all guests shrink while the host is short, and all grow while it is not.
+
+    It goes by averages, of the host as of the guests, and counts a guest's cache as used.
+    """
 
     name = "MOM"
     published_period_s = 15.0
     SAMPLES = 10
     HOST_FREE = 0.20
+    HOST_CRITICAL = 0.05
     CUSHION = 0.20
+    """Of a guest's size, when the host is at its line. It is in proportion to the host's."""
     STEP = 0.05
     DEAD_BAND = 0.0025
 
     def __init__(self, period_s=None):
         super().__init__(period_s)
+        self._host_free = deque(maxlen=self.SAMPLES)
         self._used_mb = defaultdict(lambda: deque(maxlen=self.SAMPLES))
 
     def _wanted(self, host):
         # It hunts round its line, which must therefore be a step below the budget.
         host_mb = host.room_mb * (1 - self.STEP) / (1 - self.HOST_FREE)
-        host_free = 1 - sum(guest.current_mb for guest in host.guests) / host_mb
+        self._host_free.append(1 - self._host_used_mb(host) / host_mb)
+        host_free = fmean(self._host_free)
+        if host_free > self.HOST_CRITICAL:
+            cushion = self.CUSHION * host_free / self.HOST_FREE
+        else:
+            cushion = host_free - self.HOST_CRITICAL
+
         wanted = {}
         for guest in host.guests:
-            self._used_mb[guest.id].append(guest.sample.size_mb - guest.sample.available_mb)
-            used_mb, size_mb = fmean(self._used_mb[guest.id]), guest.current_mb
+            self._used_mb[guest.id].append(guest.sample.size_mb - guest.sample.free_mb)
+            size_mb = guest.current_mb
+            least_mb = max(guest.min_mb, fmean(self._used_mb[guest.id]) + cushion * size_mb)
             if host_free < self.HOST_FREE:
-                least_mb = used_mb + self.CUSHION * host_free / self.HOST_FREE * size_mb
                 new_mb = min(size_mb, max(size_mb * (1 - self.STEP), least_mb))
             else:
-                new_mb = max(size_mb * (1 + self.STEP), used_mb + self.CUSHION * size_mb)
+                new_mb = min(guest.ram_mb, max(size_mb * (1 + self.STEP), least_mb))
             if abs(new_mb - size_mb) > self.DEAD_BAND * size_mb:
                 wanted[guest.id] = new_mb
         return wanted
 
 
 class Proxmox(Rule):
-    """Holds the host at 80%, by shares. Full guests grow first, and roomy ones shrink first."""
+    """Holds what the host really uses at 80%. Full guests grow first, and roomy ones shrink first.
+
+    Free memory in a guest is not in use, so the guests' sizes may add up to more than the host has.
+    """
 
     name = "Proxmox"
     published_period_s = 10.0
+    reports_free_pages = True
     STEP_MB = 100
     DEAD_BAND_MB = 10
     ROOMY = 0.25
     """Of a guest's floor, free."""
+    _ROUNDING_MB = 0.001
 
     def _wanted(self, host):
-        goal_mb = host.room_mb - sum(guest.current_mb for guest in host.guests)
+        goal_mb = host.room_mb - self._host_used_mb(host)
         if abs(goal_mb) <= self.DEAD_BAND_MB:
             return {}
-        first = [
-            guest
-            for guest in host.guests
-            if (guest.sample.free_mb > self.ROOMY * guest.min_mb) == (goal_mb < 0)
-        ]
-        return self._share(first, goal_mb) or self._share(host.guests, goal_mb)
+        moves_mb = defaultdict(float)
+        first = [guest for guest in host.guests if self._is_roomy(guest) == (goal_mb < 0)]
+        self._share(first, goal_mb, moves_mb)
+        if sum(moves_mb.values()) / goal_mb <= 0:
+            self._share(host.guests, goal_mb, moves_mb)
+        return {guest.id: guest.current_mb + moves_mb[guest.id] for guest in host.guests}
 
-    def _share(self, guests, goal_mb):
-        above_mb = goal_mb + sum(guest.current_mb - guest.min_mb for guest in guests)
-        parts = split(above_mb, {g.id: Claim(0, g.ram_mb - g.min_mb, g.shares) for g in guests})
-        moves = {g: g.min_mb + parts[g.id] - g.current_mb for g in guests}
-        return {
-            guest.id: guest.current_mb + min(max(move_mb, -self.STEP_MB), self.STEP_MB)
-            for guest, move_mb in moves.items()
-            if move_mb < 0 or (move_mb and goal_mb > 0)
-        }
+    def _is_roomy(self, guest):
+        return guest.current_mb >= guest.min_mb and guest.sample.free_mb > self.ROOMY * guest.min_mb
+
+    def _share(self, guests, goal_mb, moves_mb):
+        """Steps each guest towards its share of what they have above their floors.
+
+        A guest that cannot move that way drops out, and the rest share again.
+        """
+        most_mb = self.STEP_MB if goal_mb > 0 else 0
+        while guests and abs(unmet_mb := goal_mb - sum(moves_mb.values())) > self._ROUNDING_MB:
+            above_mb = unmet_mb + sum(g.current_mb + moves_mb[g.id] - g.min_mb for g in guests)
+            per_share_mb = max(0, above_mb) / sum(guest.shares for guest in guests)
+            steps_mb = {}
+            for guest in guests:
+                fair_mb = min(guest.min_mb + per_share_mb * guest.shares, guest.ram_mb)
+                step_mb = min(max(fair_mb - guest.current_mb, -self.STEP_MB), most_mb)
+                if abs(step_mb) > self._ROUNDING_MB:
+                    steps_mb[guest.id] = step_mb
+            if all(abs(mb - moves_mb[key]) <= self._ROUNDING_MB for key, mb in steps_mb.items()):
+                return
+            moves_mb.update(steps_mb)
+            guests = [guest for guest in guests if guest.id in steps_mb]
 
 
 class SelfBallooning(Rule):
@@ -117,6 +157,7 @@ class SelfBallooning(Rule):
     published_period_s = 5.0
     """Xen's."""
     HYSTERESIS = 3
+    """From Mohapatra's thesis on coordinated memory management. Xen's 8 returns memory later."""
     CUSHION = 0.20
 
     def _wanted(self, host):
