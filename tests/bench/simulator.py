@@ -75,7 +75,7 @@ class Simulation:
             for vm in self.vms:
                 self._move_balloon(vm)
                 self._work(vm)
-            self.peak_mb = max(self.peak_mb, sum(vm.size_mb for vm in self.vms))
+            self.peak_mb = max(self.peak_mb, sum(map(self._held_mb, self.vms)))
             self.floors_held &= all(vm.size_mb >= vm.min_mb for vm in self.vms)
             if self.now >= self._due_s:
                 self._due_s += self.rule.period_s
@@ -94,6 +94,9 @@ class Simulation:
 
     def _free_mb(self, vm):
         return max(0.0, vm.size_mb - self.speeds.system_mb - vm.resident_mb)
+
+    def _held_mb(self, vm):
+        return vm.size_mb - (self._free_mb(vm) if self.rule.reports_free_pages else 0)
 
     def _view(self, vm):
         size_mb, free_mb = math.ceil(vm.size_mb), round(self._free_mb(vm))
