@@ -24,6 +24,7 @@ from memlego_plugin.cli.common import (
 )
 from memlego_plugin.errors import InvalidError, UnavailableError, needs_extra
 
+PAGING_SIZES = {"resident": "resident_mb", "cold": "cold_mb"}
 _SIZES = {
     "RAM": "ram_mb",
     "floor": "min_mb",
@@ -78,6 +79,19 @@ def _run_for_all(args: argparse.Namespace) -> None:
         raise UnavailableError("; ".join(silent.values()))
 
 
+def paging_sentence(host: Mapping[str, Any]) -> str | None:
+    if not pages(host):
+        return None
+    return (
+        f"The budget counts resident memory, with a headroom of {host['headroom_mb']} MiB. "
+        f"{host['cold_mb']} MiB are cold."
+    )
+
+
+def pages(host: Mapping[str, Any]) -> bool:
+    return "cold" in host["bricks"]
+
+
 def notices(host: Mapping[str, Any]) -> Iterator[str]:
     """What is out of the ordinary. An earlier agent tells less."""
     if host["libvirt"] != "up":
@@ -88,6 +102,8 @@ def notices(host: Mapping[str, Any]) -> Iterator[str]:
         yield f"Its guests were promised {host['promised_mb']} MiB, so it admits no new one."
     if why := host.get("shortfall"):
         yield f"The host is over its budget: {why}."
+    if host.get("contended"):
+        yield "The guests use more than the budget holds, so it is divided by shares."
     if host["paused"]:
         yield "All sizes are held still, until 'memlego resume'."
     if host["draining"]:
@@ -104,6 +120,8 @@ def _show(status: Mapping[str, Any], with_dirty_rates: bool) -> None:
         f"Budget: {host['used_mb']} of {host['budget_mb']} MiB used.  "
         f"Pool: {host['pool_granted_mb']} of {host['pool_mb']} MiB granted."
     )
+    if sentence := paging_sentence(host):
+        print(sentence)
     if host["pool_mb"]:
         _show_back_end(status)
     for notice in notices(host):
@@ -162,7 +180,8 @@ def _show_back_end(status: Mapping[str, Any]) -> None:
 
 
 def _table(status: Mapping[str, Any]) -> Table:
-    table = new_table("guest", "state", numbers=_SIZES)
+    sizes = _SIZES | (PAGING_SIZES if pages(status["host"]) else {})
+    table = new_table("guest", "state", numbers=sizes)
     table.add_column("pressure")
     table.add_column("bricks")
     for guest in status["guests"]:
@@ -170,7 +189,7 @@ def _table(status: Mapping[str, Any]) -> Table:
         table.add_row(
             plain(guest["name"]),
             guest["state"],
-            *("-" if guest.get(key) is None else str(guest[key]) for key in _SIZES.values()),
+            *("-" if guest.get(key) is None else str(guest[key]) for key in sizes.values()),
             guest["pressure"] or "-",
             ", ".join(guest["bricks"]) or ("unmanaged" if unmanaged else "-"),
         )

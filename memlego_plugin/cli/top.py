@@ -22,7 +22,7 @@ from memlego_plugin.cli.common import (
     plain,
     print_json,
 )
-from memlego_plugin.cli.status import notices
+from memlego_plugin.cli.status import PAGING_SIZES, notices, pages, paging_sentence
 from memlego_plugin.errors import UnavailableError
 from memlego_plugin.spec.values import parse_number
 
@@ -94,14 +94,16 @@ def _view(status: Mapping[str, Any], height: int, trouble: str | None = None) ->
         bar = ProgressBar(max(whole_mb, 1), part_mb, width=40)
         bars.add_row(name, f"{part_mb} of {whole_mb} MiB", bar)
     lines = [Text(plain(line), "yellow") for line in (trouble, *notices(host)) if line]
+    lines += [Text(line) for line in [paging_sentence(host)] if line]
 
-    table = new_table("guest", "pressure", numbers=[*_SIZES, "stall"])
+    columns = _SIZES | (PAGING_SIZES if pages(host) else {})
+    table = new_table("guest", "pressure", numbers=[*columns, "stall"])
     table.columns[0].overflow, table.columns[0].max_width = "ellipsis", 40
     caching = sorted(guests, key=lambda guest: -guest["cache_mb"])[:_MOST_CACHES]
     caches = [Text(plain(line, one_line=True)) for line in map(cache_sentence, caching) if line]
     shown = guests[: max(1, height - _OTHER_LINES - len(lines) - len(caches))]
     for guest in shown:
-        sizes = {key: str(guest[key] or "-") for key in _SIZES.values()}
+        sizes = {key: str(guest[key] or "-") for key in columns.values()}
         if guest["target_mb"] not in (None, guest["current_mb"]):
             sizes["current_mb"] += "+" if guest["target_mb"] > guest["current_mb"] else "-"
         table.add_row(

@@ -8,7 +8,7 @@ from oslo_config import cfg
 
 from memlego_plugin import conf
 from memlego_plugin.api.client import Client
-from memlego_plugin.doctor import agent, broker, flavors, host, nova_conf
+from memlego_plugin.doctor import agent, broker, flavors, host, nova_conf, paging
 from memlego_plugin.doctor.findings import Finding, from_error, ok
 from memlego_plugin.errors import MemLegoError, MissingExtraError, needs_extra
 
@@ -61,5 +61,7 @@ def _this_host(
 
     qemu = yield from hypervisor.check(settings)
     yield from host.check(settings, status, capacity, under_nova)
+    if status and not settings.observes and "cold_mb" in status["host"]:
+        yield from paging.check(status["host"]["missing_bricks"].get("cold"))
     yield from permissions.check(settings, read, qemu, under_nova)
     yield from broker.check(settings, read, under_nova)

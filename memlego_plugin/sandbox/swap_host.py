@@ -21,6 +21,8 @@ from memlego_plugin.sandbox.plan import HOST_OWN_MB, Plan
 # The first whose reclaim sees which pages KVM's guests have used, when it ages them.
 _SERIES = "6.12"
 _TAP = "host0"
+# The kernel's default, but of the budget, which on a real host is nearly all of its RAM.
+_ZSWAP_PERCENT = 20
 # Polling would spend the only CPU on guests that have nothing to do.
 _COMMAND_LINE = "kvm.halt_poll_ns=0"
 # In the sandbox's mount namespace, where no character of its directory can be taken for syntax.
@@ -48,7 +50,7 @@ class SwapHost:
         progress("Starting an emulated host")
         paths.host.mkdir(exist_ok=True)
         initramfs, swap = paths.host / "initramfs", paths.host / "swap.raw"
-        emulator.pack_initramfs(initramfs, own, self._start_script(own.modules), ["lz4"])
+        emulator.pack_initramfs(initramfs, own, self._start_script(plan, own.modules), ["lz4"])
         files.write_swap_disk(swap, plan.host_swap_mb + 1)
         for link in (paths.agent_socket, paths.libvirt_run / "host.sock"):
             link.unlink(missing_ok=True)
@@ -93,10 +95,13 @@ class SwapHost:
         done = subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         return not done.returncode
 
-    def _start_script(self, modules: Path) -> str:
+    def _start_script(self, plan: Plan, modules: Path) -> str:
         settings = {
             "sandbox": self._paths.root,
             "modules": modules,
+            "zswap_percent": round(
+                _ZSWAP_PERCENT * plan.budget_mb / (plan.budget_mb + HOST_OWN_MB)
+            ),
             "bridge": layout.BRIDGE,
             "address": f"{layout.SWAP_HOST_ADDRESS}/{layout.NETWORK.prefixlen}",
             "sshd": cache.package("openssh-server") / "usr/sbin/sshd",

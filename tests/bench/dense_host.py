@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """One emulated host of guests that keep their data, run by MemLego or as a stock host."""
 
+import shlex
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from subprocess import PIPE, Popen
@@ -28,7 +29,6 @@ echo 2 >/sys/kernel/mm/ksm/run
 echo 10 >/proc/sys/vm/watermark_scale_factor
 """
 _WITHOUT_AGENT = f"""
-pkill -KILL -f memlego_plugin.service.mai[n] || true
 for knob in {_MACHINE}/memory.min {_MACHINE}/*/memory.min; do echo 0 >"$knob"; done
 echo {_LIMIT_MB}M >{_MACHINE}/memory.high
 """
@@ -112,8 +112,10 @@ class DenseHost(ExitStack):
                 if before.has_daemon:
                     # The cache that it has dropped must not help the next arm.
                     load.do("replay-sweep")
+        agent = f"$(cat {shlex.quote(str(self.sandbox.paths.agent_pid))})"
+        self.run(f"kill -{'CONT' if arm.has_agent else 'STOP'} {agent}")
         if arm.has_agent:
-            up(self.sandbox, self.sandbox.stored()[0])
+            self.run(f'until [ "$(cat {_MACHINE}/memory.min)" != 0 ]; do sleep 1; done')
             return
         self.run(_WITHOUT_AGENT)
         if arm.kswapd_ahead_mb:
@@ -126,7 +128,7 @@ class DenseHost(ExitStack):
         return self.sandbox.run(None, script, _STEP_S)
 
     def replay(self, pages, row_s):
-        """All at once. `pages` has each guest's working set, row by row. Returns each one's work."""
+        """`pages` has each guest's working set, row by row. Returns each one's work."""
         for name, rows in pages.items():
             for count in rows:
                 self.loads[name].do(f"replay-row {count}")
@@ -136,7 +138,7 @@ class DenseHost(ExitStack):
 
     @contextmanager
     def metered(self):
-        """Gives the most that the QEMUs and zswap have held, and the host's counters, at the end."""
+        """At its end, gives the most that the QEMUs and zswap held, and the host's counters."""
         command = self.sandbox.host.command(["python3", "-ISc", _PEAK])
         with Popen(command, stdin=PIPE, stdout=PIPE, text=True) as meter:
             meter.stdout.readline()
