@@ -17,6 +17,8 @@ keep what they have of those rungs. So free memory is given first and cold memor
 next, and shares decide when there is not enough for every working set.
 Smoothing keeps a guest's memory from one that merely wants more, but not from
 one that is about to swap.
+
+When nothing else is to be done, guests that have long been idle share their spare memory evenly.
 """
 
 import math
@@ -31,6 +33,7 @@ from memlego_plugin.policy.shares import Claim, split
 
 _FEW_DONORS = 8
 _WORTHY_GIFT_MB = 256
+_UNEVEN_PART = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,12 @@ def decide(host: Host, histories: Mapping[str, History], tuning: Tuning) -> Deci
         and plan[need.guest.id] < min(need.demand_mb, need.guest.ram_mb - tuning.dead_band_mb)
     )
     if not worthwhile:
-        plan = {guest.id: guest.target_mb for guest in host.guests}
+        idle = [
+            need for need in needs if _is_idle(need, histories[need.guest.id], host.now, tuning)
+        ]
+        evened = _even_out(idle, tuning)
+        plan = {guest.id: guest.target_mb for guest in host.guests} | evened
+        worthwhile = bool(evened)
     for guest in host.guests:
         histories[guest.id], plan[guest.id] = _burst_first(
             guest, histories[guest.id], plan[guest.id], host.now, tuning
@@ -222,6 +230,24 @@ def _least_slack_first(
         raised[key] += kept_mb
         left_mb -= kept_mb
     return raised
+
+
+def _is_idle(need: _Needs, past: History, now: float, tuning: Tuning) -> bool:
+    guest = need.guest
+    is_still = guest.current_mb == guest.target_mb and not need.stuck and not guest.plugged_mb
+    return is_still and need.grade is Grade.NORMAL and now - past.busy_at >= tuning.idle_s
+
+
+def _even_out(idle: Sequence[_Needs], tuning: Tuning) -> dict[str, int]:
+    """New sizes with the same sum, or none if no guest would gain much by them."""
+    sizes = {need.guest.id: max(need.least_mb, need.relief_mb, need.comfort_mb) for need in idle}
+    room_mb = sum(need.guest.target_mb for need in idle)
+    sizes = _by_shares(idle, sizes, room_mb, lambda need: need.guest.ram_mb)
+    is_uneven = any(
+        sizes[guest.id] - guest.target_mb >= max(tuning.dead_band_mb, guest.ram_mb * _UNEVEN_PART)
+        for guest in (need.guest for need in idle)
+    )
+    return sizes if is_uneven else {}
 
 
 def _gains(need: _Needs, planned_mb: int, tuning: Tuning) -> bool:

@@ -35,6 +35,12 @@ class History:
     """Since when its burst has been in the way of its balloon."""
     growing_to_mb: int = 0
     """A target that it has not reached, and may still be acting on after that was lowered."""
+    seen_since: float = -math.inf
+
+    @property
+    def busy_at(self) -> float:
+        """When it may last have been short of memory."""
+        return max(self.seen_since, self.critical_until)
 
     @property
     def present_mb(self) -> float:
@@ -48,7 +54,7 @@ class History:
 
 
 def update(history: History | None, guest: Guest, now: float, tuning: Tuning) -> History:
-    history = history or History(guest.current_mb)
+    history = history or History(guest.current_mb, seen_since=now)
     if guest.sample and guest.sample.taken_at > history.sampled_at:
         history = _take_sample(history, guest.sample, now, tuning)
     if guest.current_mb > max(guest.reach_mb, history.current_mb, history.growing_to_mb):

@@ -31,6 +31,8 @@ class Tuning:
     hot_cache_s: float = 300.0
     dead_band_mb: int = 16
     hold_off_s: float = 5.0
+    idle_s: float = 60.0
+    """How long after it was last short a guest shares its spare memory with other idle ones."""
     stuck_window_s: float = 5.0
     stuck_progress_mb: int = 32
     stuck_progress_part: float = 1 / 32

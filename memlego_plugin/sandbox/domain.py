@@ -56,6 +56,8 @@ def build(guest: GuestPlan, index: int, accel: str) -> str:
         ),
         features,
         cpu,
+        # As under nova. Linux leaves an HPET ticking, which keeps an idle guest's QEMU busy.
+        E.clock(*[E.timer(name="hpet", present="no")] * (accel == "kvm"), offset="utc"),
         E.devices(
             *(_disk(f"vd{letter}", *disk) for letter, disk in zip("abc", disks, strict=False)),
             E.controller(type="usb", model="none"),

@@ -18,6 +18,8 @@ QEMU_USER = "libvirt-qemu"
 # Inside, so that QEMU need not be able to reach the sandbox's directory.
 GUESTS_INSIDE = Path("/run/guests")
 RAM_DISKS_INSIDE = Path("/run/ramdisks")
+# In an emulated host.
+MACHINES_CGROUP = Path("/sys/fs/cgroup/machine")
 
 _DEBIAN_QEMU_ID = 64055
 _HIDDEN_INSIDE = ("/dev", "/run", "/sys", "/proc")

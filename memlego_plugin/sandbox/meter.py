@@ -2,10 +2,12 @@
 """What a sandbox's QEMUs and pool really hold, by the kernel's count and not the agent's."""
 
 import shutil
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Self
 
 from memlego_plugin import conf
@@ -15,6 +17,14 @@ from memlego_plugin.sandbox import layout
 from memlego_plugin.sandbox.sandbox import Sandbox
 
 _PERIOD_S = 0.1
+# A write starts the count again, for that descriptor only.
+_PEAK = f"""
+import os
+peak = os.open("{layout.MACHINES_CGROUP}/memory.peak", os.O_RDWR)
+os.write(peak, b"0")
+input("ready\\n")
+print(int(os.pread(peak, 32, 0)) >> 20)
+"""
 
 
 class Meter:
@@ -55,6 +65,23 @@ class Meter:
             self.peak_mb = max(self.peak_mb, self.held_mb())
             if self._done.wait(self._period_s):
                 return
+
+
+class CgroupMeter:
+    """The same for the QEMUs and zswap of an emulated host, whose kernel follows the peak itself."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._command = sandbox.host.command([sys.executable, "-ISc", _PEAK])
+        self.peak_mb = 0
+
+    def __enter__(self) -> Self:
+        self._process = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True)
+        assert self._process.stdout
+        self._process.stdout.readline()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.peak_mb = int(self._process.communicate("\n")[0])
 
 
 def _allocated_bytes(directory: Path) -> int:

@@ -4,9 +4,10 @@
 import shlex
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from subprocess import PIPE, Popen
 
+from memlego_plugin.sandbox.layout import MACHINES_CGROUP
 from memlego_plugin.sandbox.load import Load
+from memlego_plugin.sandbox.meter import CgroupMeter
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
@@ -22,15 +23,14 @@ SWAP_MB = 3072
 # What the agent sets: the kernel lets a group pass its limit by a little.
 _LIMIT_MB = BUDGET_MB - 8
 _STEP_S = 900
-_MACHINE = "/sys/fs/cgroup/machine"
 _RESET = """
 umount /run/ballast 2>/dev/null || true
 echo 2 >/sys/kernel/mm/ksm/run
 echo 10 >/proc/sys/vm/watermark_scale_factor
 """
 _WITHOUT_AGENT = f"""
-for knob in {_MACHINE}/memory.min {_MACHINE}/*/memory.min; do echo 0 >"$knob"; done
-echo {_LIMIT_MB}M >{_MACHINE}/memory.high
+for knob in {MACHINES_CGROUP}/memory.min {MACHINES_CGROUP}/*/memory.min; do echo 0 >"$knob"; done
+echo {_LIMIT_MB}M >{MACHINES_CGROUP}/memory.high
 """
 # A cgroup's limit has no kswapd, and a real host does. So the host's spare RAM is filled, until
 # kswapd wakes that much below the budget. The host's own programs keep what they have.
@@ -54,14 +54,6 @@ echo 1 >run
 until=$(($(cat full_scans) + 3))
 while [ "$(cat full_scans)" -lt $until ]; do sleep 1; done
 echo 100 >pages_to_scan
-"""
-# A write starts the count again, for that descriptor only.
-_PEAK = f"""
-import os
-peak = os.open("{_MACHINE}/memory.peak", os.O_RDWR)
-os.write(peak, b"0")
-input("ready\\n")
-print(int(os.pread(peak, 32, 0)) >> 20)
 """
 
 
@@ -115,12 +107,12 @@ class DenseHost(ExitStack):
         agent = f"$(cat {shlex.quote(str(self.sandbox.paths.agent_pid))})"
         self.run(f"kill -{'CONT' if arm.has_agent else 'STOP'} {agent}")
         if arm.has_agent:
-            self.run(f'until [ "$(cat {_MACHINE}/memory.min)" != 0 ]; do sleep 1; done')
+            self.run(f'until [ "$(cat {MACHINES_CGROUP}/memory.min)" != 0 ]; do sleep 1; done')
             return
         self.run(_WITHOUT_AGENT)
         if arm.kswapd_ahead_mb:
             sizes = {"ahead_mb": arm.kswapd_ahead_mb, "limit_mb": _LIMIT_MB}
-            self.run(_BALLAST.format(machine=_MACHINE, **sizes))
+            self.run(_BALLAST.format(machine=MACHINES_CGROUP, **sizes))
         if arm.ksm:
             self.run(_KSM)
 
@@ -139,13 +131,12 @@ class DenseHost(ExitStack):
     @contextmanager
     def metered(self):
         """At its end, gives the most that the QEMUs and zswap held, and the host's counters."""
-        command = self.sandbox.host.command(["python3", "-ISc", _PEAK])
-        with Popen(command, stdin=PIPE, stdout=PIPE, text=True) as meter:
-            meter.stdout.readline()
-            before, measures = self._counters(), {}
+        measures = {}
+        with CgroupMeter(self.sandbox) as meter:
+            before = self._counters()
             yield measures
-            measures["held_mb"] = int(meter.communicate("\n")[0])
             measures |= {key: count - before[key] for key, count in self._counters().items()}
+        measures["held_mb"] = meter.peak_mb
 
     def _counters(self):
         processor, *counters = self.run("head -1 /proc/stat; cat /proc/vmstat").splitlines()

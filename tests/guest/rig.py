@@ -159,9 +159,9 @@ class Rig(Sandbox):
         return self.window(self.uuid(name)).stat().st_blocks * 512 / (1 << 20)
 
     def kill(self, pid_file):
-        assert self.namespace.runs(pid_file)
-        os.kill(int(pid_file.read_text()), signal.SIGKILL)
-        self.until(lambda: not self.namespace.runs(pid_file))
+        assert self.host.runs(pid_file)
+        run(*self.host.command(["sh", "-c", 'kill -KILL "$(cat "$0")"', str(pid_file)]))
+        self.until(lambda: not self.host.runs(pid_file))
 
     @contextmanager
     def stopped(self, pid):
@@ -181,13 +181,17 @@ class Rig(Sandbox):
 
 
 @contextmanager
-def running(label, budget_mb, pool_mb, *guests, kind=Rig, accel="auto"):
+def running(label, budget_mb, pool_mb, *guests, kind=Rig, accel="auto", host_swap_mb=0):
     """The logs are kept under build/test-logs."""
     # Not /tmp, which may be in RAM. The name has what XML, URIs and shells must not trip on.
     with tempfile.TemporaryDirectory(prefix="memlego test &%d'-", dir="/var/tmp") as directory:
         rig = kind(Path(directory))
         try:
-            up(rig, (Plan.checked if guests else Plan)(budget_mb, pool_mb, guests), accel)
+            up(
+                rig,
+                (Plan.checked if guests else Plan)(budget_mb, pool_mb, guests, host_swap_mb),
+                accel,
+            )
             yield rig
         finally:
             rig.down()

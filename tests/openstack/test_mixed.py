@@ -78,9 +78,10 @@ def test_a_host_with_no_ivshmem_offers_all_but_swap_and_pipes(cloud, rig):
 
     with cloud.computes[1].without_ivshmem():
         until(lambda: offers("balloon", "demand", "burst"), "the trait to go")
-        assert rig.status(host)["host"]["missing_bricks"] == dict.fromkeys(
-            ("swap", "cache", "pipe"), "the host's QEMU has no ivshmem"
-        )
+        missing = rig.status(host)["host"]["missing_bricks"]
+        # The test cloud's hosts have no cgroups.
+        assert missing.pop("cold")
+        assert missing == dict.fromkeys(("swap", "cache", "pipe"), "the host's QEMU has no ivshmem")
         ballooned = rig.boot(rig.flavor(192, min_mb=128), host=host)
         refused = rig.create(rig.flavor(192, 128, min_mb=128, swap_mb=64), host=host)
         refused.until("ERROR")

@@ -46,7 +46,7 @@ class Cold(Brick[GuestCold]):
         Metric(
             "guest_cold_refaulted_bytes",
             "What it has read back of that.",
-            lambda g: g["cold"] and g["cold"]["refaulted_mb"] << 20,
+            lambda g: g["cold"]["refaulted_mb"] << 20 if g["cold"] else 0,
             is_counter=True,
         ),
     )
@@ -74,7 +74,7 @@ class Cold(Brick[GuestCold]):
         paging = self.host.paging
         status["host"] |= {
             "cold_mb": sum(guest["cold_mb"] for guest in status["guests"]),
-            "headroom_mb": paging and paging.headroom_mb,
+            "headroom_mb": paging.headroom_mb if paging else 0,
             "contended": bool(paging) and time.monotonic() < self._state.contended_until,
         }
 

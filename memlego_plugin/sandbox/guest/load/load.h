@@ -35,6 +35,7 @@ uint64_t replay_run(uint64_t row_ms);
 
 uint64_t spike_available(uint64_t unused);
 uint64_t spike_grab(uint64_t mb);
+uint64_t spike_lock(uint64_t unused);
 uint64_t spike_watch(uint64_t mb);
 
 double now(void);

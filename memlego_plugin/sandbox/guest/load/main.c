@@ -49,6 +49,7 @@ static const struct {
 	{ "replay-run", replay_run },		/* play those, for MILLISECONDS each */
 	{ "available", spike_available },	/* MiB, by the kernel's estimate */
 	{ "grab", spike_grab },			/* hold MB of zeros, as fast as can be */
+	{ "lock", spike_lock },			/* mlockall(), for what is grabbed next too */
 	{ "watch", spike_watch },		/* time the balloon's release of MB */
 };
 

@@ -82,3 +82,10 @@ uint64_t spike_watch(uint64_t mb)
 	note("all", at);
 	return gained / PAGES_PER_MB;
 }
+
+uint64_t spike_lock(uint64_t unused)
+{
+	if (mlockall(MCL_CURRENT | MCL_FUTURE))
+		err(EXIT_FAILURE, "mlockall");
+	return unused;
+}
