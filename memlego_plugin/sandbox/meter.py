@@ -68,7 +68,7 @@ class Meter:
 
 
 class CgroupMeter:
-    """The same for the QEMUs and zswap of an emulated host, whose kernel follows the peak itself."""
+    """The same for the QEMUs and zswap of an emulated host, whose kernel follows the peak."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._command = sandbox.host.command([sys.executable, "-ISc", _PEAK])

@@ -5,12 +5,14 @@ import shlex
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from memlego_plugin import tools
 from memlego_plugin.sandbox.layout import MACHINES_CGROUP
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import CgroupMeter
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
+from tests.bench import hands
 
 RAM_MB = 256
 FLOOR_MB = 64
@@ -79,6 +81,7 @@ class DenseHost(ExitStack):
     def __init__(self, directory, kernel):
         super().__init__()
         self.sandbox = Sandbox(directory)
+        self.callback(self.sandbox.down)
         self.loads = {}
         self.arm = MEMLEGO
         self._keys = f"ram_mb={RAM_MB},min_mb={FLOOR_MB},daemon=off,kernel={kernel}"
@@ -94,16 +97,14 @@ class DenseHost(ExitStack):
             self.loads[name].do(f"replay-fill {DATA_MB}")
 
     def use(self, arm):
+        """Once the daemons have dropped the guests' caches, no other arm can follow."""
         before, self.arm = self.arm, arm
+        assert arm.has_daemon or not before.has_daemon
         self.run(_RESET)
-        if arm.has_daemon != before.has_daemon:
-            off = "/etc/memlego-guestd.off"
-            script = f"rm {off}" if arm.has_daemon else f"touch {off}; pkill -x memlego-guestd"
-            for name, load in self.loads.items():
-                self.sandbox.run(name, script, _STEP_S)
-                if before.has_daemon:
-                    # The cache that it has dropped must not help the next arm.
-                    load.do("replay-sweep")
+        for name in self.loads if arm.has_daemon and not before.has_daemon else ():
+            self.sandbox.run(name, "rm /etc/memlego-guestd.off", _STEP_S)
+        if before.has_agent and not arm.has_agent:
+            hands.until(self._has_no_balloons, pause_s=2)
         agent = f"$(cat {shlex.quote(str(self.sandbox.paths.agent_pid))})"
         self.run(f"kill -{'CONT' if arm.has_agent else 'STOP'} {agent}")
         if arm.has_agent:
@@ -115,6 +116,16 @@ class DenseHost(ExitStack):
             self.run(_BALLAST.format(machine=MACHINES_CGROUP, **sizes))
         if arm.ksm:
             self.run(_KSM)
+
+    def _has_no_balloons(self):
+        status = self.sandbox.status()
+        sizes_mb = {guest["current_mb"] for guest in status["guests"]}
+        return sizes_mb == {RAM_MB} and not status["host"]["contended"]
+
+    def shrink_to(self, count):
+        for name in [*self.loads][count:]:
+            tools.run("virsh", "--connect", self.sandbox.paths.uri, "destroy", name)
+            del self.loads[name]
 
     def run(self, script):
         return self.sandbox.run(None, script, _STEP_S)

@@ -1,155 +1,172 @@
 # SPDX-License-Identifier: Apache-2.0
-"""How many guests one budget carries, if one is busy at a time; and what if all are.
+"""How many ordinary guests one budget carries, as they replay a trace over data that they keep.
 
-A turn is that of the shift benchmark. The budget is exactly that of three static guests
-which are just large enough for it.
+All arms run on the same guests in the same emulated host, and replay the same rows in a round.
 """
 
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from statistics import median
+import random
+from statistics import fmean, median
 
-from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
-from memlego_plugin.sandbox.load import Load, start_redis
-from memlego_plugin.sandbox.meter import Meter
-from memlego_plugin.sandbox.plan import Plan
-from memlego_plugin.sandbox.sandbox import Sandbox
-from memlego_plugin.sandbox.shift import STATIC
-from memlego_plugin.sandbox.up import up
-from tests.bench import hands, overcommit
+from tests.bench import dense_host
+from tests.bench.dense_host import (
+    BUDGET_MB,
+    DATA_MB,
+    MEMLEGO,
+    RAM_MB,
+    STATIC_COUNT,
+    STOCK,
+    WITH_DAEMON,
+)
 from tests.bench.results import Results
 
-DATA_MB = 520
-RAM_MB = 640
-FLOOR_MB = 112
-POOL_MB = 64
-STATIC_COUNT = 3
-BUDGET_MB = STATIC_COUNT * (RAM_MB + DEFAULT_OVERHEAD_MB)
-# As many as admission allows.
-COUNT = (BUDGET_MB - POOL_MB - (RAM_MB - FLOOR_MB)) // (FLOOR_MB + DEFAULT_OVERHEAD_MB)
-TURN_S = 45
-KEPT = 0.9
+SEED = 0
+ROW_S = 15
+ROWS = 6
+TWICE = 2 * STATIC_COUNT
+MOST = 8
+ROUNDS = {STATIC_COUNT: 1, TWICE: 3, MOST: 2}
+KEPT = 0.95
+KEEPING = 0.9
+# A guest's kernel needs the rest of its floor.
+WITHIN_FLOOR_MB = 24
+THRASH_ROW_S = 2
+THRASH_ROWS = 12
 
-ALL = "all bricks"
-# The daemon, swap_mb and burst_mb. Each arm adds one brick to the one before.
-BRICKS = {
-    "balloon": (False, 0, 0),
-    "demand": (True, 0, 0),
-    "swap": (True, POOL_MB, 0),
-    ALL: (True, POOL_MB, 128),
-}
-UNCONTENDED = f"one of {STATIC_COUNT} static"
-ONE_MORE = f"one of {STATIC_COUNT + 1} static"
+_PAGES_PER_MB = 256
+_MOST_SETTLING_ROWS = 5
+_ISOLATION_ROUNDS = 2
 
 
-class _Host:
-    def __init__(self, results, stack, directory, accel, pool_mb, guests):
-        self._results = results
-        self.sandbox = sandbox = Sandbox(directory)
-        stack.callback(sandbox.down)
-        texts = [f"{name}:{keys},swap_disk_mb=640" for name, keys in guests.items()]
-        up(sandbox, Plan.checked(BUDGET_MB, pool_mb, texts), accel)
-        self.loads = {}
-        for name in guests:
-            start_redis(sandbox, name, "" if pool_mb else STATIC.tuning)
-            self.loads[name] = stack.enter_context(Load(sandbox, name))
-            self.loads[name].do(f"redis-resize {DATA_MB}")
-        self.last = None
+def run(scratch, accel, kernel, machines):
+    results, rounds = Results(BUDGET_MB), plan_rounds(machines)
+    with dense_host.DenseHost(scratch / "host", kernel) as host:
 
-    def turn(self, arm, name):
-        """It begins as the last busy guest drops its data, and does not wait for that."""
-        last, self.last = self.last, self.loads[name]
-        if last is self.last:
-            last.do("redis-flush")
-            last = None
-        with Meter(self.sandbox) as meter:
-            if last:
-                last.begin("redis-flush")
-            done = self.last.do(f"redis-serve {TURN_S}")
-            if last:
-                last.finish()
-        self._results.add("turn", arm, done.per_second, meter.peak_mb, guest=name)
+        def replay(arms, numbers):
+            for number in numbers:
+                # Each arm leaves the host warm for the next, so they take turns in going first.
+                for arm in arms[:: -1 if number % 2 else 1]:
+                    _replay(results, host, arm, number, rounds[number])
 
-    def refresh(self):
-        """Make the last guest busy again, so that a pause for other arms does not help the next."""
-        self.last.do("redis-get 4")
-
-    def use(self, daemon, swap_mb, burst_mb):
-        off = "/etc/memlego-guestd.off"
-        script = f"rm -f {off}" if daemon else f"touch {off}; pkill -x memlego-guestd || true"
-        for name in self.loads:
-            self.sandbox.run(name, script)
-            keys = {"swap_mb": str(swap_mb), "burst_mb": str(burst_mb)}
-            self.sandbox.agent.call("set_spec", name=name, keys=keys)
-        for name in self.loads:
-            hands.until(
-                lambda n=name: ("demand" in hands.status(self.sandbox, n)["bricks"]) == daemon
-            )
-
-
-def run(scratch, accel, kernel):
-    results = Results(BUDGET_MB)
-    _measure_turns(results, scratch, accel, kernel)
-    for each in overcommit.measure(scratch, kernel):
-        results.add("overlap", **each)
-    results.compare("vs_overcommit", "overlap", "MemLego", ["today"], target=1.5)
+        host.grow_to(STATIC_COUNT)
+        replay([STOCK[-1]], range(ROUNDS[STATIC_COUNT]))
+        host.grow_to(TWICE)
+        replay([MEMLEGO, *STOCK], [0])
+        stock = min(STOCK, key=lambda arm: results.values(_work(TWICE), arm.name, "waited_s")[0])
+        replay([MEMLEGO, stock], range(1, ROUNDS[TWICE]))
+        _isolate(results, host, stock)
+        host.grow_to(MOST)
+        replay([MEMLEGO, stock], range(ROUNDS[MOST]))
+        replay([WITH_DAEMON], range(ROUNDS[MOST]))
+        if not _keeps_up(results.select(_work(MOST), WITH_DAEMON.name)):
+            host.shrink_to(TWICE)
+            replay([WITH_DAEMON], range(ROUNDS[MOST]))
+    _add_figures(results, stock)
     return results
 
 
-def _measure_turns(results, scratch, accel, kernel):
-    names = [f"g{index}" for index in range(COUNT)]
-    keys = f"ram_mb={RAM_MB},min_mb={FLOOR_MB},swap_mb={POOL_MB},burst_mb=128,kernel={kernel}"
-    one_more_mb = BUDGET_MB // (STATIC_COUNT + 1) - DEFAULT_OVERHEAD_MB
-    static = {UNCONTENDED: RAM_MB, ONE_MORE: one_more_mb}
-    with ExitStack() as stack:
-        dense = _Host(results, stack, scratch / "dense", accel, POOL_MB, dict.fromkeys(names, keys))
-        guests = {f"s{mb}": f"ram_mb={mb},kernel={kernel}" for mb in static.values()}
-        plain = _Host(results, stack, scratch / "static", accel, 0, guests)
+def plan_rounds(machines):
+    """For each round and each guest, its working set in pages, row by row."""
+    dice, length = random.Random(SEED), max(len(machine.active) for machine in machines)
+    whole = [machine for machine in machines if len(machine.active) == length]
+    chosen = dice.sample(whole * -(-MOST // len(whole)), MOST)
+    starts = [dice.randrange(max(1, length - ROWS)) for _ in range(max(ROUNDS.values()))]
 
-        # A round has half of the guests with all bricks, and each lesser set of bricks once.
-        dense.last = dense.loads[names[-1]]
-        for half in (names[: COUNT // 2], names[COUNT // 2 :]):
-            dense.use(*BRICKS[ALL])
-            for index, name in enumerate(half):
-                if index % 2 == 0:
-                    plain.turn(UNCONTENDED, f"s{RAM_MB}")
-                    dense.refresh()
-                dense.turn(ALL, name)
-            for arm, name in zip(("swap", "demand", "balloon"), half, strict=False):
-                dense.use(*BRICKS[arm])
-                dense.refresh()
-                dense.turn(arm, name)
-            plain.turn(ONE_MORE, f"s{one_more_mb}")
-        dense.use(*BRICKS[ALL])
-        _all_at_once(results, dense)
+    def pages(part):
+        return round(min(part * RAM_MB, DATA_MB) * _PAGES_PER_MB)
 
-    line = KEPT * median(results.rates("turn", UNCONTENDED))
-    static_count = STATIC_COUNT + (median(results.rates("turn", ONE_MORE)) >= line)
-    keeping = sum(rate >= line for rate in results.rates("turn", ALL))
-    results.figure("density", keeping / static_count, [ALL, UNCONTENDED], at_least=2)
-    # Unlike the others, this one does not depend on the length of a turn.
-    kept = median(results.rates("turn", ALL)) / median(results.rates("turn", UNCONTENDED))
-    results.figure("turn_loss_s", TURN_S * (1 - kept), [ALL, UNCONTENDED])
-    for arm in BRICKS:
-        name = "kept_with_" + ("burst" if arm == ALL else arm)
-        results.compare(name, "turn", arm, [UNCONTENDED])
-    results.compare("kept_by_one_more_static", "turn", ONE_MORE, [UNCONTENDED])
+    return [[[*map(pages, m.active[at : at + ROWS + 1])] for m in chosen] for at in starts]
 
 
-def _all_at_once(results, dense):
-    sandbox, least_mb = dense.sandbox, RAM_MB
-    with Meter(sandbox) as meter, ThreadPoolExecutor(COUNT) as threads:
-        # Each checks what it reads, and fails if its Redis is killed.
-        peaks = [threads.submit(load.do, "redis-get 10") for load in dense.loads.values()]
-        while not all(peak.done() for peak in peaks):
-            least_mb = min(least_mb, *(guest["current_mb"] for guest in sandbox.status()["guests"]))
-            time.sleep(0.2)
-    per_second = sum(peak.result().count for peak in peaks) / 10
-    kills = "awk '/^oom_kill/ { print $2 }' /proc/vmstat"
-    killed = sum(int(sandbox.run(name, kills)) for name in dense.loads)
-    results.add(
-        "all at once", "all peaking", per_second, meter.peak_mb, least_mb=least_mb, killed=killed
+def _work(count):
+    return f"{count} guests"
+
+
+def _done(work):
+    (offered,) = work.notes["offered"]
+    return work.count / offered if offered else 1.0
+
+
+def _waited_s(work):
+    return work.notes["waited_us"][0] / 1e6
+
+
+def _settle(host, pages, row_s):
+    """The first row is played until it is resident, as if the guests had been at it for long."""
+    for _ in range(_MOST_SETTLING_ROWS):
+        works = host.replay({name: rows[:1] for name, rows in pages.items()}, row_s)
+        if all(_done(work) == 1 for work in works.values()):
+            return
+
+
+def _replay(results, host, arm, number, rows):
+    pages = dict(zip(host.loads, rows, strict=False))
+    host.use(arm)
+    _settle(host, pages, ROW_S)
+    with host.metered() as measures:
+        works = host.replay({name: rows[1:] for name, rows in pages.items()}, ROW_S).values()
+    done = [round(_done(work), 3) for work in works]
+    results.record(
+        _work(len(pages)),
+        arm.name,
+        round=number,
+        done=done,
+        least_done=min(done),
+        waited_s=round(sum(map(_waited_s, works)), 2),
+        **measures,
     )
-    results.figure("all_peak_killed", killed, ["all peaking"])
-    results.figure("all_peak_least_over_floor", least_mb / FLOOR_MB, ["all peaking"], at_least=1)
+
+
+def _isolate(results, host, stock):
+    """One guest works within its floor. Then its neighbours use all of their data as well."""
+    own, *neighbours = host.loads
+    alone = {own: [WITHIN_FLOOR_MB * _PAGES_PER_MB] * THRASH_ROWS}
+    thrash = {name: [DATA_MB * _PAGES_PER_MB] * THRASH_ROWS for name in neighbours}
+    for arm in (stock, MEMLEGO) * _ISOLATION_ROUNDS:
+        host.use(arm)
+        _settle(host, alone, THRASH_ROW_S)
+        for work, pages in (("alone", alone), ("beside thrashing", alone | thrash)):
+            with host.metered() as measures:
+                mine = host.replay(pages, THRASH_ROW_S)[own]
+            waited_s = round(_waited_s(mine), 2)
+            results.record(work, arm.name, done=_done(mine), waited_s=waited_s, **measures)
+
+
+def _keeps_up(runs):
+    """All the work offered stands for what an uncontended guest does, which is no more."""
+    return bool(runs) and fmean(done >= KEPT for run in runs for done in run["done"]) >= KEEPING
+
+
+def _density(results, arm, rounds):
+    def runs(count):
+        return [run for run in results.select(_work(count), arm.name) if run["round"] in rounds]
+
+    kept = [STATIC_COUNT]
+    for count in (TWICE, MOST):
+        if runs(count) and not _keeps_up(runs(count)):
+            break
+        kept += [count] * bool(runs(count))
+    return kept[-1] / STATIC_COUNT
+
+
+def _add_figures(results, stock):
+    every_round = range(max(ROUNDS.values()))
+    for name, arm, target in (
+        ("density", MEMLEGO, 2),
+        ("density_with_daemon", WITH_DAEMON, 2.5),
+        ("density_stock", stock, None),
+    ):
+        rounds = [_density(results, arm, [number]) for number in range(ROUNDS[MOST])]
+        results.figure(name, _density(results, arm, every_round), [arm.name], target, rounds=rounds)
+
+    arms = MEMLEGO.name, stock.name
+    ours, theirs = (results.values(_work(TWICE), arm, "waited_s") for arm in arms)
+    rounds = [one / other for one, other in zip(ours, theirs, strict=True)]
+    results.figure("stall_vs_stock", sum(ours) / sum(theirs), arms, at_most=0.5, rounds=rounds)
+
+    for name, arm, target in (
+        ("floor_isolation", MEMLEGO, 0.95),
+        ("floor_isolation_stock", stock, None),
+    ):
+        beside, alone = (results.values(w, arm.name, "done") for w in ("beside thrashing", "alone"))
+        rounds = [one / other for one, other in zip(beside, alone, strict=True)]
+        results.figure(name, median(rounds), [arm.name], target, rounds=rounds)

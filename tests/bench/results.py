@@ -26,6 +26,8 @@ class Results:
     targets: dict[str, float] = field(default_factory=dict)
     limits: dict[str, float] = field(default_factory=dict)
     """Targets for figures that should be low."""
+    spreads: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The lowest and the highest that a figure was in any one round."""
 
     def add(self, work, arm, per_second, held_mb, **details):
         self.record(work, arm, held_mb, per_second=round(per_second, 1), **details)
@@ -48,9 +50,11 @@ class Results:
     def void_arms(self):
         return sorted({run["arm"] for run in self.runs if run["held_mb"] > run["budget_mb"]})
 
-    def figure(self, name, value, arms, at_least=None, at_most=None):
+    def figure(self, name, value, arms, at_least=None, at_most=None, rounds=()):
         """None if any of the arms that it comes from went over budget."""
         self.figures[name] = None if set(arms) & set(self.void_arms()) else round(value, 3)
+        if rounds:
+            self.spreads[name] = round(min(rounds), 3), round(max(rounds), 3)
         if at_least:
             self.targets[name] = at_least
         if at_most:
@@ -78,6 +82,8 @@ class Results:
         figures = Table("figure", "measured", "target", box=box.SIMPLE_HEAD)
         for name, value in self.figures.items():
             shown = "void: over budget" if value is None else f"{value:g}"
+            if name in self.spreads:
+                shown += " ({:g} to {:g})".format(*self.spreads[name])
             figures.add_row(name, shown, self._verdict(name, value))
         Console(width=130).print(arms, figures)
 

@@ -11,7 +11,7 @@ from memlego_plugin.sandbox.meter import CgroupMeter
 from tests.guest.paging import OVERHEAD_MB, SLOW_S, kills, knob_mb
 from tests.guest.rig import running
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.timeout(2 * SLOW_S)]
 
 RAM_MB = 256
 FLOOR_MB = 64
