@@ -31,6 +31,8 @@ class Run:
     """The same by its cgroup, with what zswap holds of it. Known only while the host pages."""
     paged_mb: int = 0
     """What the host has paged out of it then."""
+    paging_stall: float = 0.0
+    """The part of its time that it waits for that to come back."""
     fair_mb: int | None = None
     """Its guest's share of the budget, if it holds more than that on a contended host."""
     own_mb: int = 0

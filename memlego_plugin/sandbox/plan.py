@@ -22,9 +22,8 @@ MOST_GUESTS = 200
 LEAST_RAM_MB = 128
 HOST_OWN_MB = 640
 """What an emulated host has beside its budget, for its kernel, libvirtd and the agent."""
-
-# A QEMU under KVM holds no translated code.
-_KVM_OVERHEAD_MB = 32
+KVM_OVERHEAD_MB = 32
+"""A QEMU under KVM holds no translated code."""
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,31}")
 GUEST_KEYS = (
@@ -183,7 +182,7 @@ class Plan:
 
     @property
     def overhead_mb(self) -> int:
-        return _KVM_OVERHEAD_MB if self.host_swap_mb else DEFAULT_OVERHEAD_MB
+        return KVM_OVERHEAD_MB if self.host_swap_mb else DEFAULT_OVERHEAD_MB
 
     @property
     def guests(self) -> list[GuestPlan]:

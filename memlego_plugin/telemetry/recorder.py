@@ -37,11 +37,13 @@ class Shortfall:
 def shortfall(guest: Guest, run: Run, now: float) -> Shortfall:
     past = run.history
     if not past or run.grade is Grade.SILENT:
-        return Shortfall(min(run.resident_mb, run.current_mb), is_guess=True)
+        return Shortfall(
+            min(run.resident_mb, run.current_mb), is_guess=True, stalled=run.paging_stall
+        )
     unmet_mb = 0
     if run.grade is Grade.CRITICAL:
         unmet_mb = max(0, round(past.hot_mb) - run.current_mb - guest.plugged_mb)
-    stalled = hints.stalled if (hints := run.hints.get(now)) else 0.0
+    stalled = max(run.paging_stall, hints.stalled if (hints := run.hints.get(now)) else 0.0)
     return Shortfall(round(past.present_mb), False, unmet_mb, stalled)
 
 

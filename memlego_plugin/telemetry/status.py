@@ -70,7 +70,11 @@ def _offered_bricks(host: HostState) -> list[str]:
 
 def describe_capacity(host: HostState) -> dict[str, Any]:
     """All that the admission rule needs, and what a scheduler might weigh."""
-    grades = [g.run.grade for g in host.guests.values() if g.run and g.run.grade and g.spec]
+    grades = [
+        Grade.CRITICAL if guest.uuid in host.starved else guest.run.grade
+        for guest in host.guests.values()
+        if guest.run and guest.run.grade and guest.spec
+    ]
     return {
         "name": host.settings.host_name,
         **vars(commitments.capacity(host)),

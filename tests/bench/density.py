@@ -7,19 +7,19 @@ All arms run on the same guests in the same emulated host, and replay the same r
 import random
 from statistics import fmean, median
 
-from tests.bench import dense_host
-from tests.bench.dense_host import (
-    BUDGET_MB,
+from memlego_plugin.sandbox.dense import (
     DATA_MB,
     MEMLEGO,
+    PAGES_PER_MB,
     RAM_MB,
-    STATIC_COUNT,
     STOCK,
     WITH_DAEMON,
+    DenseHost,
 )
 from tests.bench.results import Results
 
 SEED = 0
+STATIC_COUNT = 3
 ROW_S = 15
 ROWS = 6
 TWICE = 2 * STATIC_COUNT
@@ -32,14 +32,12 @@ WITHIN_FLOOR_MB = 24
 THRASH_ROW_S = 2
 THRASH_ROWS = 12
 
-_PAGES_PER_MB = 256
-_MOST_SETTLING_ROWS = 5
 _ISOLATION_ROUNDS = 2
 
 
 def run(scratch, accel, kernel, machines):
-    results, rounds = Results(BUDGET_MB), plan_rounds(machines)
-    with dense_host.DenseHost(scratch / "host", kernel) as host:
+    with DenseHost(scratch / "host", STATIC_COUNT, kernel) as host:
+        results, rounds = Results(host.budget_mb), plan_rounds(machines)
 
         def replay(arms, numbers):
             for number in numbers:
@@ -72,7 +70,7 @@ def plan_rounds(machines):
     starts = [dice.randrange(max(1, length - ROWS)) for _ in range(max(ROUNDS.values()))]
 
     def pages(part):
-        return round(min(part * RAM_MB, DATA_MB) * _PAGES_PER_MB)
+        return round(min(part * RAM_MB, DATA_MB) * PAGES_PER_MB)
 
     return [[[*map(pages, m.active[at : at + ROWS + 1])] for m in chosen] for at in starts]
 
@@ -81,37 +79,20 @@ def _work(count):
     return f"{count} guests"
 
 
-def _done(work):
-    (offered,) = work.notes["offered"]
-    return work.count / offered if offered else 1.0
-
-
-def _waited_s(work):
-    return work.notes["waited_us"][0] / 1e6
-
-
-def _settle(host, pages, row_s):
-    """The first row is played until it is resident, as if the guests had been at it for long."""
-    for _ in range(_MOST_SETTLING_ROWS):
-        works = host.replay({name: rows[:1] for name, rows in pages.items()}, row_s)
-        if all(_done(work) == 1 for work in works.values()):
-            return
-
-
 def _replay(results, host, arm, number, rows):
     pages = dict(zip(host.loads, rows, strict=False))
     host.use(arm)
-    _settle(host, pages, ROW_S)
+    host.settle(pages, ROW_S)
     with host.metered() as measures:
         works = host.replay({name: rows[1:] for name, rows in pages.items()}, ROW_S).values()
-    done = [round(_done(work), 3) for work in works]
+    done = [round(work.part_done, 3) for work in works]
     results.record(
         _work(len(pages)),
         arm.name,
         round=number,
         done=done,
         least_done=min(done),
-        waited_s=round(sum(map(_waited_s, works)), 2),
+        waited_s=round(sum(work.waited_s for work in works), 2),
         **measures,
     )
 
@@ -119,16 +100,16 @@ def _replay(results, host, arm, number, rows):
 def _isolate(results, host, stock):
     """One guest works within its floor. Then its neighbours use all of their data as well."""
     own, *neighbours = host.loads
-    alone = {own: [WITHIN_FLOOR_MB * _PAGES_PER_MB] * THRASH_ROWS}
-    thrash = {name: [DATA_MB * _PAGES_PER_MB] * THRASH_ROWS for name in neighbours}
+    alone = {own: [WITHIN_FLOOR_MB * PAGES_PER_MB] * THRASH_ROWS}
+    thrash = {name: [DATA_MB * PAGES_PER_MB] * THRASH_ROWS for name in neighbours}
     for arm in (stock, MEMLEGO) * _ISOLATION_ROUNDS:
         host.use(arm)
-        _settle(host, alone, THRASH_ROW_S)
+        host.settle(alone, THRASH_ROW_S)
         for work, pages in (("alone", alone), ("beside thrashing", alone | thrash)):
             with host.metered() as measures:
                 mine = host.replay(pages, THRASH_ROW_S)[own]
-            waited_s = round(_waited_s(mine), 2)
-            results.record(work, arm.name, done=_done(mine), waited_s=waited_s, **measures)
+            waited_s = round(mine.waited_s, 2)
+            results.record(work, arm.name, done=mine.part_done, waited_s=waited_s, **measures)
 
 
 def _keeps_up(runs):

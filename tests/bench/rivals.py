@@ -6,20 +6,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from statistics import median
-from unittest import mock
-
-from lxml import etree
 
 from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
 from memlego_plugin.core.sampler import Sampler
 from memlego_plugin.policy.model import Guest, Host, Tuning
-from memlego_plugin.sandbox import domain, shift
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from memlego_plugin.sandbox.sandbox import Sandbox
-from memlego_plugin.sandbox.shift import BUDGET_MB, DATA_MB, FLOOR_MB, GUESTS, RAM_MB
 from memlego_plugin.sandbox.up import up
-from tests.bench import hands, rules
+from tests.bench import hands, rules, shift_load
+from tests.bench.shift_load import BUDGET_MB, DATA_MB, FLOOR_MB, GUESTS, RAM_MB
 from tests.bench.simulator import Peak, Simulation, Speeds, Vm
 
 ROUNDS = 2
@@ -27,7 +23,9 @@ MINUTE_S = 60
 ROOM_MB = BUDGET_MB - len(GUESTS) * DEFAULT_OVERHEAD_MB - Tuning.dead_band_mb // 2
 BEFORE, BUSY = GUESTS[:2]
 # The rivals have the pool's memory as room, and their disks tuned.
-PLAIN = shift.Arm("rivals", 0, f"ram_mb={RAM_MB},min_mb={FLOOR_MB},daemon=off", shift.STATIC.tuning)
+PLAIN = shift_load.Arm(
+    "rivals", 0, f"ram_mb={RAM_MB},min_mb={FLOOR_MB},daemon=off", shift_load.STATIC.tuning
+)
 
 _SETTLE_S = 1800
 _POLL_S = 0.25
@@ -45,15 +43,14 @@ def simulate(rule, sizes_mb, speeds=None):
     """Reads a second in the same minute."""
     vms = [Vm(name, RAM_MB, FLOOR_MB, sizes_mb[name]) for name in GUESTS]
     vms[1].peaks = [Peak(0, MINUTE_S, DATA_MB)]
-    room_mb = ROOM_MB - shift.POOL_MB * rule.has_daemon
+    room_mb = ROOM_MB - shift_load.POOL_MB * rule.has_daemon
     return Simulation(rule, room_mb, vms, speeds).run(MINUTE_S).reads / MINUTE_S
 
 
 def measure(results, scratch, accel, kernel, rounds=ROUNDS):
     with ExitStack() as stack:
-        ours = _Host(results, stack, scratch / "shift-0", shift.MEMLEGO, accel, kernel)
-        with free_page_reporting():
-            theirs = _Host(results, stack, scratch / "shift-1", PLAIN, accel, kernel)
+        ours = _Host(results, stack, scratch / "shift-0", shift_load.MEMLEGO, accel, kernel)
+        theirs = _Host(results, stack, scratch / "shift-1", PLAIN, accel, kernel)
         hands.stop_agent(theirs.sandbox)
         for _ in range(rounds):
             for index, key in enumerate(rules.rivals()):
@@ -81,25 +78,13 @@ def simulator_errors(runs):
     return errors
 
 
-def free_page_reporting():
-    """For guests that are defined meanwhile. Only a rule that expects it counts what it returns."""
-    plain = domain.build
-
-    def build(*arguments):
-        root = etree.fromstring(plain(*arguments))
-        root.find("devices/memballoon").set("freePageReporting", "on")
-        return etree.tostring(root, encoding="unicode")
-
-    return mock.patch.object(domain, "build", build)
-
-
 class _Host:
     def __init__(self, results, stack, directory, arm, accel, kernel):
         self._results = results
         self.sandbox = sandbox = Sandbox(directory)
         stack.callback(sandbox.down)
         up(sandbox, arm.plan(f"kernel={kernel}"), accel)
-        shift.prepare(sandbox, arm)
+        shift_load.prepare(sandbox, arm)
         self._meter = Meter(sandbox)
         self._loads = {name: stack.enter_context(Load(sandbox, name)) for name in (BEFORE, BUSY)}
         self._handles = {name: stack.enter_context(hands.handle(sandbox, name)) for name in GUESTS}

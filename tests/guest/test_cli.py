@@ -246,7 +246,7 @@ def test_a_bad_sandbox_is_refused_before_anything_is_made(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.timeout(1500)
-def test_the_demo_shows_both_arms_and_saves_a_plot(tmp_path):
+def test_the_demo_shows_all_three_arms_and_saves_a_plot(tmp_path):
     output = subprocess.check_output([BIN / "memlego", "demo"], cwd=tmp_path, text=True)
-    assert all(words in output for words in ("static split", "operations/s", "times as many"))
+    assert all(words in output for words in ("static", "stock", "MemLego", "Work done"))
     assert (tmp_path / "memlego-demo.png").read_bytes().startswith(b"\x89PNG")

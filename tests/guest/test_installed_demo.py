@@ -23,5 +23,5 @@ def test_the_demo_runs_from_an_installed_copy(tmp_path, source):
     files = Path(environment.run("memlego", "files").stdout.strip())
     assert files.is_relative_to(environment.directory)
     assert (files / "host-module/dkms.conf").exists()
-    assert "times as many operations" in environment.run("memlego", "demo").stdout
+    assert "Work done by the slowest guest" in environment.run("memlego", "demo").stdout
     assert (environment.directory / "memlego-demo.png").read_bytes().startswith(b"\x89PNG")

@@ -183,3 +183,19 @@ def test_of_a_crowd_only_a_few_give_for_one_spike():
     donors = {resize.id for resize in world.run(20)} - {"g100"}
     assert world["g100"].size_mb >= 1900 / 0.65 - 16
     assert 8 <= len(donors) <= 16
+
+
+def test_spare_memory_is_shared_evenly_among_guests_that_have_long_been_idle():
+    sizes = {"first": 312, "last": 2048}
+    world = World(2368, [Vm(name, ram_mb=2048, size_mb=mb) for name, mb in sizes.items()])
+    assert world.run(int(TUNING.idle_s) - 5) == []
+    world.run(20)
+    assert world["first"].size_mb == pytest.approx(world["last"].size_mb, abs=MARGIN_MB)
+    assert world.run(300) == []
+
+
+def test_a_busy_guest_keeps_its_spare_memory_while_the_idle_even_theirs_out():
+    vms = [Vm("small", size_mb=256), Vm("large", size_mb=768), Vm("busy", size_mb=1024, use_mb=900)]
+    world = World(2048 + MARGIN_MB // 2, vms)
+    world.run(int(TUNING.idle_s) + 20)
+    assert [world[vm.id].size_mb for vm in vms] == [512, 512, 1024]

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from memlego_plugin.errors import InvalidError, NoRoomError
+from memlego_plugin.errors import InvalidError, MemLegoError, NoRoomError
 from memlego_plugin.sandbox.plan import GuestPlan, Plan
 from memlego_plugin.spec import Spec
 
@@ -70,3 +70,16 @@ def test_a_plan_is_checked_as_a_whole():
         Plan.checked(999, 0, [guest])
     with pytest.raises(InvalidError, match="two guests are called 'a'"):
         Plan.checked(999, 64, [guest, "A:ram_mb=128"])
+
+
+@pytest.mark.parametrize(
+    ("guest", "swap_mb", "message"),
+    [
+        ("a:ram_mb=512,min_mb=64", 100, "--host-swap-mb 100 does not cover"),
+        ("a:ram_mb=128,swap_disk_mb=8,swap_disk_in_ram=on", 100, "leave one of them out"),
+        ("a:ram_mb=512,min_mb=64", 0, "room to boot 448"),
+    ],
+)
+def test_a_host_that_could_not_carry_its_guests_is_refused(guest, swap_mb, message):
+    with pytest.raises(MemLegoError, match=message):
+        Plan.checked(256, 0, [guest], swap_mb)

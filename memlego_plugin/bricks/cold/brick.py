@@ -14,7 +14,8 @@ from typing import Any
 
 from memlego_plugin.bricks.cold.guest import GuestCold
 from memlego_plugin.core import accounting
-from memlego_plugin.core.brick import Brick, Metric
+from memlego_plugin.core.brick import Brick, Metric, Plan
+from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.log_once import LogOnce
 from memlego_plugin.core.state import HostState, Paging
 from memlego_plugin.core.tasks import Loop, Worker
@@ -70,6 +71,13 @@ class Cold(Brick[GuestCold]):
     def loops(self) -> Sequence[Loop]:
         return [self._run]
 
+    def decide(self, plan: Plan) -> None:
+        """A guest that thrashes in the host's swap is as starved as one behind a balloon."""
+        host, thrash = self.host, self.host.settings.tuning.thrash_stalled
+        if host.paging and plan.now < self._state.contended_until:
+            thrashing = [key for key, part in self._state.pressures.items() if part >= thrash]
+            host.starved = tuple(dict.fromkeys([*host.starved, *thrashing]))
+
     def add_status(self, status: dict[str, Any]) -> None:
         paging = self.host.paging
         status["host"] |= {
@@ -89,7 +97,7 @@ class Cold(Brick[GuestCold]):
             with log_once.trying():
                 if is_needed:
                     await self._in_thread(_enforce, overrides, *self._terms(running))
-                elif not host.settings.observes:
+                else:
                     await self._in_thread(overrides.lift)
             if not host.paging or not await self._reclaim(host.paging, running):
                 await self._await_news(running)
@@ -111,7 +119,8 @@ class Cold(Brick[GuestCold]):
             if host.paging and own.usage:
                 run.held_mb, run.paged_mb = own.usage.held_mb, own.usage.paged_mb
             else:
-                own.usage, run.held_mb, run.paged_mb, run.fair_mb = None, None, 0, None
+                own.usage = run.held_mb = run.fair_mb = None
+                run.paged_mb, run.paging_stall = 0, 0.0
         return [own for own in owns if own.usage]
 
     def _host_obstacle(self) -> str | None:
@@ -154,21 +163,21 @@ class Cold(Brick[GuestCold]):
         )
         self._state, paging.headroom_mb = decision.state, decision.headroom_mb
         for own in running:
-            own.pressure = decision.state.pressures[own.guest.uuid]
-            self._share(own, decision.shares_mb.get(own.guest.uuid))
+            self._publish(own.guest, decision)
         takes = ((own, decision.takes_mb.get(own.guest.uuid, 0)) for own in running)
         await asyncio.gather(*(self._take(own, size_mb) for own, size_mb in takes if size_mb))
         self._journal(running, now, free_mb, paging.headroom_mb)
         return bool(decision.takes_mb) and free_mb < paging.headroom_mb // 2
 
-    def _share(self, own: GuestCold, share_mb: int | None) -> None:
-        """Tell the balloon what the guest would hold if it stayed within its share."""
-        if run := own.guest.run:
-            before = run.fair_mb
-            run.fair_mb = share_mb and share_mb - self.host.settings.overhead_mb
-            if (before is None) != (run.fair_mb is None):
-                own.guest.wake.set()
-                self.host.note_change()
+    def _publish(self, guest: Guest, decision: cold.Decision) -> None:
+        if not (run := guest.run):
+            return
+        before, share_mb = run.fair_mb, decision.shares_mb.get(guest.uuid)
+        run.fair_mb = share_mb and share_mb - self.host.settings.overhead_mb
+        run.paging_stall = decision.state.pressures[guest.uuid]
+        if (before is None) != (run.fair_mb is None):
+            guest.wake.set()
+            self.host.note_change()
 
     async def _take(self, own: GuestCold, size_mb: int) -> None:
         assert own.group
@@ -209,9 +218,15 @@ class Cold(Brick[GuestCold]):
         while time.monotonic() < until:
             await asyncio.sleep(_TICK_S)
             grown_mb = sum(map(cgroups.charged_mb, tops)) - before_mb
-            is_starting = any(guest.starting_mb for guest in host.guests.values())
-            if is_starting or grown_mb > paging.headroom_mb * _NEWS_PART:
+            if (
+                any(map(self._is_new, host.guests.values()))
+                or grown_mb > paging.headroom_mb * _NEWS_PART
+            ):
                 return
+
+    def _is_new(self, guest: Guest) -> bool:
+        """It waits for room, or for its protection."""
+        return bool(guest.starting_mb or (guest.run and guest.run.pid and not self.of(guest).usage))
 
 
 def _lives(pid: int | None) -> bool:

@@ -18,7 +18,6 @@ _PAGE_TABLES_ONE_IN = 256
 class GuestCold(GuestBrick):
     group: Path | None = None
     usage: Usage | None = None
-    pressure = 0.0
     taken_mb = 0
     rests_until = -math.inf
     """The kernel has found nothing to take, and looking is costly."""
@@ -57,6 +56,5 @@ class GuestCold(GuestBrick):
             and {
                 "compressed_mb": usage.compressed_mb,
                 "refaulted_mb": round(usage.refaulted_mb),
-                "pressure_percent": round(self.pressure * 100, 2),
             },
         }

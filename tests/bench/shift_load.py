@@ -5,12 +5,9 @@ In its turn a guest fills Redis, serves random reads, and then drops the data.
 The clock runs throughout, so the time that memory takes to follow is counted.
 """
 
-import threading
 import time
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
 
 from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
 from memlego_plugin.sandbox.load import Load, start_redis
@@ -28,7 +25,6 @@ DATA_MB = 520
 TURN_S = 45
 
 _SWAP_DISK_MB = 1024
-_SAMPLE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -38,30 +34,29 @@ class Arm:
     keys: str
     tuning: str = ""
     """Shell to run in each guest."""
+    admitted_mb: int = BUDGET_MB
+    """What the agent is told. Every arm is metered against the budget."""
 
     def plan(self, extra_keys: str = "") -> Plan:
         keys = f"{self.keys},swap_disk_mb={_SWAP_DISK_MB},{extra_keys}"
-        return Plan.checked(BUDGET_MB, self.pool_mb, [f"{name}:{keys}" for name in GUESTS])
+        return Plan.checked(self.admitted_mb, self.pool_mb, [f"{name}:{keys}" for name in GUESTS])
 
 
 # Readahead only wastes I/O on reads as random as these.
 STATIC = Arm("static split", 0, f"ram_mb={STATIC_MB}", "echo 0 >/proc/sys/vm/page-cluster")
+# A guest whose floor is all of its RAM has free page reporting, and its balloon never moves.
+STOCK = Arm(
+    "stock",
+    0,
+    f"ram_mb={RAM_MB},min_mb={RAM_MB},daemon=off",
+    admitted_mb=len(GUESTS) * (RAM_MB + DEFAULT_OVERHEAD_MB),
+)
 MEMLEGO = Arm("MemLego", POOL_MB, f"ram_mb={RAM_MB},min_mb={FLOOR_MB},swap_mb={POOL_MB}")
-
-
-@dataclass(frozen=True)
-class Moment:
-    seconds: float
-    busy: str
-    operations: int
-    """So far, in all turns."""
-    status: Mapping[str, Any]
 
 
 @dataclass
 class Result:
     arm: Arm
-    moments: list[Moment] = field(default_factory=list)
     operations: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
     held_mb: int = 0
@@ -77,39 +72,21 @@ def prepare(sandbox: Sandbox, arm: Arm) -> None:
         start_redis(sandbox, name, arm.tuning)
 
 
-def run(sandbox: Sandbox, arm: Arm, on_moment: Callable[[Moment], None] | None = None) -> Result:
+def run(sandbox: Sandbox, arm: Arm) -> Result:
     """Give each guest one turn."""
     result = Result(arm)
-    busy = GUESTS[0]
-    over = threading.Event()
-
-    def watch() -> None:
-        while not over.wait(_SAMPLE_S):
-            done = sum(result.operations.copy().values())
-            result.moments.append(Moment(time.monotonic() - began, busy, done, sandbox.status()))
-            if on_moment:
-                on_moment(result.moments[-1])
-
-    def count(operations: int) -> None:
-        result.operations[busy] = operations
-
     with ExitStack() as stack:
         loads = {name: stack.enter_context(Load(sandbox, name)) for name in GUESTS}
         for load in loads.values():
             load.do(f"redis-resize {DATA_MB}")
         meter = stack.enter_context(Meter(sandbox))
         began = time.monotonic()
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
-        stack.callback(watcher.join)
-        stack.callback(over.set)
 
         # The next guest does not wait while the last one drops its data.
         for busy in GUESTS:
-            count(loads[busy].do(f"redis-serve {TURN_S}", count).count)
+            result.operations[busy] = loads[busy].do(f"redis-serve {TURN_S}").count
             loads[busy].begin("redis-flush")
         result.seconds = time.monotonic() - began
-        over.set()
         for load in loads.values():
             load.finish()
     result.held_mb = meter.peak_mb
