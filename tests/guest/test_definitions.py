@@ -151,7 +151,8 @@ def test_any_sets_and_then_unset_give_back_the_definition(host, seeds):
             before = domain.XMLDesc(INACTIVE)
             for _ in range(dice.randint(1, 4)):
                 host.set(**any_keys(dice))
-                assert find(domain, "devices/memballoon[@autodeflate='on']"), seed
+                balloon = "devices/memballoon[@autodeflate='on'][@freePageReporting='on']"
+                assert find(domain, balloon), seed
             host.unset()
             assert domain.XMLDesc(INACTIVE) == before, seed
 

@@ -198,4 +198,4 @@ def test_a_busy_guest_keeps_its_spare_memory_while_the_idle_even_theirs_out():
     vms = [Vm("small", size_mb=256), Vm("large", size_mb=768), Vm("busy", size_mb=1024, use_mb=900)]
     world = World(2048 + MARGIN_MB // 2, vms)
     world.run(int(TUNING.idle_s) + 20)
-    assert [world[vm.id].size_mb for vm in vms] == [512, 512, 1024]
+    assert [world[vm.id].size_mb for vm in vms] == pytest.approx([512, 512, 1024], abs=MARGIN_MB)

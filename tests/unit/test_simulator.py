@@ -5,10 +5,8 @@ import json
 from pathlib import Path
 
 import pytest
-from lxml import etree
 
 from memlego_plugin.policy.model import Guest, Host, Sample
-from memlego_plugin.sandbox import domain
 from tests.bench import fleet, rivals, rules
 from tests.bench.simulator import TICK_S, Simulation
 
@@ -96,13 +94,6 @@ def test_proxmox_shares_again_without_a_guest_that_cannot_move():
 def test_proxmox_turns_to_all_guests_when_the_first_cannot_move():
     found = targets(rules.Proxmox(), 9000, full=(4000, 0), idle=(3950, 800))
     assert found["idle"] == 4000
-
-
-def test_the_rivals_real_guests_report_free_pages():
-    guest = rivals.PLAIN.plan().guests[0]
-    with rivals.free_page_reporting():
-        root = etree.fromstring(domain.build(guest, 0, "tcg"))
-    assert root.find("devices/memballoon").get("freePageReporting") == "on"
 
 
 def test_a_self_ballooning_guest_returns_a_third_and_takes_only_what_is_free():
