@@ -24,7 +24,6 @@ from memlego_plugin.cli.common import (
 )
 from memlego_plugin.errors import InvalidError, UnavailableError, needs_extra
 
-PAGING_SIZES = {"resident": "resident_mb", "cold": "cold_mb"}
 _SIZES = {
     "RAM": "ram_mb",
     "floor": "min_mb",
@@ -80,7 +79,7 @@ def _run_for_all(args: argparse.Namespace) -> None:
 
 
 def paging_sentence(host: Mapping[str, Any]) -> str | None:
-    if not pages(host):
+    if "cold" not in host["bricks"]:
         return None
     return (
         f"The budget counts resident memory, with a headroom of {host['headroom_mb']} MiB. "
@@ -88,8 +87,12 @@ def paging_sentence(host: Mapping[str, Any]) -> str | None:
     )
 
 
-def pages(host: Mapping[str, Any]) -> bool:
-    return "cold" in host["bricks"]
+def columns_for(host: Mapping[str, Any], sizes: Mapping[str, str]) -> Mapping[str, str]:
+    """The cold brick's two take the place of those that are empty, as a terminal is narrow."""
+    if "cold" not in host["bricks"]:
+        return sizes
+    kept = {name: key for name, key in sizes.items() if name not in host["missing_bricks"]}
+    return kept | {"resident": "resident_mb", "cold": "cold_mb"}
 
 
 def notices(host: Mapping[str, Any]) -> Iterator[str]:
@@ -180,7 +183,7 @@ def _show_back_end(status: Mapping[str, Any]) -> None:
 
 
 def _table(status: Mapping[str, Any]) -> Table:
-    sizes = _SIZES | (PAGING_SIZES if pages(status["host"]) else {})
+    sizes = columns_for(status["host"], _SIZES)
     table = new_table("guest", "state", numbers=sizes)
     table.add_column("pressure")
     table.add_column("bricks")

@@ -22,7 +22,7 @@ from memlego_plugin.cli.common import (
     plain,
     print_json,
 )
-from memlego_plugin.cli.status import PAGING_SIZES, notices, pages, paging_sentence
+from memlego_plugin.cli.status import columns_for, notices, paging_sentence
 from memlego_plugin.errors import UnavailableError
 from memlego_plugin.spec.values import parse_number
 
@@ -96,7 +96,7 @@ def _view(status: Mapping[str, Any], height: int, trouble: str | None = None) ->
     lines = [Text(plain(line), "yellow") for line in (trouble, *notices(host)) if line]
     lines += [Text(line) for line in [paging_sentence(host)] if line]
 
-    columns = _SIZES | (PAGING_SIZES if pages(host) else {})
+    columns = columns_for(host, _SIZES)
     table = new_table("guest", "pressure", numbers=[*columns, "stall"])
     table.columns[0].overflow, table.columns[0].max_width = "ellipsis", 40
     caching = sorted(guests, key=lambda guest: -guest["cache_mb"])[:_MOST_CACHES]

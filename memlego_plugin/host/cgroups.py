@@ -21,6 +21,7 @@ _PATH = re.compile(rf"^0::/(machine(\.slice)?/(.*/)?({DOMAIN})(/libvirt)?)(/|$)"
 _STATS = re.compile(
     rb"^((?:in)?active_file|zswap|swapcached|workingset_refault_anon) (\d+)$", re.MULTILINE
 )
+_MOST_BYTES = 1 << 14
 _PAGES_PER_MB = (1 << 20) // os.sysconf("SC_PAGE_SIZE")
 
 
@@ -59,18 +60,22 @@ def lineage(group: Path) -> list[Path]:
     return [group, *group.parents][: len(group.relative_to(ROOT).parts)]
 
 
+def top_of(group: Path) -> Path:
+    return ROOT / group.parts[len(ROOT.parts)]
+
+
 def charged_mb(group: Path) -> int:
     """With its page cache. This is far cheaper than `usage`."""
-    return int((group / "memory.current").read_bytes()) >> 20
+    return int(_read(group, "memory.current")) >> 20
 
 
 def usage(group: Path) -> Usage:
-    stats = {key: int(value) for key, value in _STATS.findall((group / "memory.stat").read_bytes())}
+    stats = {key: int(value) for key, value in _STATS.findall(_read(group, "memory.stat"))}
     swap_bytes = stalled_us = 0
     # A kernel can be built or booted without either of these.
     with suppress(OSError):
-        swap_bytes = int((group / "memory.swap.current").read_bytes())
-        stalled_us = int((group / "memory.pressure").read_bytes().split(b"total=")[1].split()[0])
+        swap_bytes = int(_read(group, "memory.swap.current"))
+        stalled_us = int(_read(group, "memory.pressure").split(b"total=")[1].split()[0])
     return Usage(
         held_mb=max(0, charged_mb(group) - (stats[b"active_file"] + stats[b"inactive_file"] >> 20)),
         compressed_mb=stats.get(b"zswap", 0) >> 20,
@@ -78,6 +83,15 @@ def usage(group: Path) -> Usage:
         refaulted_mb=stats[b"workingset_refault_anon"] / _PAGES_PER_MB,
         stalled_s=stalled_us / 1e6,
     )
+
+
+def _read(group: Path, name: str) -> bytes:
+    """This is done for every guest again and again, and pathlib would take most of the time."""
+    fd = os.open(f"{group}/{name}", os.O_RDONLY | os.O_CLOEXEC)
+    try:
+        return os.read(fd, _MOST_BYTES)
+    finally:
+        os.close(fd)
 
 
 def foreign_mb(top: Path, groups: Collection[Path]) -> int:

@@ -27,6 +27,8 @@ _BOOT_S = 180.0
 _POLL_S = 0.2
 # How much longer everything takes in an emulated host.
 _NESTED_FACTOR = 5
+# Asking takes time from its only CPU.
+_NESTED_POLL_S = 2.0
 
 
 def choose_accel(asked: str) -> str:
@@ -87,12 +89,13 @@ def up(sandbox: Sandbox, plan: Plan, accel: str = "auto", progress: Progress = p
 def _wait(
     sandbox: Sandbox, what: str, timeout_s: float, log: Path, why_not: Callable[[], str | None]
 ) -> None:
-    timeout_s *= _NESTED_FACTOR if isinstance(sandbox.host, SwapHost) else 1
+    factor = _NESTED_FACTOR if isinstance(sandbox.host, SwapHost) else 1
+    timeout_s *= factor
     deadline = time.monotonic() + timeout_s
     while reason := why_not():
         if time.monotonic() > deadline:
             raise MemLegoError(f"{what} is not ready after {timeout_s:.0f} s: {reason}; see {log}")
-        time.sleep(_POLL_S)
+        time.sleep(_POLL_S if factor == 1 else _NESTED_POLL_S)
 
 
 def _keep_running(

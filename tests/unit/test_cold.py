@@ -108,6 +108,7 @@ def test_one_qemu_outside_the_cgroups_has_the_host_count_sizes(root, host, monke
     monkeypatch.setattr(procfs, "resident_mb", lambda _: 1)
     monkeypatch.setattr(cgroups, "of_qemu", groups.get)
     start(define(host, "g", 800, 100), 800).run.pid = 1
+    host.bricks[-1] = brick.Cold(host)
     asyncio.run(host.bricks[-1]._survey())
     assert "'g' has no memory cgroup" in host.missing_bricks()["cold"]
     assert accounting.used_mb(host) == 850

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ LOG = logging.getLogger(__name__)
 
 _TICK_S = 0.25
 _SURVEY_S = 2.0
+# For what others may change: the host's swap, and the cgroups' settings.
+_RECHECK_S = 5.0
 # A change of this part of the headroom is worth a look at every guest.
 _NEWS_PART = 1 / 4
 _RECLAIMERS = 4
@@ -58,8 +61,11 @@ class Cold(Brick[GuestCold]):
         self._reclaimers = ThreadPoolExecutor(_RECLAIMERS, "reclaim")
         self._state = cold.State()
         self._unjournaled: Counter[str] = Counter()
-        self._journaled_at = -math.inf
+        self._journaled_at = self._probed_at = -math.inf
+        self._swap_mb = 0
+        self._host_obstacle: str | None = None
         self._obstacle: str | None = None
+        self._probe_host()
         self._choose_accounting()
 
     def wanted(self, spec: Spec) -> bool:
@@ -90,15 +96,17 @@ class Cold(Brick[GuestCold]):
         host = self.host
         overrides = cgroups.Overrides(host.settings.pool_dir / "cgroups.json")
         log_once = LogOnce(LOG, "Cannot set the guests' cgroups: %s")
+        applied, applied_at = None, -math.inf
         await host.complete.wait()
         while True:
             running = await self._survey()
             is_needed = host.paging and any(guest.in_ledger for guest in host.guests.values())
-            with log_once.trying():
-                if is_needed:
-                    await self._in_thread(_enforce, overrides, *self._terms(running))
-                else:
-                    await self._in_thread(overrides.lift)
+            terms = self._terms(running) if is_needed else None
+            if terms != applied or time.monotonic() > applied_at + _RECHECK_S:
+                applied, applied_at = terms, time.monotonic()
+                work = partial(_enforce, overrides, *terms) if terms else overrides.lift
+                with log_once.trying():
+                    await self._in_thread(work)
             if not host.paging or not await self._reclaim(host.paging, running):
                 await self._await_news(running)
 
@@ -109,7 +117,8 @@ class Cold(Brick[GuestCold]):
         # Until a guest runs, libvirt may not have moved its QEMU into the group.
         settled = {own for own in owns if own.guest.state is State.RUNNING}
         strays = []
-        if not self._host_obstacle():
+        self._probe_host()
+        if not self._host_obstacle:
             asked = [(own.group, run.pid or 0) for own, run in owns.items()]
             for own, (group, usage) in zip(owns, await self._in_thread(_read, asked), strict=True):
                 own.group, own.usage = group, usage
@@ -123,15 +132,22 @@ class Cold(Brick[GuestCold]):
                 run.paged_mb, run.paging_stall = 0, 0.0
         return [own for own in owns if own.usage]
 
-    def _host_obstacle(self) -> str | None:
-        settings = self.host.settings
+    def _probe_host(self) -> None:
+        if (now := time.monotonic()) < self._probed_at + _RECHECK_S:
+            return
+        settings, self._probed_at, self._swap_mb = self.host.settings, now, procfs.swap_mb()
         if settings.observes or not settings.pages_out:
-            return "it is turned off: set [cold] enabled = true, and restart the agent"
-        return cgroups.lack() if procfs.swap_mb() else "the host has no swap: add some with swapon"
+            self._host_obstacle = (
+                "it is turned off: set [cold] enabled = true, and restart the agent"
+            )
+        elif not self._swap_mb:
+            self._host_obstacle = "the host has no swap: add some with swapon"
+        else:
+            self._host_obstacle = cgroups.lack()
 
     def _choose_accounting(self, stray: str | None = None) -> None:
         host, before = self.host, self._obstacle
-        self._obstacle = self._host_obstacle() or (
+        self._obstacle = self._host_obstacle or (
             stray
             and f"{stray!r} has no memory cgroup of its own below machine.slice: "
             "leave cgroup_controllers in qemu.conf at its default, and restart that guest"
@@ -144,7 +160,7 @@ class Cold(Brick[GuestCold]):
             if before:
                 host.events.tell(None, self.name, "the budget is spent on resident memory again")
             host.paging = host.paging or Paging(cold.headroom_mb(host.settings.budget_mb))
-            host.paging.overflow_mb = procfs.swap_mb()
+            host.paging.overflow_mb = self._swap_mb
 
     def _terms(self, running: Sequence[GuestCold]) -> tuple[dict[Path, int], int]:
         """Each group's protection, and what all may hold. Only burst is in them and in the pool."""
@@ -211,7 +227,7 @@ class Cold(Brick[GuestCold]):
         if not paging:
             await asyncio.sleep(until - time.monotonic())
             return
-        tops = {cgroups.lineage(own.group)[-1] for own in running if own.group}
+        tops = {cgroups.top_of(own.group) for own in running if own.group}
         before_mb = sum(map(cgroups.charged_mb, tops))
         if accounting.free_mb(host) < paging.headroom_mb:
             until = time.monotonic() + _SURVEY_S / 2
@@ -226,7 +242,10 @@ class Cold(Brick[GuestCold]):
 
     def _is_new(self, guest: Guest) -> bool:
         """It waits for room, or for its protection."""
-        return bool(guest.starting_mb or (guest.run and guest.run.pid and not self.of(guest).usage))
+        if guest.starting_since == math.inf:
+            return True
+        is_running = guest.state is State.RUNNING and guest.run and guest.run.pid
+        return bool(is_running and not self.of(guest).usage)
 
 
 def _lives(pid: int | None) -> bool:
@@ -252,7 +271,7 @@ def _enforce(overrides: cgroups.Overrides, protections: Mapping[Path, int], limi
     for group, size_mb in protections.items():
         for level in cgroups.lineage(group):
             sizes_mb[level / cgroups.PROTECTION] += size_mb
-    for top in {cgroups.lineage(group)[-1] for group in protections}:
+    for top in set(map(cgroups.top_of, protections)):
         # A limit below the protections could be met by nothing but stalling every guest.
         least_mb = sizes_mb[top / cgroups.PROTECTION]
         sizes_mb[top / cgroups.LIMIT] = max(limit_mb, least_mb) + cgroups.foreign_mb(
