@@ -2,6 +2,7 @@
 """Working sets over time: a real trace in the Grid Workloads Archive's format, or a stand-in."""
 
 import csv
+import math
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,8 +63,8 @@ def _read(file: Path) -> Machine | None:
         try:
             header = [name.strip().lower() for name in next(rows, [_SIZE, _USE])]
             size, use = header.index(_SIZE), header.index(_USE)
-            pairs = [(float(row[size]), float(row[use])) for row in rows if row]
-        except (ValueError, IndexError) as error:
+            pairs = [(_kb(row[size]), _kb(row[use])) for row in rows if "".join(row).strip()]
+        except (ValueError, IndexError, csv.Error) as error:
             raise InvalidError(
                 f"{str(file)!r}, line {rows.line_num}: {error}: give the columns {_SIZE!r} and "
                 f"{_USE!r} as numbers, in UTF-8 with semicolons between the fields"
@@ -71,3 +72,9 @@ def _read(file: Path) -> Machine | None:
     if not (ram_mb := round(max((size for size, _ in pairs), default=0) / 1024)):
         return None
     return Machine(ram_mb, tuple(min(use / size, 1.0) if size else 0.0 for size, use in pairs))
+
+
+def _kb(text: str) -> float:
+    if not 0 <= (size_kb := float(text)) < math.inf:
+        raise ValueError(f"{text.strip()!r} is not a size")
+    return size_kb
