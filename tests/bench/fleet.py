@@ -1,10 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Simulated: hundreds of guests on one host, under each rule. No guest runs."""
+"""Simulated: hundreds of guests on one host under each rule, then a whole trace. No guest runs."""
 
 import random
 import time
 
-from tests.bench import rules
+from tests.bench import fleet_density, rules
 from tests.bench.results import Results
 from tests.bench.simulator import Peak, Simulation, Speeds, Vm
 
@@ -60,4 +60,5 @@ def run(scratch, accel, kernel, machines):
     for key, rule in arms.items():
         if key != "memlego":
             results.compare(f"simulated_vs_{key}", "simulated", rules.MemLego.name, [rule.name])
+    fleet_density.add_to(results, machines)
     return results
