@@ -50,6 +50,11 @@ class Holder:
     refaulted_mb: float = 0.0
     stalled_s: float = 0.0
 
+    @property
+    def received_mb(self) -> float:
+        """A count that reclaim does not change."""
+        return self.held_mb - self.compressed_mb + self.taken_mb
+
 
 @dataclass(frozen=True)
 class State:
@@ -85,12 +90,17 @@ def decide(
             return True, -spare[holder.id] / holder.shares
         return False, pressure * holder.shares
 
-    takes, needed_mb, thrashes = {}, headroom // 2 - free_mb, False
+    takes, needed_mb = {}, headroom // 2 - free_mb
+    thrashes = others_have_more = False
     wanted_mb, seconds = headroom - free_mb, min(now - past.at, _LONGEST_GAP_S)
     for holder in sorted(holders, key=lambda each: (turn(each), -spare[each.id])):
         pressure, most_mb = pressures[holder.id], min(spare[holder.id], _step_mb(holder))
         pace_mb = holder.held_mb * _PACE_PART_S * seconds * (1 - pressure / tuning.stall_target)
         take_mb = max(needed_mb, min(wanted_mb, math.ceil(pace_mb)))
+        if pressure < tuning.thrash_stalled:
+            others_have_more |= spare[holder.id] - most_mb >= _LEAST_STEP_MB
+        elif others_have_more:
+            break
         if take_mb > 0 and most_mb >= _LEAST_STEP_MB:
             takes[holder.id] = take_mb = min(max(take_mb, _LEAST_STEP_MB), most_mb)
             needed_mb, wanted_mb = needed_mb - take_mb, wanted_mb - take_mb
@@ -127,7 +137,7 @@ def _measure(
         refault_s = (holder.refaulted_mb - before.refaulted_mb) * _REFAULT_S_PER_MB
         waited = min(max(refault_s, holder.stalled_s - before.stalled_s) / seconds, 1.0)
         pressures[holder.id] = max(waited, past.pressures.get(holder.id, 0.0) * kept)
-        grown_mb += max(0, holder.held_mb - before.held_mb + holder.taken_mb - before.taken_mb)
+        grown_mb += max(0, holder.received_mb - before.received_mb)
     growth_mb_s = past.growth_mb_s * 0.5 ** (gap_s / _GROWTH_HALF_LIFE_S)
     return pressures, max(growth_mb_s, grown_mb / seconds)
 
