@@ -285,3 +285,14 @@ def test_a_balloon_follows_a_ceiling_that_rises_but_not_beyond_the_guests_ram():
 
 def test_a_ceiling_within_the_dead_band_moves_no_balloon():
     assert Ballooned(use_mb=100).settle(1024 - TUNING.dead_band_mb + 1) == 1024
+
+
+def test_a_thrashing_guest_gives_nothing_while_an_idle_one_has_more():
+    holders = [holder("idle", 32768), holder("busy", 32768)]
+    assert set(decide(0, holders, {"busy": THRASHING}, budget_mb=65536).takes_mb) == {"idle"}
+
+
+def test_what_goes_into_zswap_is_not_taken_for_growth():
+    past = cold.decide(0, BUDGET_MB, 0, [holder("a")], cold.State(), TUNING).state
+    after = holder("a", 1024 - 150, compressed_mb=100, taken_mb=250)
+    assert cold.decide(1, BUDGET_MB, 0, [after], past, TUNING).state.growth_mb_s == 0
