@@ -24,16 +24,22 @@ def is_out_of_reach(error: libvirt.libvirtError) -> bool:
     return error.get_error_domain() in (libvirt.VIR_FROM_RPC, libvirt.VIR_FROM_REMOTE)
 
 
-class _Line:
+class Line:
     """A connection, and the domains that were looked up on it."""
 
     def __init__(self, uri: str) -> None:
         self.connection = libvirt.open(uri)
-        self.domains: dict[str, libvirt.virDomain] = {}
+        self._domains: dict[str, libvirt.virDomain] = {}
         self.returned_at = 0.0
 
+    def domain(self, uuid: str, afresh: bool) -> libvirt.virDomain:
+        """Only one that is looked up `afresh` has the right ID."""
+        if afresh or uuid not in self._domains:
+            self._domains[uuid] = self.connection.lookupByUUIDString(uuid)
+        return self._domains[uuid]
+
     def close(self) -> None:
-        self.domains.clear()
+        self._domains.clear()
         with suppress(libvirt.libvirtError):
             self.connection.close()
 
@@ -47,16 +53,18 @@ class Connections:
         self._changed = threading.Condition()
         self._began_at: dict[object, float] = {}
         """Of the calls that count, the oldest first."""
-        self._idle: deque[_Line] = deque()
+        self._idle: deque[Line] = deque()
         """The last to be returned is the first to be lent, so that a surplus grows old."""
 
     @contextmanager
-    def domain(self, uuid: str, afresh: bool) -> Iterator[libvirt.virDomain]:
-        """Only one that is looked up `afresh` has the right ID."""
+    def line(self) -> Iterator[Line]:
         with self._turn(), self._line() as line:
-            if afresh or uuid not in line.domains:
-                line.domains[uuid] = line.connection.lookupByUUIDString(uuid)
-            yield line.domains[uuid]
+            yield line
+
+    @contextmanager
+    def domain(self, uuid: str, afresh: bool) -> Iterator[libvirt.virDomain]:
+        with self.line() as line:
+            yield line.domain(uuid, afresh)
 
     def close_idle(self) -> None:
         """That also forgets the domains that are gone."""
@@ -83,7 +91,7 @@ class Connections:
                     self._changed.notify()
 
     @contextmanager
-    def _line(self) -> Iterator[_Line]:
+    def _line(self) -> Iterator[Line]:
         line, is_sound = self._take(), True
         try:
             yield line
@@ -96,17 +104,17 @@ class Connections:
             else:
                 line.close()
 
-    def _take(self) -> _Line:
+    def _take(self) -> Line:
         while True:
             with self._changed:
                 line = self._idle.pop() if self._idle else None
             if not line:
-                return _Line(self._uri)
+                return Line(self._uri)
             if line.connection.isAlive():
                 return line
             line.close()
 
-    def _put_back(self, line: _Line) -> None:
+    def _put_back(self, line: Line) -> None:
         line.returned_at = now = time.monotonic()
         with self._changed:
             is_old = self._idle and now - self._idle[0].returned_at > IDLE_S

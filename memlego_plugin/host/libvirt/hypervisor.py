@@ -2,7 +2,8 @@
 """libvirt's view of one domain. Every call can block for as long as its QEMU hangs."""
 
 import enum
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ import libvirt
 
 from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError, suggest
 from memlego_plugin.host.libvirt import definition, domain_xml, soft_limit, stale_watches
-from memlego_plugin.host.libvirt.connections import Connections, is_out_of_reach
+from memlego_plugin.host.libvirt.connections import Connections, Line, is_out_of_reach
 from memlego_plugin.host.libvirt.definition import Undo
 from memlego_plugin.spec import Spec
 
@@ -111,6 +112,8 @@ class DomainHandle:
         """A program with many handles gives them the same `connections` to `uri`."""
         self._uuid = uuid
         self._connections = connections or Connections(uri)
+        self._calling = threading.Lock()
+        """One call at a time, as each that waits for a hung QEMU takes a worker of libvirtd's."""
 
     def close(self) -> None:
         self._connections.close_idle()
@@ -128,10 +131,12 @@ class DomainHandle:
 
     def figures(self, with_job: bool = True) -> Figures:
         with self._domain(afresh=False) as domain:
-            in_job = with_job and domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
-            stats = domain.memoryStats()
-            current_kb = stats["actual"] if "actual" in stats else domain.info()[2]
-            return Figures(-(-current_kb // 1024), stats, in_job)
+            return _figures(domain, with_job)
+
+    def figures_over(self, line: Line) -> Figures:
+        """For `figures_of`."""
+        with self._calling:
+            return _figures(line.domain(self._uuid, afresh=False), with_job=False)
 
     def xml(self) -> str:
         with self._domain() as domain:
@@ -212,5 +217,20 @@ class DomainHandle:
 
     @contextmanager
     def _domain(self, afresh: bool = True) -> Iterator[libvirt.virDomain]:
-        with translated_errors(), self._connections.domain(self._uuid, afresh) as domain:
+        lent = self._connections.domain(self._uuid, afresh)
+        with self._calling, translated_errors(), lent as domain:
             yield domain
+
+
+def figures_of(handles: Iterable[DomainHandle], connections: Connections) -> Iterator[Figures]:
+    """One after another on one connection, and without their jobs. The first error ends it."""
+    with translated_errors(), connections.line() as line:
+        for handle in handles:
+            yield handle.figures_over(line)
+
+
+def _figures(domain: libvirt.virDomain, with_job: bool) -> Figures:
+    in_job = with_job and domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
+    stats = domain.memoryStats()
+    current_kb = stats["actual"] if "actual" in stats else domain.info()[2]
+    return Figures(-(-current_kb // 1024), stats, in_job)
