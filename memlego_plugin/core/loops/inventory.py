@@ -9,6 +9,7 @@ from contextlib import suppress
 from memlego_plugin.core import commitments
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.log_once import LogOnce
+from memlego_plugin.core.loops.sweeper import Sweeper
 from memlego_plugin.core.loops.watcher import Watcher
 from memlego_plugin.core.sampler import Sampler
 from memlego_plugin.core.state import HostState
@@ -31,6 +32,7 @@ class Inventory:
         self._tasks = tasks
         self._connections = Connections(host.settings.libvirt_uri)
         self._listed = asyncio.Event()
+        self._sweeper = Sweeper(host, self._connections)
 
     def start(self) -> None:
         host, from_thread = self._host, asyncio.get_running_loop().call_soon_threadsafe
@@ -45,6 +47,7 @@ class Inventory:
         host.reaches_libvirt = lambda: feed.connected
         feed.start()
         self._tasks.create_task(self._complete())
+        self._tasks.create_task(self._sweeper.run())
 
     def guest(self, uuid: str) -> Guest:
         """The guest, watched from now on if it is new."""
@@ -56,7 +59,7 @@ class Inventory:
 
     async def _watch(self, guest: Guest) -> None:
         host, admin = self._host, self._host.admin
-        await Watcher(host, guest).run()
+        await Watcher(host, guest, self._sweeper).run()
         LOG.info("%r is gone", guest.name)
         del host.guests[guest.uuid]
         host.pool.forget(guest.uuid)

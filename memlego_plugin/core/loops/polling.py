@@ -12,7 +12,6 @@ _URGENT_S = 0.02
 _MOVING_S = 0.1
 # A little over the period of the statistics.
 _MOST_MANAGED_S = 1.1
-# While its daemon will speak up if anything changes.
 _QUIET_S = 1.5
 _STOPPED_S = 30.0
 _BEATS = 10
@@ -33,8 +32,8 @@ def interval_s(host: HostState, guest: Guest, now: float) -> float:
     if host.paging and _is_left_alone(guest, run):
         return UNMANAGED_S
     if (hints := run.hints.get(now)) and hints.is_prompt:
-        return _QUIET_S * (2 * host.poll_factor - 1)
-    return min(MANAGED_S * host.poll_factor, _MOST_MANAGED_S)
+        return quiet_s(host)
+    return routine_s(host)
 
 
 def _is_left_alone(guest: Guest, run: Run) -> bool:
@@ -46,6 +45,21 @@ def _is_left_alone(guest: Guest, run: Run) -> bool:
 def in_step(interval_s: float, now: float) -> float:
     """Up to a tenth less, so that watchers wake together: waking costs as much as polling."""
     return interval_s - (now + interval_s) % (interval_s / _BEATS)
+
+
+def routine_s(host: HostState) -> float:
+    """For a settled guest, when only its figures can show that it is running low."""
+    return min(MANAGED_S * host.poll_factor, _MOST_MANAGED_S)
+
+
+def quiet_s(host: HostState) -> float:
+    """For a settled guest whose daemon will speak up, and for the size of a swept one's QEMU."""
+    return _QUIET_S * (2 * host.poll_factor - 1)
+
+
+def is_swept(host: HostState, guest: Guest, now: float) -> bool:
+    """Whether its routine polls are left to the sweeper."""
+    return host.poll_factor > 1 and interval_s(host, guest, now) == routine_s(host)
 
 
 def is_settled(guest: Guest, run: Run, now: float) -> bool:

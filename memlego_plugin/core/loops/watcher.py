@@ -8,10 +8,10 @@ import logging
 import math
 import time
 
-from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.core import commitments, windows
 from memlego_plugin.core.guest import Guest
-from memlego_plugin.core.loops import enforcer, polling, repairs, session
+from memlego_plugin.core.loops import enforcer, polling, readings, repairs, session
+from memlego_plugin.core.loops.sweeper import Sweeper
 from memlego_plugin.core.run import Run
 from memlego_plugin.core.sampler import Sampler
 from memlego_plugin.core.state import HostState
@@ -22,7 +22,6 @@ from memlego_plugin.host.libvirt import domain_xml
 from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.host.libvirt.hypervisor import Figures, Presence, State
 from memlego_plugin.policy.confinement import Standing
-from memlego_plugin.policy.model import Grade
 
 LOG = logging.getLogger(__name__)
 
@@ -34,9 +33,10 @@ _REREAD_S = 30.0
 
 
 class Watcher:
-    def __init__(self, host: HostState, guest: Guest) -> None:
+    def __init__(self, host: HostState, guest: Guest, sweeper: Sweeper) -> None:
         self._host = host
         self._guest = guest
+        self._sweeper = sweeper
         self._has_backlog = False
         """News came while the guest was busy."""
         self._refreshed_at = self._read_at = -math.inf
@@ -46,7 +46,7 @@ class Watcher:
         """Returns when the domain and its QEMU are both gone."""
         host, guest, last_error = self._host, self._guest, None
         while True:
-            pause_s = _RETRY_S
+            pause_s, is_swept = _RETRY_S, False
             try:
                 began = time.monotonic()
                 if guest.run and guest.domain and self._needs_only_figures(guest.run, began):
@@ -59,6 +59,7 @@ class Watcher:
                 if guest.run and guest.run.seen_at >= began:
                     guest.run.due_at = time.monotonic() + pause_s
                     guest.run.sampler.period_s = pause_s * (host.poll_factor > 1)
+                    is_swept = not self._has_backlog and polling.is_swept(host, guest, began)
             except UnavailableError:
                 guest.stale = True
             except (MemLegoError, OSError) as error:
@@ -71,9 +72,18 @@ class Watcher:
             except Exception:
                 LOG.exception("The watcher of %r failed", guest.name)
                 pause_s = polling.UNMANAGED_S
+            if is_swept and guest.run and guest.domain:
+                await self._leave_to_sweeper(guest.run, guest.domain)
+                continue
             if host.poll_factor > 1:
                 pause_s = polling.in_step(pause_s, time.monotonic())
             await wait_for(guest.wake, pause_s)
+
+    async def _leave_to_sweeper(self, run: Run, domain: Domain) -> None:
+        """Until there is news, or all of the domain is to be read again."""
+        guest, self._job_is_unknown = self._guest, True
+        with self._sweeper.polls(guest, run, domain):
+            await wait_for(guest.wake, self._refreshed_at + _FULL_REFRESH_S - time.monotonic())
 
     def _needs_only_figures(self, run: Run, now: float) -> bool:
         """Among many guests, events are trusted to tell of all else."""
@@ -82,29 +92,15 @@ class Watcher:
         return is_crowded and not is_due and polling.is_settled(self._guest, run, now)
 
     async def _refresh_figures(self, run: Run, domain: Domain) -> None:
-        handle, pid, pooled_mb = self._guest.handle, run.pid, self._pooled_mb()
+        handle, pid, pooled_mb = self._guest.handle, run.pid, readings.pooled_mb(self._guest)
 
         def read() -> tuple[Figures, int]:
             return handle.figures(with_job=False), procfs.resident_mb(pid, pooled_mb) if pid else 0
 
         figures, run.resident_mb = await self._guest.call_libvirt(read)
-        self._take_figures(run, domain, figures)
+        readings.take_figures(self._guest, run, domain, figures)
         self._job_is_unknown = True
-        self._note_change(run)
-
-    def _note_change(self, run: Run) -> None:
-        """Among many guests, one that is running out does not wait for the next decision."""
-        sample, low = run.sampler.fresh(run.seen_at), self._host.settings.tuning.critical_free
-        is_low = bool(sample and sample.available_mb < low * sample.size_mb)
-        is_news = is_low and run.grade is not Grade.CRITICAL and self._host.poll_factor > 1
-        self._host.note_change(urgent=run.urgent or is_news)
-
-    def _pooled_mb(self) -> int:
-        """The kernel does not count a window on memlegofs as shared memory."""
-        account = self._guest.account
-        on_tmpfs = account.entry.window_mb and account.window.fills_when_read
-        count = account.charged_chunks() + account.excess_chunks() if on_tmpfs else 0
-        return count * CHUNK_MB + self._guest.region_mb
+        readings.note_change(self._host, run)
 
     async def _refresh(self) -> bool:
         host, guest, generation = self._host, self._guest, self._guest.generation
@@ -200,7 +196,7 @@ class Watcher:
         sampled = is_running and await self._read_figures(run, domain)
         await self._read_process(run)
         if sampled or run.current_mb != before_mb:
-            self._note_change(run)
+            readings.note_change(self._host, run)
         if is_managed and is_running and not run.in_job:
             await enforcer.enforce(guest, run, domain, self._host.settings.overhead_mb)
         for brick in bricks if is_managed and guest.run is run else ():
@@ -212,22 +208,15 @@ class Watcher:
         if run.pid and guest.booted_id == run.id:
             run.chunks_known, guest.booted_id = True, None
         if run.pid:
-            run.resident_mb = await call(procfs.resident_mb, run.pid, self._pooled_mb())
+            run.resident_mb = await call(procfs.resident_mb, run.pid, readings.pooled_mb(guest))
             if not run.resident_mb and await call(procfs.find_qemu, guest.uuid) != run.pid:
                 # It has ended. A libvirtd that has restarted may give the next one the same ID.
                 run.pid, run.chunks_known, guest.stale = None, False, True
 
     async def _read_figures(self, run: Run, domain: Domain) -> bool:
         guest, self._job_is_unknown = self._guest, False
-        return self._take_figures(run, domain, await guest.call_libvirt(guest.handle.figures))
-
-    def _take_figures(self, run: Run, domain: Domain, figures: Figures) -> bool:
-        guest, ram_mb = self._guest, domain.ram_mb
-        # The guest writes this figure too.
-        run.current_mb = figures.current_mb if 0 < figures.current_mb <= ram_mb else ram_mb
-        run.in_job, run.seen_at = figures.in_job, time.monotonic()
-        size_mb, most_mb = run.current_mb + guest.plugged_mb, ram_mb + guest.account.hotplug_mb
-        return run.sampler.take(run.seen_at, size_mb, most_mb, figures.stats)
+        figures = await guest.call_libvirt(guest.handle.figures)
+        return readings.take_figures(guest, run, domain, figures)
 
     async def _link(self, run: Run, domain: Domain) -> None:
         guest = self._guest
