@@ -73,7 +73,8 @@ def run(scratch, accel, kernel):
     results = Results(0)
     small, large, stock = ARMS
     # The large host takes minutes to bring up, so its rounds come together, between the others.
-    order = (small, 1), (stock, 1), (small, 1), (large, ROUNDS), (small, 1)
+    pair = (small, 1), (stock, 1)
+    order = *pair, *pair, (large, ROUNDS), *pair
     for number, (arm, rounds) in enumerate(order):
         count, with_daemons, seconds = ARMS[arm]
         with crowds.running(scratch / str(number), count, SIZE_MB, with_daemons) as crowd:
@@ -89,5 +90,5 @@ def run(scratch, accel, kernel):
     results.figure("agent_rss_mb_200", of(small, "rss_mb"), [small], at_most=150)
     growth = of(large, "decision_ms") / of(small, "decision_ms")
     results.figure("tick_growth_10x", growth, [small, large], at_most=12)
-    results.figure("agent_cpu_200_without_daemons", of(stock, "cores"), [stock])
+    results.figure("agent_cpu_200_without_daemons", of(stock, "cores"), [stock], at_most=0.05)
     return results
