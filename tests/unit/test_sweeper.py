@@ -90,6 +90,20 @@ def test_a_swept_guest_is_followed_and_its_watcher_only_wakes_for_news(crowded, 
         run(follow(scenario))
 
 
+def test_a_busy_loops_delays_do_not_add_up(crowded):
+    async def lag(scenario):
+        async with scenario.running():
+            _, guest = await settled_guest(scenario)
+            crowded.clear()
+            for _ in range(200):
+                asyncio.get_running_loop().now += 0.25
+                await asyncio.sleep(0)
+            assert crowded.count(guest.handle) >= 15
+
+    with scenario_of(0) as (scenario, run):
+        run(lag(scenario))
+
+
 @pytest.mark.parametrize("hangs", [True, False])
 def test_a_qemu_that_hangs_or_fails_leaves_the_others_polled(hangs, crowded, tmp_path, monkeypatch):
     monkeypatch.setattr(polling, "is_swept", lambda *_: True)

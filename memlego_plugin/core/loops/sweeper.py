@@ -38,6 +38,7 @@ class _Member:
     domain: Domain
     measured_at: float
     """When its QEMU's resident size was last read."""
+    has_left: bool = False
 
 
 class _Sweep:
@@ -80,24 +81,30 @@ class Sweeper:
             yield
         finally:
             batch.remove(member)
+            member.has_left = True
 
     async def run(self) -> None:
-        for batch in itertools.cycle(self._batches):
+        turns, due_at = itertools.cycle(self._batches), time.monotonic()
+        while True:
             if not any(self._batches):
                 self._joined.clear()
                 await self._joined.wait()
-            next_at = time.monotonic() + polling.routine_s(self._host) / BATCHES
+            now, gap_s = time.monotonic(), polling.routine_s(self._host) / BATCHES
+            # All that are due go together, or the delays of a busy loop would add up.
+            count = min(1 + int(max(0, now - due_at) / gap_s), BATCHES)
+            members = [member for batch in itertools.islice(turns, count) for member in batch]
+            due_at = now + gap_s
             try:
-                if batch:
-                    await self._poll(batch, next_at)
+                if members:
+                    await self._poll(members, due_at)
             except Exception:
                 LOG.exception("The sweeper failed")
-                for member in batch:
+                for member in members:
                     member.guest.wake.set()
-            await asyncio.sleep(next_at - time.monotonic())
+            await asyncio.sleep(due_at - time.monotonic())
 
-    async def _poll(self, batch: set[_Member], deadline: float) -> None:
-        host, members, began = self._host, [*batch], time.monotonic()
+    async def _poll(self, members: Sequence[_Member], deadline: float) -> None:
+        host, began = self._host, time.monotonic()
         sweep = _Sweep(members, measured_since=began - polling.quiet_s(host))
         try:
             async with asyncio.timeout(deadline - began):
@@ -109,7 +116,9 @@ class Sweeper:
             self._worker = Worker("sweeper")
         except MemLegoError as error:
             LOG.debug("A sweep has ended early: %s", error)
-        for member in filter(batch.__contains__, members):
+        for member in members:
+            if member.has_left:
+                continue
             guest, run = member.guest, member.run
             if member in sweep.resident_mb:
                 run.resident_mb, member.measured_at = sweep.resident_mb[member], began
