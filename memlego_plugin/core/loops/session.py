@@ -45,9 +45,12 @@ class _Session:
     async def stay_connected(self, path: Path) -> None:
         guest = self._guest
         while True:
+            pause_s = _RECONNECT_S
             try:
-                with suppress(ConnectionError, FileNotFoundError):
+                with suppress(ConnectionError):
                     await self._serve(path)
+            except FileNotFoundError:
+                pause_s *= self._host.poll_factor
             except ProtocolError as error:
                 LOG.warning("%r is ignored for %d s, for %s", guest.name, QUARANTINE_S, error)
                 self._link.fault = str(error)
@@ -57,7 +60,7 @@ class _Session:
                 LOG.warning("Cannot serve the window of %r: %s", guest.name, error)
             except Exception:
                 LOG.exception("The link to %r failed", guest.name)
-            await asyncio.sleep(_RECONNECT_S)
+            await asyncio.sleep(pause_s)
 
     async def _serve(self, path: Path) -> None:
         guest, link, grants = self._guest, self._link, self._grants
