@@ -12,6 +12,8 @@ MS_NOEXEC = 0x8
 MS_REMOUNT = 0x20
 MS_BIND = 0x1000
 MS_REC = 0x4000
+MADV_WILLNEED = 3
+MADV_COLLAPSE = 25
 
 _MNT_DETACH = 0x2
 _FALLOC_FL_KEEP_SIZE = 0x1
@@ -58,9 +60,13 @@ def punch_hole(fd: int, offset: int, length: int) -> None:
 def page_out(pidfd: int, address: int, length: int) -> None:
     """Reclaim a process's pages. Those that have never been written are dropped with no I/O."""
     for offset in range(0, length, _MOST_ADVISED_BYTES):
-        vector = (ctypes.c_size_t * 2)(address + offset, min(length - offset, _MOST_ADVISED_BYTES))
-        number, *rest = map(ctypes.c_long, (_SYS_PROCESS_MADVISE, 1, _MADV_PAGEOUT, 0))
-        call("syscall", number, ctypes.c_long(pidfd), vector, *rest, about="process_madvise")
+        advise(pidfd, address + offset, min(length - offset, _MOST_ADVISED_BYTES), _MADV_PAGEOUT)
+
+
+def advise(pidfd: int, address: int, length: int, advice: int) -> None:
+    vector = (ctypes.c_size_t * 2)(address, length)
+    number, *rest = map(ctypes.c_long, (_SYS_PROCESS_MADVISE, 1, advice, 0))
+    call("syscall", number, ctypes.c_long(pidfd), vector, *rest, about="process_madvise")
 
 
 def disable_huge_pages() -> None:

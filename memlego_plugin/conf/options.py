@@ -189,7 +189,8 @@ GROUPS: dict[str, list[cfg.Opt]] = {
         cfg.BoolOpt(
             "prefetch",
             default=True,
-            help="Have a guest that regains RAM swap its pages in ahead of their faults.",
+            help="Have a guest that regains RAM swap its pages in ahead of their faults, and have "
+            "the host do the same for a guest that returns to its cold memory.",
         ),
     ],
     "journal": [

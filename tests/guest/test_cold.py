@@ -79,6 +79,19 @@ def test_the_doctor_says_what_to_set_and_the_journal_what_was_taken(rig, load):
 
 
 @pytest.mark.long
+def test_a_guest_that_returns_to_its_cold_memory_has_it_read_back_ahead_and_intact(rig, load):
+    def has_prefetched():
+        load.do("touch 5")
+        return rig.guest("g")["cold"]["prefetched_mb"]
+
+    rig.mend()
+    load.do("focus 16")
+    rig.until(has_prefetched)
+    load.do("focus 0")
+    assert load.do("verify").count >= DATA_MB * 256
+
+
+@pytest.mark.long
 def test_what_the_guest_frees_goes_back_to_the_host(rig, load):
     def held_mb():
         guest = rig.guest("g")

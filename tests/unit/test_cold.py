@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from memlego_plugin.bricks.cold import brick
+from memlego_plugin.bricks.cold import brick, limits
 from memlego_plugin.core import accounting, commitments
 from memlego_plugin.core.operations.start_queue import StartQueue
 from memlego_plugin.core.state import Paging
@@ -75,14 +75,14 @@ def test_a_qemus_group_is_one_that_libvirt_has_made_below_that_of_all_machines(p
 def test_floors_hold_at_each_level_and_the_limit_leaves_room_for_containers(root, tmp_path):
     one, other = (make_group(root / SCOPE.format(n) / "libvirt") for n in (1, 2))
     make_group(root / "machine.slice/libpod-1.scope", held_mb=70, cached_mb=500)
-    brick._enforce(cgroups.Overrides(tmp_path / "record"), {one: 100, other: 200}, 1000)
+    limits.enforce(cgroups.Overrides(tmp_path / "record"), {one: 100, other: 200}, 1000)
     assert [knob_mb(level, "min") for level in cgroups.lineage(one)] == [100, 100, 300]
     assert [knob_mb(level, "high") for level in cgroups.lineage(one)] == ["max", "max", 1070]
 
 
 def test_the_limit_is_never_below_the_floors(root, tmp_path):
     group = make_group(root / SCOPE.format(1))
-    brick._enforce(cgroups.Overrides(tmp_path / "record"), {group: 300}, 200)
+    limits.enforce(cgroups.Overrides(tmp_path / "record"), {group: 300}, 200)
     assert knob_mb(group.parent, "high") == 300
 
 
@@ -90,12 +90,12 @@ def test_the_operators_stricter_values_stay_and_a_later_agent_puts_all_back(root
     group = make_group(root / SCOPE.format(1))
     write(group.parent, {"memory.high": 800 << 20})
     overrides = cgroups.Overrides(tmp_path / "record")
-    brick._enforce(overrides, {group: 100}, 1000)
+    limits.enforce(overrides, {group: 100}, 1000)
     assert knob_mb(group.parent, "high") == 800
 
     # As systemd does when it reloads.
     write(group, {"memory.min": 0})
-    brick._enforce(overrides, {group: 100}, 500)
+    limits.enforce(overrides, {group: 100}, 500)
     assert (knob_mb(group, "min"), knob_mb(group.parent, "high")) == (100, 500)
 
     cgroups.Overrides(tmp_path / "record").lift()
@@ -108,13 +108,14 @@ def test_one_qemu_outside_the_cgroups_has_the_host_count_sizes(root, host, monke
     monkeypatch.setattr(procfs, "resident_mb", lambda _: 1)
     monkeypatch.setattr(cgroups, "of_qemu", groups.get)
     start(define(host, "g", 800, 100), 800).run.pid = 1
-    host.bricks[-1] = brick.Cold(host)
-    asyncio.run(host.bricks[-1]._survey())
+    cold = host.bricks[-1] = brick.Cold(host)
+    guests = [host.guests["g"].bricks["cold"]]
+    asyncio.run(cold._survey.take(guests))
     assert "'g' has no memory cgroup" in host.missing_bricks()["cold"]
     assert accounting.used_mb(host) == 850
 
     groups[1] = make_group(root / SCOPE.format(1), held_mb=300, cached_mb=200)
-    asyncio.run(host.bricks[-1]._survey())
+    asyncio.run(cold._survey.take(guests))
     assert "cold" not in host.missing_bricks()
     assert accounting.used_mb(host) == 300
 

@@ -1,41 +1,37 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Keeping the headroom by paging guests out, and having the kernel hold floors and the budget."""
+"""Keeping the headroom by paging guests out, and reading back what they return to."""
 
 import asyncio
-import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from memlego_plugin.bricks.cold.guest import GuestCold
+from memlego_plugin.bricks.cold.limits import Limits
+from memlego_plugin.bricks.cold.prefetch import HUGE_MB
+from memlego_plugin.bricks.cold.survey import Survey
 from memlego_plugin.core import accounting
 from memlego_plugin.core.brick import Brick, Metric, Plan
 from memlego_plugin.core.guest import Guest
-from memlego_plugin.core.log_once import LogOnce
 from memlego_plugin.core.state import HostState, Paging
 from memlego_plugin.core.tasks import Loop, Worker
-from memlego_plugin.host import cgroups, procfs
+from memlego_plugin.host import cgroups
 from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import cold
 from memlego_plugin.spec import Spec
 
-LOG = logging.getLogger(__name__)
-
 _TICK_S = 0.25
 _SURVEY_S = 2.0
-# For what others may change: the host's swap, and the cgroups' settings.
-_RECHECK_S = 5.0
 # A change of this part of the headroom is worth a look at every guest.
 _NEWS_PART = 1 / 4
 _RECLAIMERS = 4
-# The kernel charges in batches, and so lets a group pass its limit by a little.
-_SLACK_MB = 8
+# Between two surveys.
+_MOST_PREFETCH_MB = 256
 # The journal gets one entry for all that was taken from a guest in this long.
 _JOURNAL_S = 60.0
 
@@ -61,18 +57,14 @@ class Cold(Brick[GuestCold]):
         self._reclaimers = ThreadPoolExecutor(_RECLAIMERS, "reclaim")
         self._state = cold.State()
         self._unjournaled: Counter[str] = Counter()
-        self._journaled_at = self._probed_at = -math.inf
-        self._swap_mb = 0
-        self._host_obstacle: str | None = None
-        self._obstacle: str | None = None
-        self._probe_host()
-        self._choose_accounting()
+        self._journaled_at = -math.inf
+        self._survey = Survey(host, self._in_thread)
 
     def wanted(self, spec: Spec) -> bool:
         return self.host.paging is not None
 
     def unavailable(self) -> str | None:
-        return self._obstacle
+        return self._survey.obstacle
 
     def loops(self) -> Sequence[Loop]:
         return [self._run]
@@ -93,82 +85,15 @@ class Cold(Brick[GuestCold]):
         }
 
     async def _run(self) -> None:
-        host = self.host
-        overrides = cgroups.Overrides(host.settings.pool_dir / "cgroups.json")
-        log_once = LogOnce(LOG, "Cannot set the guests' cgroups: %s")
-        applied, applied_at = None, -math.inf
+        host, limits = self.host, Limits(self.host, self._in_thread)
         await host.complete.wait()
         while True:
-            running = await self._survey()
-            is_needed = host.paging and any(guest.in_ledger for guest in host.guests.values())
-            terms = self._terms(running) if is_needed else None
-            if terms != applied or time.monotonic() > applied_at + _RECHECK_S:
-                applied, applied_at = terms, time.monotonic()
-                work = partial(_enforce, overrides, *terms) if terms else overrides.lift
-                with log_once.trying():
-                    await self._in_thread(work)
-            if not host.paging or not await self._reclaim(host.paging, running):
-                await self._await_news(running)
-
-    async def _survey(self) -> list[GuestCold]:
-        """Returns the guests whose usage is known."""
-        host = self.host
-        owns = {self.of(g): g.run for g in host.guests.values() if g.run and g.run.pid}
-        # Until a guest runs, libvirt may not have moved its QEMU into the group.
-        settled = {own for own in owns if own.guest.state is State.RUNNING}
-        strays = []
-        self._probe_host()
-        if not self._host_obstacle:
-            asked = [(own.group, run.pid or 0) for own, run in owns.items()]
-            for own, (group, usage) in zip(owns, await self._in_thread(_read, asked), strict=True):
-                own.group, own.usage = group, usage
-            strays = [own for own in settled if not own.group and _lives(owns[own].pid)]
-        self._choose_accounting(strays[0].guest.name if strays else None)
-        for own, run in owns.items():
-            if host.paging and own.usage:
-                run.held_mb, run.paged_mb = own.usage.held_mb, own.usage.paged_mb
-            else:
-                own.usage = run.held_mb = run.fair_mb = None
-                run.paged_mb, run.paging_stall = 0, 0.0
-        return [own for own in owns if own.usage]
-
-    def _probe_host(self) -> None:
-        if (now := time.monotonic()) < self._probed_at + _RECHECK_S:
-            return
-        settings, self._probed_at, self._swap_mb = self.host.settings, now, procfs.swap_mb()
-        if settings.observes or not settings.pages_out:
-            self._host_obstacle = (
-                "it is turned off: set [cold] enabled = true, and restart the agent"
-            )
-        elif not self._swap_mb:
-            self._host_obstacle = "the host has no swap: add some with swapon"
-        else:
-            self._host_obstacle = cgroups.lack()
-
-    def _choose_accounting(self, stray: str | None = None) -> None:
-        host, before = self.host, self._obstacle
-        self._obstacle = self._host_obstacle or (
-            stray
-            and f"{stray!r} has no memory cgroup of its own below machine.slice: "
-            "leave cgroup_controllers in qemu.conf at its default, and restart that guest"
-        )
-        if self._obstacle:
-            if host.paging:
-                host.events.tell(None, self.name, f"sizes must fit the budget, as {self._obstacle}")
-            host.paging = None
-        else:
-            if before:
-                host.events.tell(None, self.name, "the budget is spent on resident memory again")
-            host.paging = host.paging or Paging(cold.headroom_mb(host.settings.budget_mb))
-            host.paging.overflow_mb = self._swap_mb
-
-    def _terms(self, running: Sequence[GuestCold]) -> tuple[dict[Path, int], int]:
-        """Each group's protection, and what all may hold. Only burst is in them and in the pool."""
-        host = self.host
-        outside_mb = accounting.pool_charge_mb(host)
-        outside_mb -= sum(own.guest.account.hotplug_mb for own in running)
-        protections = {own.group: own.protected_mb() for own in running if own.group}
-        return protections, host.settings.budget_mb - outside_mb - _SLACK_MB
+            running = await self._survey.take([*map(self.of, host.guests.values())])
+            await limits.follow(running)
+            if not (paging := host.paging):
+                await asyncio.sleep(_SURVEY_S * host.poll_factor)
+            elif not await self._reclaim(paging, running):
+                await self._await_news(paging, running, await self._prefetch(paging, running))
 
     async def _reclaim(self, paging: Paging, running: Sequence[GuestCold]) -> bool:
         """Returns whether more is needed at once."""
@@ -208,6 +133,21 @@ class Cold(Brick[GuestCold]):
         else:
             own.rests_until = time.monotonic() + self.host.settings.tuning.stuck_window_s
 
+    async def _prefetch(self, paging: Paging, running: Sequence[GuestCold]) -> bool:
+        """Only into the upper part of the headroom. Returns whether some guest is faulting."""
+        host, now = self.host, time.monotonic()
+        if not host.settings.prefetch or now < self._state.contended_until:
+            return False
+        due = [own for own in running if own.prefetcher.is_due(own.refaulted_mb, now)]
+        room_mb = min(accounting.free_mb(host) - paging.headroom_mb // 4, _MOST_PREFETCH_MB)
+        for own in sorted(due, key=lambda own: self._state.pressures[own.guest.uuid]):
+            run = own.guest.run
+            if run and run.pid and not run.in_job and room_mb >= HUGE_MB:
+                with suppress(OSError):
+                    work = partial(own.prefetcher.run, run.pid, own.refaulted_mb, room_mb)
+                    room_mb -= await self._in_thread(work)
+        return bool(due)
+
     def _journal(
         self, running: Sequence[GuestCold], now: float, free_mb: int, headroom_mb: int
     ) -> None:
@@ -220,16 +160,15 @@ class Cold(Brick[GuestCold]):
                     self.host.events.add(own.guest, self.name, text, **inputs)
             self._unjournaled, self._journaled_at = Counter(), now
 
-    async def _await_news(self, running: Sequence[GuestCold]) -> None:
+    async def _await_news(
+        self, paging: Paging, running: Sequence[GuestCold], is_eager: bool
+    ) -> None:
         """Between surveys, only the sum of all guests is watched."""
-        host, paging = self.host, self.host.paging
+        host = self.host
         until = time.monotonic() + _SURVEY_S * host.poll_factor
-        if not paging:
-            await asyncio.sleep(until - time.monotonic())
-            return
         tops = {cgroups.top_of(own.group) for own in running if own.group}
         before_mb = sum(map(cgroups.charged_mb, tops))
-        if accounting.free_mb(host) < paging.headroom_mb:
+        if is_eager or accounting.free_mb(host) < paging.headroom_mb:
             until = time.monotonic() + _SURVEY_S / 2
         while time.monotonic() < until:
             await asyncio.sleep(_TICK_S)
@@ -246,35 +185,3 @@ class Cold(Brick[GuestCold]):
             return True
         is_running = guest.state is State.RUNNING and guest.run and guest.run.pid
         return bool(is_running and not self.of(guest).usage)
-
-
-def _lives(pid: int | None) -> bool:
-    """A QEMU that is ending has left its group, and holds nothing."""
-    return bool(pid and procfs.resident_mb(pid))
-
-
-def _read(
-    asked: Sequence[tuple[Path | None, int]],
-) -> list[tuple[Path | None, cgroups.Usage | None]]:
-    found: list[tuple[Path | None, cgroups.Usage | None]] = []
-    for known, pid in asked:
-        group, usage = known or cgroups.of_qemu(pid), None
-        with suppress(OSError):
-            usage = cgroups.usage(group) if group else None
-        found.append((group, usage))
-    return found
-
-
-def _enforce(overrides: cgroups.Overrides, protections: Mapping[Path, int], limit_mb: int) -> None:
-    """A protection holds only as far as each group above has it too."""
-    sizes_mb: Counter[Path] = Counter()
-    for group, size_mb in protections.items():
-        for level in cgroups.lineage(group):
-            sizes_mb[level / cgroups.PROTECTION] += size_mb
-    for top in set(map(cgroups.top_of, protections)):
-        # A limit below the protections could be met by nothing but stalling every guest.
-        least_mb = sizes_mb[top / cgroups.PROTECTION]
-        sizes_mb[top / cgroups.LIMIT] = max(limit_mb, least_mb) + cgroups.foreign_mb(
-            top, protections
-        )
-    overrides.apply(sizes_mb)

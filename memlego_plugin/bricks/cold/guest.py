@@ -5,8 +5,11 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from memlego_plugin.bricks.cold.prefetch import Prefetcher
+from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.guest_brick import GuestBrick
 from memlego_plugin.core.run import Run
+from memlego_plugin.core.state import HostState
 from memlego_plugin.host.cgroups import Usage
 from memlego_plugin.policy.cold import Holder
 from memlego_plugin.spec.model import DEFAULT_SHARES
@@ -21,6 +24,15 @@ class GuestCold(GuestBrick):
     taken_mb = 0
     rests_until = -math.inf
     """The kernel has found nothing to take, and looking is costly."""
+
+    def __init__(self, host: HostState, guest: Guest) -> None:
+        super().__init__(host, guest)
+        self.prefetcher = Prefetcher()
+
+    @property
+    def refaulted_mb(self) -> float:
+        """The kernel counts what was prefetched too, but the guest has not waited for that."""
+        return self.usage.refaulted_mb - self.prefetcher.prefetched_mb if self.usage else 0.0
 
     def protected_mb(self) -> int:
         """All of a guest that is not managed."""
@@ -41,7 +53,7 @@ class GuestCold(GuestBrick):
             shares=guest.spec.shares if guest.spec else DEFAULT_SHARES,
             compressed_mb=usage.compressed_mb,
             taken_mb=self.taken_mb,
-            refaulted_mb=usage.refaulted_mb,
+            refaulted_mb=self.refaulted_mb,
             stalled_s=usage.stalled_s,
         )
 
@@ -56,5 +68,6 @@ class GuestCold(GuestBrick):
             and {
                 "compressed_mb": usage.compressed_mb,
                 "refaulted_mb": round(usage.refaulted_mb),
+                "prefetched_mb": round(self.prefetcher.prefetched_mb),
             },
         }
