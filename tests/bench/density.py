@@ -21,7 +21,7 @@ from tests.bench.results import Results
 SEED = 0
 STATIC_COUNT = 3
 ROW_S = 15
-ROWS = 6
+ROWS = 5
 TWICE = 2 * STATIC_COUNT
 MOST = 8
 ROUNDS = {STATIC_COUNT: 1, TWICE: 3, MOST: 2}
