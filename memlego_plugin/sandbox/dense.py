@@ -33,6 +33,19 @@ _RESET = """
 umount /run/ballast 2>/dev/null || true
 echo 2 >/sys/kernel/mm/ksm/run
 echo 10 >/proc/sys/vm/watermark_scale_factor
+echo 3 >/proc/sys/vm/page-cluster
+cd /sys/kernel/mm/transparent_hugepage/khugepaged
+echo 64 >max_ptes_swap
+echo 4096 >pages_to_scan
+echo 10000 >scan_sleep_millisecs
+"""
+# The nearest that the kernel's own settings come to the cold brick's prefetch.
+_READ_AHEAD = """
+echo 5 >/proc/sys/vm/page-cluster
+cd /sys/kernel/mm/transparent_hugepage/khugepaged
+echo 511 >max_ptes_swap
+echo 131072 >pages_to_scan
+echo 500 >scan_sleep_millisecs
 """
 _WITHOUT_AGENT = """
 for knob in {machine}/memory.min {machine}/*/memory.min; do echo 0 >"$knob"; done
@@ -69,14 +82,16 @@ class Arm:
     has_agent: bool = False
     has_daemon: bool = False
     kswapd_ahead_mb: int = 0
-    ksm: bool = False
+    tuning: str = ""
+    """Shell to run on the host."""
 
 
 MEMLEGO = Arm("MemLego", has_agent=True)
 WITH_DAEMON = Arm("MemLego with daemons", has_agent=True, has_daemon=True)
 STOCK = (
     Arm("stock", kswapd_ahead_mb=32),
-    Arm("stock with KSM", kswapd_ahead_mb=32, ksm=True),
+    Arm("stock with KSM", kswapd_ahead_mb=32, tuning=_KSM),
+    Arm("stock with readahead", kswapd_ahead_mb=32, tuning=_READ_AHEAD),
     Arm("stock with a cgroup limit"),
 )
 
@@ -146,8 +161,7 @@ class DenseHost(ExitStack):
         self._run(_WITHOUT_AGENT.format(**terms))
         if arm.kswapd_ahead_mb:
             self._run(_BALLAST.format(ahead_mb=arm.kswapd_ahead_mb, **terms))
-        if arm.ksm:
-            self._run(_KSM)
+        self._run(arm.tuning)
 
     def settle(self, pages: Mapping[str, Sequence[int]], row_s: int) -> None:
         """Play the first row until it is resident, as if the guests had been at it for long."""
