@@ -26,6 +26,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in ours]
     # Computes start without MemLego, and each change costs a restart of nova-compute.
     items.sort(key=lambda item: ("test_mixed" not in item.nodeid, "stock_nova" in item.name))
+    # These download packages, which this thread cannot do once it has joined the cloud.
+    items.sort(key=lambda item: "test_installation" not in item.nodeid)
 
 
 @pytest.fixture(scope="session")

@@ -246,6 +246,7 @@ def test_beside_a_neighbour_that_cannot_shrink_an_instance_reboots_and_is_rebuil
     neighbour.hear("verified")
 
 
+@pytest.mark.long
 def test_an_instance_that_has_lost_its_spec_but_not_its_window_migrates(cloud, rig, flavor):
     source, destination = cloud.computes
     server = keeper(rig, flavor, host=source.name)
