@@ -144,7 +144,7 @@ class DenseHost(ExitStack):
             del self.loads[name]
 
     def use(self, arm: Arm) -> None:
-        """Once the daemons have dropped the guests' caches, no other arm can follow."""
+        """The daemons stay once they are started, so their arm comes last."""
         before, self._arm = self._arm, arm
         assert arm.has_daemon or not before.has_daemon
         self._run(_RESET)

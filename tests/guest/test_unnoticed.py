@@ -87,11 +87,6 @@ def test_programs_get_what_the_flavor_says(rig, loads, name):
     """
     told = rig.run(name, save, SLOW_S).split()
     assert {"rdb_last_bgsave_status:ok", "rdb_saves:1"} <= set(told)
-
-
-def test_the_daemon_gives_back_cold_page_cache_and_a_stock_guest_keeps_it(rig, loads):
-    rig.until(lambda: rig.meminfo_mb("daemon-full", "Cached") < DATA_MB // 3, SLOW_S, pause_s=10)
-    assert rig.meminfo_mb("stock-full", "Cached") >= DATA_MB // 2
     check_nothing_was_killed(rig)
 
 

@@ -97,7 +97,6 @@ static bool demand_receive(const struct message *message)
 		close(demand.stalls);
 		demand.stalls = -1;
 	}
-	workingset_set_trim(terms->flags & MEMLEGO_TERMS_TRIM, (int64_t)terms->min_mb * PAGES_PER_MB);
 	workingset_set_period(on ? terms->scan_ms : 0);
 	/* The sizes read so far were of another RAM, or of none. */
 	if (terms->ram_mb != demand.ram_mb)

@@ -15,8 +15,6 @@ struct coldness {
  * kernel's multi-generational LRU on. A kernel without it is never scanned.
  */
 void workingset_set_period(unsigned int period_ms);
-/* While @on, scans drop cold page cache, but leave programs and cache @floor pages. */
-void workingset_set_trim(bool on, int64_t floor);
 /* What has gone unused for two scans, and is still there @now. */
 struct coldness workingset_coldness(const struct memory *now);
 

@@ -15,7 +15,6 @@
 #include <linux/kernel-page-flags.h>
 #include <linux/mount.h>
 #include <pthread.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
@@ -30,14 +29,6 @@
 #define PATIENCE_MS	20000
 /* Behind the programs, but not so far that a busy guest takes seconds over one scan. */
 #define NICENESS	10
-/* Each scan drops no more than one part in this of the cold cache, and then sees if that hurt. */
-#define TRIM_PART	2
-#define LEAST_TRIM	(4 * PAGES_PER_MB)
-/* If one page in this of those was read again, the next few scans drop none. */
-#define MISSED_PART	8
-#define REST_SCANS	6
-/* The kernel keeps this many generations from eviction. */
-#define YOUNG_GENS	2
 #define FLAG(name)	(1ULL << KPF_##name)
 
 struct pages {
@@ -48,15 +39,12 @@ struct scanner {
 	int debugfs, commands, flags;
 	struct memstat memstat;
 	struct pages read_before;
-	int64_t trimmed, refaults_before;	/* at the last scan */
-	int rest;				/* scans until it may trim again */
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t period_changed = PTHREAD_COND_INITIALIZER;
 /* Under the lock: */
 static unsigned int period;
-static int64_t trim_floor = -1;
 static struct coldness cold;
 static struct pages total;
 static int64_t stale_at_ms;
@@ -125,29 +113,27 @@ static struct pages sample_read_pages(const struct scanner *scanner)
 	return found;
 }
 
-/* A cgroup may be gone. If a command fails, its pages merely stay as they are. */
-__attribute__((format(printf, 2, 3)))
-static void command(const struct scanner *scanner, const char *format, ...)
+static void age(const struct scanner *scanner, int cgroup, int node, int64_t youngest)
 {
-	va_list arguments;
+	char command[80];
+	int length = snprintf(command, sizeof(command), "+ %d %d %" PRId64 " 1 1\n",
+			      cgroup, node, youngest);
+	/* A cgroup may be gone. If aging fails, its pages merely get no colder. */
+	ssize_t ignored = write(scanner->commands, command, length);
 
-	va_start(arguments, format);
-	vdprintf(scanner->commands, format, arguments);
-	va_end(arguments);
+	(void)ignored;
 }
 
 /*
  * Go through each cgroup's generations on each node, oldest first. Returns the
- * pages of those whose successors are older than @window_ms, and evicts
- * @trim_percent of the page cache among them.
+ * pages of those whose successors are older than @window_ms.
  */
-static struct pages walk(const struct scanner *scanner, bool aging, int64_t window_ms,
-			 int trim_percent)
+static struct pages walk(const struct scanner *scanner, bool aging, int64_t window_ms)
 {
 	int fd = openat(scanner->debugfs, "lru_gen", O_RDONLY | O_CLOEXEC), cgroup = 0, node = 0;
 	FILE *list = fd < 0 ? NULL : fdopen(fd, "r");
 	struct pages old = { 0 }, older = { 0 }, next;
-	int64_t youngest = -1, counted = 0, number, age_ms;
+	int64_t youngest = -1, number, age_ms;
 	size_t room = 0;
 	char *line = NULL;
 
@@ -166,12 +152,7 @@ static struct pages walk(const struct scanner *scanner, bool aging, int64_t wind
 			continue;
 		}
 		if (aging && youngest >= 0)
-			command(scanner, "+ %d %d %" PRId64 " 1 1\n", cgroup, node, youngest);
-		/* With a swappiness of 0, only page cache goes. */
-		if (trim_percent && old.file > counted)
-			command(scanner, "- %d %d %" PRId64 " 0 %" PRId64 "\n", cgroup, node,
-				youngest - YOUNG_GENS, (old.file - counted) * trim_percent / 100);
-		counted = old.file;
+			age(scanner, cgroup, node, youngest);
 		older = (struct pages){ 0 };
 		youngest = -1;
 		if (more && sscanf(line, "memcg %d", &cgroup) != 1)
@@ -182,38 +163,15 @@ static struct pages walk(const struct scanner *scanner, bool aging, int64_t wind
 	return old;
 }
 
-/* Drop cold page cache, so that free page reporting hands it to the host. */
-static void trim(struct scanner *scanner, int64_t window_ms, int64_t old_file, int64_t pages)
-{
-	struct memory before = memstat_read(&scanner->memstat);
-
-	if (scanner->trimmed &&
-	    before.file_refaults - scanner->refaults_before > scanner->trimmed / MISSED_PART)
-		scanner->rest = REST_SCANS;
-	scanner->trimmed = 0;
-	if (scanner->rest) {
-		scanner->rest--;
-		return;
-	}
-	if (pages < LEAST_TRIM)
-		return;
-	walk(scanner, false, window_ms, pages * 100 / old_file);
-	scanner->trimmed = MAX(before.file - memstat_read(&scanner->memstat).file, 0);
-	scanner->refaults_before = before.file_refaults;
-	/* Only whole free huge pages are reported. */
-	write_setting("/proc/sys/vm/compact_memory", "1");
-}
-
 static void scan(struct scanner *scanner, int64_t period_ms)
 {
-	int64_t began_ms = now_ms(), window_ms, spare;
+	int64_t began_ms = now_ms();
 	struct pages read = sample_read_pages(scanner), old;
 	struct memory now;
 
-	walk(scanner, true, 0, 0);
+	walk(scanner, true, 0);
 	/* What was touched before the last scan but one is cold. */
-	window_ms = period_ms * 3 / 2 + now_ms() - began_ms;
-	old = walk(scanner, false, window_ms, 0);
+	old = walk(scanner, false, period_ms * 3 / 2 + now_ms() - began_ms);
 	now = memstat_read(&scanner->memstat);
 
 	pthread_mutex_lock(&lock);
@@ -222,10 +180,8 @@ static void scan(struct scanner *scanner, int64_t period_ms)
 	cold.file = old.file - MAX(read.file, scanner->read_before.file);
 	total = (struct pages){ now.anon, now.file };
 	stale_at_ms = now_ms() + period_ms + PATIENCE_MS;
-	spare = trim_floor < 0 ? 0 : MIN(cold.file / TRIM_PART, now.anon + now.file - trim_floor);
 	pthread_mutex_unlock(&lock);
 	scanner->read_before = read;
-	trim(scanner, window_ms, old.file, spare);
 }
 
 /* Returns the period that is in force when it has passed. */
@@ -260,7 +216,7 @@ static void *keep_scanning(void *unused)
 		return unused;
 	}
 	/* This clears what was touched at any time before. */
-	walk(&scanner, true, 0, 0);
+	walk(&scanner, true, 0);
 	for (;;) {
 		int64_t period_ms = wait_for_turn(now_ms(), cost_ms * DUTY);
 		int64_t spent_ms = clock_ms(CLOCK_THREAD_CPUTIME_ID);
@@ -281,13 +237,6 @@ void workingset_set_period(unsigned int period_ms)
 	pthread_mutex_unlock(&lock);
 	if (period_ms && !started)
 		started = start_thread(keep_scanning, NULL);
-}
-
-void workingset_set_trim(bool on, int64_t floor)
-{
-	pthread_mutex_lock(&lock);
-	trim_floor = on ? floor : -1;
-	pthread_mutex_unlock(&lock);
 }
 
 /* Since the scan, whatever has gone is taken for cold, and whatever has come for hot. */

@@ -59,12 +59,12 @@ class GuestDemand(GuestBrick):
         if self.guest.run:
             self.guest.run.hints.message = None
 
-    def set_terms(self, urgent: bool, scan_ms: int, trims: bool) -> None:
+    def set_terms(self, urgent: bool, scan_ms: int) -> None:
         guest, spec, settings = self.guest, self.guest.spec, self.host.settings
         ram_mb = guest.domain.ram_mb if guest.domain else 0
         has_burst = bool(guest.most_hotplug_mb or guest.plugged_mb)
         terms = Terms(
-            _flags(has_burst, self.is_wanted, settings.prefetch, urgent, trims),
+            _flags(has_burst, self.is_wanted, settings.prefetch, urgent),
             ram_mb,
             scan_ms,
             low_percent=round(settings.tuning.critical_free * 100),
@@ -146,12 +146,9 @@ class GuestDemand(GuestBrick):
 
 
 @functools.cache
-def _flags(
-    has_burst: bool, has_demand: bool, prefetch: bool, urgent: bool, trims: bool
-) -> TermsFlag:
+def _flags(has_burst: bool, has_demand: bool, prefetch: bool, urgent: bool) -> TermsFlag:
     """Cached, as arithmetic on flags is slow."""
     flags = TermsFlag.BURST if has_burst else TermsFlag(0)
     if has_demand:
         flags |= TermsFlag.DEMAND | TermsFlag.PREFETCH * prefetch | TermsFlag.BOOST * urgent
-        flags |= TermsFlag.TRIM * trims
     return flags

@@ -19,7 +19,6 @@ class TermsFlag(enum.IntFlag):
     PREFETCH = 2
     BURST = 4
     BOOST = 8
-    TRIM = 16
 
 
 @dataclass(frozen=True)
