@@ -13,6 +13,10 @@ ROOT = Path("/sys/fs/cgroup")
 LIMIT = "memory.high"
 """The soft one: the kernel reclaims and then throttles, but kills nothing."""
 PROTECTION = "memory.min"
+SLACK_MB = 8
+"""The kernel charges in batches, and so lets a group pass its limit by a little."""
+PAGE_TABLES_ONE_IN = 256
+"""The page tables of QEMU and of KVM count in its cgroup."""
 
 # The group that libvirt makes for one domain, with systemd and without.
 DOMAIN = r"machine-qemu[^/]*\.scope|[^/]*\.libvirt-qemu"

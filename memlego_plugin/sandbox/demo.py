@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from memlego_plugin.chunks import PAGES_PER_MB
 from memlego_plugin.sandbox import dense, kernels
 from memlego_plugin.sandbox.cache import Progress
-from memlego_plugin.sandbox.dense import DATA_MB, PAGES_PER_MB, RAM_MB, Arm, DenseHost, Replay
+from memlego_plugin.sandbox.dense import DATA_MB, RAM_MB, Arm, DenseHost, Replay
 
 _STATIC_COUNT = 2
 _COUNT = 2 * _STATIC_COUNT

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memlego_plugin import tools
+from memlego_plugin.chunks import PAGES_PER_MB
 from memlego_plugin.errors import MemLegoError
+from memlego_plugin.host.cgroups import SLACK_MB
 from memlego_plugin.sandbox.cache import Progress
 from memlego_plugin.sandbox.layout import MACHINES_CGROUP
 from memlego_plugin.sandbox.load import Load
@@ -22,11 +24,8 @@ RAM_MB = 256
 FLOOR_MB = 64
 DATA_MB = 160
 """All that a guest has room for: half of it anonymous, and half in its page cache."""
-PAGES_PER_MB = 256
 
 _SWAP_MB_A_GUEST = 4 * RAM_MB
-# As the agent does: the kernel lets a group pass its limit by a little.
-_SLACK_MB = 8
 _STEP_S = 900
 _MOST_SETTLING_ROWS = 5
 _RESET = """
@@ -157,7 +156,7 @@ class DenseHost(ExitStack):
         if arm.has_agent:
             self._run(f'until [ "$(cat {MACHINES_CGROUP}/memory.min)" != 0 ]; do sleep 1; done')
             return
-        terms = {"machine": MACHINES_CGROUP, "limit_mb": self.budget_mb - _SLACK_MB}
+        terms = {"machine": MACHINES_CGROUP, "limit_mb": self.budget_mb - SLACK_MB}
         self._run(_WITHOUT_AGENT.format(**terms))
         if arm.kswapd_ahead_mb:
             self._run(_BALLAST.format(ahead_mb=arm.kswapd_ahead_mb, **terms))

@@ -7,10 +7,10 @@ All arms run on the same guests in the same emulated host, and replay the same r
 import random
 from statistics import fmean, median
 
+from memlego_plugin.chunks import PAGES_PER_MB
 from memlego_plugin.sandbox.dense import (
     DATA_MB,
     MEMLEGO,
-    PAGES_PER_MB,
     RAM_MB,
     STOCK,
     WITH_DAEMON,

@@ -10,12 +10,9 @@ from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.guest_brick import GuestBrick
 from memlego_plugin.core.run import Run
 from memlego_plugin.core.state import HostState
-from memlego_plugin.host.cgroups import Usage
+from memlego_plugin.host.cgroups import PAGE_TABLES_ONE_IN, Usage
 from memlego_plugin.policy.cold import Holder
 from memlego_plugin.spec.model import DEFAULT_SHARES
-
-# The page tables of QEMU and of KVM count in its cgroup.
-_PAGE_TABLES_ONE_IN = 256
 
 
 class GuestCold(GuestBrick):
@@ -40,7 +37,7 @@ class GuestCold(GuestBrick):
         if guest.spec:
             return guest.spec.min_mb + overhead_mb
         ram_mb = guest.domain.ram_mb if guest.domain else 0
-        return ram_mb + ram_mb // _PAGE_TABLES_ONE_IN + overhead_mb
+        return ram_mb + ram_mb // PAGE_TABLES_ONE_IN + overhead_mb
 
     def holder(self, usage: Usage, now: float) -> Holder:
         guest = self.guest

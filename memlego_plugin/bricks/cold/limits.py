@@ -20,8 +20,6 @@ LOG = logging.getLogger(__name__)
 
 # systemd resets them when it reloads.
 _RECHECK_S = 5.0
-# The kernel charges in batches, and so lets a group pass its limit by a little.
-_SLACK_MB = 8
 
 _Terms = tuple[dict[Path, int], int]
 
@@ -50,7 +48,7 @@ class Limits:
         outside_mb = accounting.pool_charge_mb(self._host)
         outside_mb -= sum(own.guest.account.hotplug_mb for own in running)
         protections = {own.group: own.protected_mb() for own in running if own.group}
-        return protections, self._host.settings.budget_mb - outside_mb - _SLACK_MB
+        return protections, self._host.settings.budget_mb - outside_mb - cgroups.SLACK_MB
 
 
 def enforce(overrides: cgroups.Overrides, protections: Mapping[Path, int], limit_mb: int) -> None:

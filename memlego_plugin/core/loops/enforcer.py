@@ -12,6 +12,7 @@ from memlego_plugin.core.run import Run
 from memlego_plugin.core.state import HostState
 from memlego_plugin.errors import MemLegoError, UnavailableError
 from memlego_plugin.host import procfs
+from memlego_plugin.host.cgroups import PAGE_TABLES_ONE_IN
 from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import confinement
@@ -23,8 +24,6 @@ LOG = logging.getLogger(__name__)
 _POLL_S = 1.0
 _OVERDRAFT_S = 10.0
 _MEASURE_GAP_S = 10.0
-# The page tables of QEMU and of KVM count in its cgroup.
-_PAGE_TABLES_ONE_IN = 256
 
 
 class Enforcer:
@@ -130,7 +129,7 @@ async def enforce(guest: Guest, run: Run, domain: Domain, overhead_mb: int) -> N
         return
     run.swapped_mb = await guest.call_pool(procfs.swapped_mb, run.pid) if run.pid else 0
     limit_mb = share_mb + guest.account.hotplug_mb + max(overhead_mb, run.own_mb)
-    limit_mb += domain.ram_mb // _PAGE_TABLES_ONE_IN
+    limit_mb += domain.ram_mb // PAGE_TABLES_ONE_IN
     if run.unconfined_for or (mark and mark.share_mb == share_mb and mark.allows(limit_mb)):
         return
     if not procfs.swap_mb():
