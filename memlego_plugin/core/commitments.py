@@ -17,9 +17,8 @@ LOG = logging.getLogger(__name__)
 def capacity(host: HostState) -> Capacity:
     settings = host.settings
     backstop_mb = procfs.swap_mb() if settings.require_swap else None
-    return Capacity(
-        settings.budget_mb, host.pool_mb, settings.overhead_mb, backstop_mb, bool(host.paging)
-    )
+    overhead_mb = settings.overhead_mb + (host.paging.extra_overhead_mb if host.paging else 0)
+    return Capacity(settings.budget_mb, host.pool_mb, overhead_mb, backstop_mb, bool(host.paging))
 
 
 def by_guest(host: HostState) -> dict[str, Commitment]:

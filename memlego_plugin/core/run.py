@@ -36,7 +36,7 @@ class Run:
     fair_mb: int | None = None
     """Its guest's share of the budget, if it holds more than that on a contended host."""
     own_mb: int = 0
-    """The part of `resident_mb` that is not its guest's. Measured only where it may be large."""
+    """The part of `resident_mb` that is not its guest's. Zero unless it has mattered."""
     own_measured_at: float = -math.inf
     chunks_known: bool = False
     """It has loaded no image, or its guest has said which chunks it holds. Else it may have any."""

@@ -45,6 +45,8 @@ class Paging:
     """What is kept free of the budget, for guests to grow into."""
     overflow_mb: int = 0
     """By how much the guests' sizes may exceed the budget."""
+    extra_overhead_mb: int = 0
+    """What the QEMUs hold beyond `[host] overhead_mb`, on average."""
 
 
 class HostState:
@@ -125,6 +127,13 @@ class HostState:
     def holds_still(self, guest: Guest) -> bool:
         paused = self.admin.paused or guest.uuid in self.admin.paused_guests
         return paused or self.settings.observes
+
+    def leaves_alone(self, guest: Guest) -> bool:
+        """It keeps all of its RAM and can have no more, so no decision waits for its figures."""
+        if not (self.paging and (run := guest.run) and guest.domain):
+            return False
+        is_whole = run.current_mb == run.target_mb == guest.domain.ram_mb
+        return is_whole and run.fair_mb is None and not guest.most_hotplug_mb
 
     def check_manages(self, purpose: str) -> None:
         if self.settings.observes:

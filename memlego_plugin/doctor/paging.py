@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from memlego_plugin.doctor.findings import Finding, Level, from_error, ok, warning
+from memlego_plugin.host import lru_gen
 
 _ZSWAP = "sys/module/zswap/parameters"
 _LRU = "sys/kernel/mm/lru_gen/enabled"
 _SEES_KVM = 6, 12
+_NO_AGES = "so the agent finds what a guest uses only by taking some of it"
 
 
 def check(obstacle: str | None, root: Path = Path("/")) -> Iterator[Finding]:
@@ -33,8 +35,21 @@ def _kernel(root: Path) -> Iterator[Finding]:
         text = f"Linux {release} is poor at telling which of a guest's pages are cold"
         yield warning("cold", text, "upgrade to 6.12 or later")
     elif not has_generations and (root / _LRU).exists():
-        text = "the multi-generational LRU is off, so reclaim takes more CPU"
+        text = f"the multi-generational LRU is off, {_NO_AGES}"
         yield warning("cold", text, f"echo y >/{_LRU}, at each boot")
+    elif "[none]" not in (_read(root / "sys/kernel/security/lockdown") or "[none]"):
+        text = f"the kernel is locked down, {_NO_AGES}"
+        yield warning("cold", text, "turn lockdown off, which Secure Boot may have turned on")
+    elif has_generations and _is_missing(root / lru_gen.FILE.relative_to("/")):
+        yield warning("cold", f"{lru_gen.FILE} is missing, {_NO_AGES}", "mount debugfs")
+
+
+def _is_missing(path: Path) -> bool:
+    """Only root can tell."""
+    try:
+        return not path.exists()
+    except PermissionError:
+        return False
 
 
 def _zswap(root: Path) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ ROOT = Path("/sys/fs/cgroup")
 LIMIT = "memory.high"
 """The soft one: the kernel reclaims and then throttles, but kills nothing."""
 PROTECTION = "memory.min"
+PAGES_PER_MB = (1 << 20) // os.sysconf("SC_PAGE_SIZE")
 SLACK_MB = 8
 """The kernel charges in batches, and so lets a group pass its limit by a little."""
 PAGE_TABLES_ONE_IN = 256
@@ -23,10 +24,10 @@ DOMAIN = r"machine-qemu[^/]*\.scope|[^/]*\.libvirt-qemu"
 # Under systemd, libvirt nests a group of its own in the scope.
 _PATH = re.compile(rf"^0::/(machine(\.slice)?/(.*/)?({DOMAIN})(/libvirt)?)(/|$)", re.MULTILINE)
 _STATS = re.compile(
-    rb"^((?:in)?active_file|zswap|swapcached|workingset_refault_anon) (\d+)$", re.MULTILINE
+    rb"^((?:in)?active_file|(?:sec_)?pagetables|zswap|swapcached|workingset_refault_anon) (\d+)$",
+    re.MULTILINE,
 )
 _MOST_BYTES = 1 << 14
-_PAGES_PER_MB = (1 << 20) // os.sysconf("SC_PAGE_SIZE")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Usage:
     """All that is charged to the group but page cache, which the kernel can just drop."""
     compressed_mb: int
     """The part of that which is zswap's."""
+    page_tables_mb: int
     paged_mb: int
     """What is in zswap or in swap, at its full size."""
     refaulted_mb: float
@@ -83,8 +85,9 @@ def usage(group: Path) -> Usage:
     return Usage(
         held_mb=max(0, charged_mb(group) - (stats[b"active_file"] + stats[b"inactive_file"] >> 20)),
         compressed_mb=stats.get(b"zswap", 0) >> 20,
+        page_tables_mb=stats.get(b"pagetables", 0) + stats.get(b"sec_pagetables", 0) >> 20,
         paged_mb=max(0, swap_bytes - stats.get(b"swapcached", 0)) >> 20,
-        refaulted_mb=stats[b"workingset_refault_anon"] / _PAGES_PER_MB,
+        refaulted_mb=stats[b"workingset_refault_anon"] / PAGES_PER_MB,
         stalled_s=stalled_us / 1e6,
     )
 

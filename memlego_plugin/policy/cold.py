@@ -3,10 +3,12 @@
 
 The aim is a headroom of a few seconds' growth, so that a guest which grows waits for nobody.
 
-- Its upper half is made slowly, and only from guests that do not miss what was taken before.
-  The pace falls to nothing as a guest's pressure rises to the target, as in Senpai and TMO.
-- Its lower half is made at once, from the guests that feel it least. If only thrashing guests
-  are left, the host is contended, and those that hold the most for their shares give.
+- Its upper half is made slowly, of cold memory only, and the oldest goes first. The pace falls to
+  nothing as a guest's pressure rises to the target, as in Senpai and TMO. Where the kernel does
+  not tell ages, that pressure is the only sign that a guest has no more to spare.
+- Its lower half is made at once: of cold memory, and then from the guests that feel it least.
+  If only thrashing guests are left, the host is contended, and those that hold the most for
+  their shares give.
 
 No guest is taken below its floor.
 """
@@ -33,11 +35,13 @@ _ROOMY_HEADROOM_MB = 512
 _REFAULT_S_PER_MB = 256 * 50e-6
 _CONTENDED_AFTER_S = 10.0
 _CONTENDED_FOR_S = 30.0
+# What a guest has left to give, in the order in which it is taken.
+_COLD, _WARM, _THRASHING = range(3)
 
 
 @dataclass(frozen=True)
 class Holder:
-    """A guest's QEMU, by the host kernel's count. The last three figures only ever rise."""
+    """A guest's QEMU, by the host kernel's count."""
 
     id: str
     held_mb: int
@@ -47,8 +51,11 @@ class Holder:
     compressed_mb: int = 0
     """The part of `held_mb` that is in zswap."""
     taken_mb: float = 0.0
+    """This and the next two only ever rise."""
     refaulted_mb: float = 0.0
     stalled_s: float = 0.0
+    idle_s: float | None = None
+    """How long its coldest memory has gone unused, at least. None if the kernel does not tell."""
 
     @property
     def received_mb(self) -> float:
@@ -85,26 +92,32 @@ def decide(
     headroom = headroom_mb(budget_mb, growth_mb_s)
     spare = {each.id: _spare_mb(each, pressures[each.id], tuning) for each in holders}
 
-    def turn(holder: Holder) -> tuple[bool, float]:
-        if (pressure := pressures[holder.id]) >= tuning.thrash_stalled:
-            return True, -spare[holder.id] / holder.shares
-        return False, pressure * holder.shares
+    def turn(holder: Holder) -> tuple[int, float]:
+        if (idle_s := holder.idle_s or 0) >= tuning.cold_s:
+            return _COLD, -idle_s / holder.shares
+        if (pressure := pressures[holder.id]) < tuning.thrash_stalled:
+            return _WARM, pressure * holder.shares
+        return _THRASHING, -spare[holder.id] / holder.shares
 
+    turns = {each.id: turn(each) for each in holders}
     takes, needed_mb = {}, headroom // 2 - free_mb
     thrashes = others_have_more = False
     wanted_mb, seconds = headroom - free_mb, min(now - past.at, _LONGEST_GAP_S)
-    for holder in sorted(holders, key=lambda each: (turn(each), -spare[each.id])):
-        pressure, most_mb = pressures[holder.id], min(spare[holder.id], _step_mb(holder))
-        pace_mb = holder.held_mb * _PACE_PART_S * seconds * (1 - pressure / tuning.stall_target)
+    for holder in sorted(holders, key=lambda each: (turns[each.id], -spare[each.id])):
+        kind, most_mb = turns[holder.id][0], min(spare[holder.id], _step_mb(holder))
+        ease = 1 - pressures[holder.id] / tuning.stall_target
+        pace_mb = holder.held_mb * _PACE_PART_S * seconds * ease
+        if kind != _COLD and holder.idle_s is not None:
+            pace_mb = 0
         take_mb = max(needed_mb, min(wanted_mb, math.ceil(pace_mb)))
-        if pressure < tuning.thrash_stalled:
+        if kind != _THRASHING:
             others_have_more |= spare[holder.id] - most_mb >= _LEAST_STEP_MB
         elif others_have_more:
             break
         if take_mb > 0 and most_mb >= _LEAST_STEP_MB:
             takes[holder.id] = take_mb = min(max(take_mb, _LEAST_STEP_MB), most_mb)
             needed_mb, wanted_mb = needed_mb - take_mb, wanted_mb - take_mb
-            thrashes |= pressure >= tuning.thrash_stalled
+            thrashes |= kind == _THRASHING
 
     thrashed_at = now if thrashes else past.thrashed_at
     since = min(past.thrashing_since, now) if now - thrashed_at < tuning.hold_off_s else math.inf

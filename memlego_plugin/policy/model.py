@@ -50,6 +50,8 @@ class Tuning:
     burst_step_mb: int = 16
     unplug_s: float = 3.0
     give_back_s: float = 60.0
+    cold_s: float = 30.0
+    """How long memory must have gone unused for the host to page it out unhurriedly."""
     stall_target: float = 0.005
     """The part of its time that a guest may wait for what the host has paged out unhurriedly."""
 

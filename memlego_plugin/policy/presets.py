@@ -16,6 +16,7 @@ PRESETS = {
         dead_band_mb=32,
         hold_off_s=30.0,
         give_back_s=120.0,
+        cold_s=120.0,
         stall_target=0.001,
     ),
     "balanced": Tuning(),
@@ -29,6 +30,7 @@ PRESETS = {
         hot_cache_s=120.0,
         hold_off_s=3.0,
         give_back_s=30.0,
+        cold_s=15.0,
         stall_target=0.02,
     ),
 }

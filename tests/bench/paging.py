@@ -12,6 +12,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from memlego_plugin.bricks.cold import brick, prefetch
+from memlego_plugin.host.cgroups import PAGE_TABLES_ONE_IN
+from memlego_plugin.host.lru_gen import MOST_GENERATIONS, PROTECTED_GENERATIONS
 from memlego_plugin.policy import cold
 from memlego_plugin.policy.model import Tuning
 from memlego_plugin.spec.model import DEFAULT_SHARES
@@ -22,13 +25,12 @@ DEADLINE_S = 1.0
 """Work that is this late is dropped."""
 
 _TUNING = Tuning()
-_PAGE_TABLES_ONE_IN = 256
 _LEAST_MISSING_MB = 1.0
 _NOTHING_MB = 1e-6
 # Data that is cold from the start is of the same age in every guest, to within one such slice.
 _SLICES = 32
-# As in the cold brick.
-_TICK_S, _POLL_S, _SURVEY_S, _NEWS_PART, _RECLAIMERS = 0.25, 1.0, 2.0, 1 / 4, 4
+_TICK_S, _SURVEY_S = brick._TICK_S, brick._SURVEY_S
+_POLL_S = _SURVEY_S / 2
 # The growth that ends a coarse step, as a part of the headroom.
 _COARSE_PART = 1 / 4
 _COARSE_STEPS_A_ROW = 10
@@ -44,6 +46,10 @@ class Costs:
     disk_fault_s: float = 50e-6
     """A read of 100 microseconds, with one useful page of readahead."""
     reclaim_s: float = 10e-6
+    prefetched_s: float = 1e-6
+    """The guest waits while the kernel makes a huge page of it."""
+    scan_s: float = 20e-9
+    """Of each page of the guest, in the search for huge pages that are coming back."""
     touch_s: float = 0.0
     """Of a page that is resident."""
     compression: float = 2.5
@@ -53,9 +59,9 @@ class Costs:
 
 class Guest:
     def __init__(self, ram_mb, floor_mb, overhead_mb, data_mb, rows_mb, system_mb=0):
-        self.rows_mb = rows_mb
+        self.ram_mb, self.rows_mb = ram_mb, rows_mb
         self.least_mb = floor_mb + overhead_mb
-        self.fixed_mb = overhead_mb + system_mb + ram_mb / _PAGE_TABLES_ONE_IN
+        self.fixed_mb = overhead_mb + system_mb + ram_mb / PAGE_TABLES_ONE_IN
         self.resident_mb, self.zswap_mb, self.disk_mb = data_mb, 0.0, 0.0
         self.row_mb = self.active_mb = rows_mb[0] if rows_mb else 0.0
         self.growth_mb_s = 0.0
@@ -64,11 +70,18 @@ class Guest:
         self.taken_mb = self.read_mb = self.dropped_mb = self.late_s = self.reclaiming_s = 0.0
         self.stalled_s = 0.0
         """As its cgroup sees it, which is without the waits for the disk."""
-        self.holder = None
+        self.refaulted_mb = 0.0
+        self.faulted_part = 1.0
+        """Of this row's growth. The rest is read ahead."""
+        self.births = deque()
+        """For each generation but the oldest, when it was born and what had gone cold by then."""
 
 
 class Host:
     """Steps are a quarter of a second. A coarse host takes longer ones where little can happen."""
+
+    prefetches = True
+    """For a stock host, as if khugepaged could be tuned to do as well as the cold brick."""
 
     def __init__(self, budget_mb, zswap_mb, guests, row_s, costs, is_coarse=False):
         self.budget_mb, self.guests, self.row_s, self.costs = budget_mb, guests, row_s, costs
@@ -99,6 +112,7 @@ class Host:
                 self._cool(guest, guest.active_mb - size_mb)
                 guest.active_mb = size_mb
             guest.growth_mb_s = (size_mb - guest.active_mb) / self.row_s
+            guest.faulted_part = self._faulted_part(guest, size_mb - guest.active_mb)
             if size_mb > guest.active_mb or size_mb > guest.resident_mb or guest.late_s:
                 self._moving[guest] = None
         end = (row + 1) * self.row_s
@@ -108,6 +122,17 @@ class Host:
             moving = self._moving if self.is_coarse or not self.costs.touch_s else self.guests
             reads = {guest: self._touch(guest, seconds) for guest in moving}
             self._reclaim(seconds, reads)
+
+    def _faulted_part(self, guest, grown_mb):
+        """All the huge pages of a row's growth come back together, each at an even pace."""
+        evidence_mb = prefetch._EVIDENCE_PAGES / PAGES_PER_MB
+        evidence_s = self.row_s * evidence_mb / min(grown_mb, prefetch.HUGE_MB) if grown_mb else 0
+        if not self.prefetches or not 0 < evidence_s < prefetch._WINDOW_S:
+            return 1.0
+        scan_s = guest.ram_mb * PAGES_PER_MB * self.costs.scan_s
+        reading_s = grown_mb / brick._MOST_PREFETCH_MB * _POLL_S / 2
+        late_s = _SURVEY_S + scan_s * prefetch._REST_FACTOR + reading_s
+        return min(1.0, (evidence_s + late_s) / self.row_s)
 
     def _cool(self, guest, size_mb):
         guest.cooled_mb += size_mb
@@ -142,7 +167,8 @@ class Host:
         cold_mb = max(0.0, guest.zswap_mb + guest.disk_mb - missing_mb)
         disk_mb = min(grown_mb, guest.disk_mb, cold_mb)
         zswap_mb = min(grown_mb, cold_mb) - disk_mb
-        unfit_s = 0.0
+        ahead_part, unfit_s = 1 - guest.faulted_part, 0.0
+        ahead_zswap_mb, ahead_disk_mb = zswap_mb * ahead_part, disk_mb * ahead_part
         if missing_mb > _NOTHING_MB:
             again_mb, unfit_s = self._regain(guest, missing_mb, seconds)
             compressed = min(1.0, guest.zswap_mb / missing_mb)
@@ -150,8 +176,10 @@ class Host:
             disk_mb += again_mb * (1 - compressed)
 
         offered_mb = guest.row_mb * seconds / self.row_s
-        zswap_s = zswap_mb * PAGES_PER_MB * costs.zswap_fault_s
-        wait_s = zswap_s + disk_mb * PAGES_PER_MB * costs.disk_fault_s
+        ahead_mb = ahead_zswap_mb + ahead_disk_mb
+        zswap_s = (zswap_mb - ahead_zswap_mb) * PAGES_PER_MB * costs.zswap_fault_s
+        disk_s = (disk_mb - ahead_disk_mb) * PAGES_PER_MB * costs.disk_fault_s
+        wait_s = zswap_s + disk_s + ahead_mb * PAGES_PER_MB * costs.prefetched_s
         work_s = wait_s + offered_mb * PAGES_PER_MB * costs.touch_s
         late_s = guest.late_s + guest.reclaiming_s - seconds
         done = 1.0
@@ -170,8 +198,8 @@ class Host:
             guest.zswap_mb = max(0.0, guest.zswap_mb - zswap_mb)
             guest.disk_mb = max(0.0, guest.disk_mb - disk_mb)
             guest.read_mb += read_mb
+            guest.refaulted_mb += read_mb - ahead_mb * done
             guest.stalled_s += zswap_s * done
-            guest.holder = None
             self._zswap_room_mb += zswap_mb
             self.free_mb -= read_mb - zswap_mb / costs.compression
         return read_mb
@@ -181,7 +209,6 @@ class Host:
             return 0.0
         part = size_mb / guest.resident_mb
         guest.resident_mb -= size_mb
-        guest.holder = None
         self.free_mb += size_mb
         if guest.resident_mb < guest.active_mb:
             self._moving[guest] = None
@@ -206,7 +233,6 @@ class Host:
     def _write_back(self, guest, size_mb):
         guest.zswap_mb -= size_mb
         guest.disk_mb += size_mb
-        guest.holder = None
         self._zswap_room_mb += size_mb
         self.free_mb += size_mb / self.costs.compression
 
@@ -282,6 +308,12 @@ class MemLego(Host):
         self._tuning, self._state = tuning, cold.State()
         self._busy_until = self._look_at = 0.0
         self._look_below_mb = -math.inf
+        for guest in self.guests:
+            guest.births.extend([(-self.row_s, guest.cooled_mb)] * (MOST_GENERATIONS - 1))
+
+    @property
+    def prefetches(self):
+        return self.now >= self._state.contended_until
 
     def _aim_mb(self):
         return cold.headroom_mb(self.budget_mb)
@@ -294,18 +326,35 @@ class MemLego(Host):
         lasts_s = (self.free_mb - self._look_below_mb) / read_mb_s if read_mb_s else math.inf
         return max(min(lasts_s, self._look_at - self.now), _POLL_S)
 
+    def _oldest_mb(self, guest):
+        """With the part of its working set that it has not yet come back to."""
+        born_at, cooled_mb = guest.births[0]
+        unseen_mb = guest.active_mb * max(0, 1 - (self.now - born_at) / self.row_s)
+        cold_mb = guest.resident_mb - guest.active_mb - (guest.cooled_mb - cooled_mb)
+        return cold_mb + unseen_mb
+
+    def _age(self, guest):
+        """Returns for how long its oldest generation has been idle, if that can be evicted."""
+        births = guest.births
+        while births and self._oldest_mb(guest) < _LEAST_TAKE_MB:
+            births.popleft()
+        is_due = not births or self.now - births[-1][0] >= self._tuning.cold_s
+        if is_due and len(births) < MOST_GENERATIONS - 1:
+            births.append((self.now, guest.cooled_mb))
+        return self.now - births[0][0] if len(births) >= PROTECTED_GENERATIONS else 0.0
+
     def _holder(self, index, guest):
-        guest.holder = cold.Holder(
+        return cold.Holder(
             str(index),
             int(self.held_mb(guest)),
             guest.least_mb,
             DEFAULT_SHARES,
             int(guest.zswap_mb / self.costs.compression),
             guest.taken_mb,
-            guest.read_mb,
+            guest.refaulted_mb,
             guest.stalled_s,
+            self._age(guest),
         )
-        return guest.holder
 
     def _reclaim(self, seconds, reads):
         self._reclaim_directly(reads)
@@ -314,7 +363,7 @@ class MemLego(Host):
             self._look()
 
     def _look(self):
-        holders = [g.holder or self._holder(index, g) for index, g in enumerate(self.guests)]
+        holders = [self._holder(index, guest) for index, guest in enumerate(self.guests)]
         free_mb, polls = int(self.free_mb), (self.now - self._state.at) / _POLL_S
         decision = cold.decide(
             self.now, self.budget_mb, free_mb, holders, self._state, self._tuning
@@ -322,12 +371,14 @@ class MemLego(Host):
         self._state, headroom_mb, takes = decision.state, decision.headroom_mb, [0.0]
         for key, size_mb in decision.takes_mb.items():
             guest = self.guests[int(key)]
+            is_cold = holders[int(key)].idle_s >= self._tuning.cold_s
+            most_mb = self._oldest_mb(guest) if is_cold else math.inf
             if self.is_coarse:
-                is_paced = self._state.pressures[key] < self._tuning.stall_target
+                is_paced = is_cold and self._state.pressures[key] < self._tuning.stall_target
                 aim_mb = headroom_mb if is_paced else headroom_mb // 2
-                takes.append(self._repeat(guest, size_mb, max(1, polls), aim_mb))
+                takes.append(self._repeat(guest, size_mb, max(1, polls), aim_mb, most_mb))
             else:
-                takes.append(self._page_out(guest, size_mb))
+                takes.append(self._page_out(guest, min(size_mb, most_mb)))
             guest.taken_mb += takes[-1]
 
         if self.is_coarse:
@@ -336,21 +387,21 @@ class MemLego(Host):
                 0, min(self.free_mb, headroom_mb) - headroom_mb * _COARSE_PART
             )
             return
-        longest_mb = max(*takes, sum(takes) / _RECLAIMERS)
+        longest_mb = max(*takes, sum(takes) / brick._RECLAIMERS)
         self._busy_until = self.now + longest_mb * PAGES_PER_MB * self.costs.reclaim_s
         is_urgent = any(takes) and free_mb < headroom_mb // 2
         wait_s = 0 if is_urgent else _POLL_S if self.free_mb < headroom_mb else _SURVEY_S
         self._look_at = self._busy_until + wait_s
-        self._look_below_mb = self.free_mb - headroom_mb * _NEWS_PART
+        self._look_below_mb = self.free_mb - headroom_mb * brick._NEWS_PART
 
-    def _repeat(self, guest, size_mb, polls, aim_mb):
+    def _repeat(self, guest, size_mb, polls, aim_mb, most_mb):
         """A guest stays first in line until it is at its floor, or has lost a page that it uses.
 
         On average, half of the last poll's take is such pages.
         """
         poll_mb = min(size_mb, max(self._state.growth_mb_s * _POLL_S, _LEAST_TAKE_MB))
         cold_mb = max(0, guest.resident_mb - guest.active_mb)
-        most_mb, taken_mb = min(size_mb * polls, cold_mb + poll_mb / 2), 0.0
+        most_mb, taken_mb = min(most_mb, size_mb * polls, cold_mb + poll_mb / 2), 0.0
         while (
             step_mb := min(most_mb - taken_mb, aim_mb - self.free_mb, self._unprotected_mb(guest))
         ) >= _LEAST_TAKE_MB and guest.resident_mb >= _LEAST_TAKE_MB:

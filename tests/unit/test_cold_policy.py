@@ -87,6 +87,24 @@ def test_the_pace_falls_as_pressure_nears_the_target():
     assert [take_mb(part) for part in (0, 0.5, 1, 2)] == [32, 16, 0, 0]
 
 
+def test_the_oldest_memory_goes_first_and_none_that_is_warm_goes_unhurriedly():
+    holders = [holder(name, idle_s=s) for name, s in (("warm", 29), ("cold", 30), ("old", 900))]
+    assert decide(HEADROOM_MB - 10, holders).takes_mb == {"old": 10}
+    assert decide(HEADROOM_MB // 2, holders).takes_mb == {"old": 32, "cold": 32}
+
+
+def test_in_a_hurry_cold_memory_goes_before_warm_even_from_a_guest_that_waits():
+    holders = [holder("warm", idle_s=0), holder("cold", idle_s=30)]
+    decision = decide(HEADROOM_MB // 2 - 70, holders, {"cold": THRASHING})
+    assert decision.takes_mb == {"cold": 64, "warm": 6}
+    assert decision.state.thrashed_at < 0
+
+
+def test_more_shares_keep_cold_memory_for_longer():
+    holders = [holder("heavy", shares=4000, idle_s=300), holder("light", idle_s=100)]
+    assert decide(HEADROOM_MB - 10, holders).takes_mb == {"light": 10}
+
+
 def test_reading_from_the_disk_is_pressure_although_the_cgroup_sees_no_stall():
     past = decide(HEADROOM_MB, [holder("a")]).state
     later = [holder("a", refaulted_mb=1)]
@@ -173,13 +191,14 @@ def test_faked_pressure_wins_no_more_than_a_share(first_mb, shares, fakes, wants
 
 
 @st.composite
-def hosts(draw):
+def hosts(draw, idle_s=(None, 0, 60)):
     """A budget, guests, how much each stalls, and a preset."""
     holders, stalled = [], {}
     for name in "abcdef"[: draw(st.integers(0, 6))]:
         held_mb, least_mb = draw(st.integers(0, 16384)), draw(st.integers(32, 4096))
         shares = draw(st.sampled_from([1, 1000, 1_000_000]))
-        holders.append(Holder(name, held_mb, least_mb, shares, draw(st.integers(0, held_mb))))
+        compressed_mb, age_s = draw(st.integers(0, held_mb)), draw(st.sampled_from(idle_s))
+        holders.append(Holder(name, held_mb, least_mb, shares, compressed_mb, idle_s=age_s))
         stalled[name] = draw(st.sampled_from([0, 0, 0.0005, 0.003, 0.03, 0.1, 5]))
     return {
         "holders": holders,
@@ -214,8 +233,8 @@ def test_a_guest_over_its_target_is_spared_while_the_lower_half_is_intact(host, 
     assert all(host["stalled"][name] < host["tuning"].stall_target for name in decision.takes_mb)
 
 
-@given(hosts(), st.integers(-8192, 8192))
-def test_a_guest_under_pressure_gives_only_if_each_idle_one_does(host, free_mb):
+@given(hosts(idle_s=[None]), st.integers(-8192, 8192))
+def test_without_ages_a_guest_under_pressure_gives_only_if_each_idle_one_does(host, free_mb):
     takes_mb, stalled = decide(free_mb, **host).takes_mb, host["stalled"]
     if any(stalled[name] for name in takes_mb):
         for each in host["holders"]:

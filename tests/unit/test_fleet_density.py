@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.bench import fleet_density, paging
-from tests.bench.fleet_density import COSTS, MEMLEGO, MOST_SHORT, STOCK, highest, simulate
+from tests.bench.fleet_density import COSTS, MEMLEGO, STOCK, highest, simulate
 from tests.bench.results import Results
 from tests.bench.trace import ROW_S, Machine
 
@@ -45,10 +45,11 @@ def test_working_sets_that_are_larger_than_the_host_do_not_fit(arm):
 @each_arm
 def test_a_working_set_that_fits_is_still_short_while_it_is_read_back(arm):
     short = simulate(arm, alike(0.01, 0.06), 2.5)
-    read_s = 0.05 * RAM_MB * paging.PAGES_PER_MB * COSTS.disk_fault_s
+    # A sixteenth is the evidence. Then come the survey, the rest after a scan, and the reading.
+    faulted = 1 / 16 + (2 + 1.68 + 1.6) / ROW_S
+    page_s = faulted * COSTS.disk_fault_s + (1 - faulted) * COSTS.prefetched_s
     assert short.unfit == 0
-    assert short.waiting == pytest.approx(read_s / (2 * ROW_S))
-    assert short.total > MOST_SHORT
+    assert short.waiting == pytest.approx(0.05 * RAM_MB * 256 * page_s / (2 * ROW_S), rel=1e-3)
 
 
 def test_a_machine_whose_rows_have_ended_adds_no_time():
@@ -120,7 +121,7 @@ def predict(budget_mb, rows_mb, costs=COSTS, **more):
 
 @pytest.mark.parametrize("arm", [{}, {"kswapd_ahead_mb": 32}], ids=["MemLego", "stock"])
 def test_work_is_dropped_only_if_reading_back_makes_it_late(arm):
-    rows_mb, slow = [10, 40, 10, 40], paging.Costs(zswap_fault_s=5e-3, disk_fault_s=5e-3)
+    rows_mb, slow = [10, 40, 10, 40], paging.Costs(zswap_fault_s=0.02, disk_fault_s=0.02)
     assert set(predict(2048, rows_mb, slow, **arm)) == {paging.Work(1, 0)}
     assert all(each.done == 1 and each.read_mb > 60 for each in predict(960, rows_mb, **arm))
     assert all(each.done < 0.9 for each in predict(960, rows_mb, slow, **arm))

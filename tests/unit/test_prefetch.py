@@ -36,7 +36,7 @@ def test_a_huge_page_that_is_coming_back_is_read_and_one_that_stays_mixed_is_not
 def test_faults_add_up_within_the_window_and_a_trickle_does_not(play):
     scans = [{1: count} for count in range(512, 479, -8)]
     assert play(*scans) == [1]
-    assert play(*scans, gap_s=8) == []
+    assert play(*scans, gap_s=20) == []
 
 
 def test_with_little_room_the_one_that_is_furthest_along_goes_first(play):

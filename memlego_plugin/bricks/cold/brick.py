@@ -9,8 +9,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from memlego_plugin.bricks.cold import overhead
+from memlego_plugin.bricks.cold.ages import Oldest
 from memlego_plugin.bricks.cold.guest import GuestCold
 from memlego_plugin.bricks.cold.limits import Limits
 from memlego_plugin.bricks.cold.prefetch import HUGE_MB
@@ -20,7 +23,7 @@ from memlego_plugin.core.brick import Brick, Metric, Plan
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.state import HostState, Paging
 from memlego_plugin.core.tasks import Loop, Worker
-from memlego_plugin.host import cgroups
+from memlego_plugin.host import cgroups, lru_gen
 from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import cold
 from memlego_plugin.spec import Spec
@@ -30,6 +33,8 @@ _SURVEY_S = 2.0
 # A change of this part of the headroom is worth a look at every guest.
 _NEWS_PART = 1 / 4
 _RECLAIMERS = 4
+# Aging walks all of a guest's page tables, so it is followed by this many times its length.
+_AGING_REST_FACTOR = 20
 # Between two surveys.
 _MOST_PREFETCH_MB = 256
 # The journal gets one entry for all that was taken from a guest in this long.
@@ -67,7 +72,7 @@ class Cold(Brick[GuestCold]):
         return self._survey.obstacle
 
     def loops(self) -> Sequence[Loop]:
-        return [self._run]
+        return [self._run, self._keep_aging]
 
     def decide(self, plan: Plan) -> None:
         """A guest that thrashes in the host's swap is as starved as one behind a balloon."""
@@ -89,6 +94,8 @@ class Cold(Brick[GuestCold]):
         await host.complete.wait()
         while True:
             running = await self._survey.take([*map(self.of, host.guests.values())])
+            if host.paging:
+                overhead.charge(host, host.paging, running)
             await limits.follow(running)
             if not (paging := host.paging):
                 await asyncio.sleep(_SURVEY_S * host.poll_factor)
@@ -121,17 +128,33 @@ class Cold(Brick[GuestCold]):
             self.host.note_change()
 
     async def _take(self, own: GuestCold, size_mb: int) -> None:
+        """From its oldest generation if that is cold. Otherwise the kernel takes what it must."""
         assert own.group
-        loop, has_found = asyncio.get_running_loop(), False
+        tuning, oldest, taken_mb = self.host.settings.tuning, own.ages.oldest(), 0
+        if oldest and oldest.idle_s < tuning.cold_s:
+            oldest = None
         # The group goes with its QEMU.
         with suppress(OSError):
-            work = loop.run_in_executor(self._reclaimers, cgroups.reclaim, own.group, size_mb)
-            has_found = await work
-        if has_found:
-            own.taken_mb += size_mb
-            self._unjournaled[own.guest.uuid] += size_mb
+            work = partial(_page_out, own.group, oldest, size_mb)
+            taken_mb = await asyncio.get_running_loop().run_in_executor(self._reclaimers, work)
+        if taken_mb:
+            own.taken_mb += taken_mb
+            self._unjournaled[own.guest.uuid] += taken_mb
+        elif oldest:
+            own.ages.spend(oldest)
         else:
-            own.rests_until = time.monotonic() + self.host.settings.tuning.stuck_window_s
+            own.rests_until = time.monotonic() + tuning.stuck_window_s
+
+    async def _keep_aging(self) -> None:
+        host, in_thread = self.host, Worker("aging")
+        while True:
+            await asyncio.sleep(_SURVEY_S * host.poll_factor)
+            for guest in [*host.guests.values()] if host.paging else ():
+                for lru in [*self.of(guest).ages.due(host.settings.tuning.cold_s)]:
+                    began = time.monotonic()
+                    with suppress(OSError):
+                        await in_thread(lru_gen.age, lru)
+                    await asyncio.sleep((time.monotonic() - began) * _AGING_REST_FACTOR)
 
     async def _prefetch(self, paging: Paging, running: Sequence[GuestCold]) -> bool:
         """Only into the upper part of the headroom. Returns whether some guest is faulting."""
@@ -185,3 +208,12 @@ class Cold(Brick[GuestCold]):
             return True
         is_running = guest.state is State.RUNNING and guest.run and guest.run.pid
         return bool(is_running and not self.of(guest).usage)
+
+
+def _page_out(group: Path, oldest: Oldest | None, size_mb: int) -> int:
+    """Blocks. Returns how much has gone."""
+    if not oldest:
+        return size_mb * cgroups.reclaim(group, size_mb)
+    before_mb = cgroups.charged_mb(group)
+    lru_gen.evict(oldest.lru, oldest.number, size_mb)
+    return max(0, before_mb - cgroups.charged_mb(group))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from memlego_plugin.bricks.cold.ages import Ages
 from memlego_plugin.bricks.cold.prefetch import Prefetcher
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.guest_brick import GuestBrick
@@ -18,12 +19,13 @@ from memlego_plugin.spec.model import DEFAULT_SHARES
 class GuestCold(GuestBrick):
     group: Path | None = None
     usage: Usage | None = None
-    taken_mb = 0
+    extra_overhead_mb = taken_mb = 0
     rests_until = -math.inf
     """The kernel has found nothing to take, and looking is costly."""
 
     def __init__(self, host: HostState, guest: Guest) -> None:
         super().__init__(host, guest)
+        self.ages = Ages()
         self.prefetcher = Prefetcher()
 
     @property
@@ -33,11 +35,15 @@ class GuestCold(GuestBrick):
 
     def protected_mb(self) -> int:
         """All of a guest that is not managed."""
-        guest, overhead_mb = self.guest, self.host.settings.overhead_mb
+        guest, overhead_mb = self.guest, self.host.settings.overhead_mb + self.extra_overhead_mb
         if guest.spec:
             return guest.spec.min_mb + overhead_mb
         ram_mb = guest.domain.ram_mb if guest.domain else 0
         return ram_mb + ram_mb // PAGE_TABLES_ONE_IN + overhead_mb
+
+    def idle_s(self) -> float | None:
+        oldest = self.ages.oldest()
+        return oldest.idle_s if oldest else 0.0 if self.ages.are_known else None
 
     def holder(self, usage: Usage, now: float) -> Holder:
         guest = self.guest
@@ -52,13 +58,14 @@ class GuestCold(GuestBrick):
             taken_mb=self.taken_mb,
             refaulted_mb=self.refaulted_mb,
             stalled_s=usage.stalled_s,
+            idle_s=self.idle_s(),
         )
 
     def inactive_reason(self, run: Run, now: float) -> str | None:
         return None if self.usage else "its cgroup has not been read yet"
 
     def status(self, is_active: bool, now: float) -> Mapping[str, object]:
-        usage = self.usage
+        usage, idle_s = self.usage, self.idle_s()
         return {
             "cold_mb": usage.paged_mb if usage else 0,
             "cold": usage
@@ -66,5 +73,6 @@ class GuestCold(GuestBrick):
                 "compressed_mb": usage.compressed_mb,
                 "refaulted_mb": round(usage.refaulted_mb),
                 "prefetched_mb": round(self.prefetcher.prefetched_mb),
+                "idle_s": idle_s and round(idle_s),
             },
         }

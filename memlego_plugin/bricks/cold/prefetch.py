@@ -10,7 +10,7 @@ HUGE_MB = pagemap.HUGE_BYTES >> 20
 
 # So many of its small pages must have come back within the window.
 _EVIDENCE_PAGES = 32
-_WINDOW_S = 10.0
+_WINDOW_S = 30.0
 # A scan walks all of the guest's page tables, so it is followed by this many times its length.
 _REST_FACTOR = 20
 _PAGE_MB = pagemap.PAGE_BYTES / (1 << 20)

@@ -3,14 +3,14 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from memlego_plugin.bricks.cold.guest import GuestCold
 from memlego_plugin.core.state import HostState, Paging
 from memlego_plugin.core.tasks import Worker
-from memlego_plugin.host import cgroups, procfs
+from memlego_plugin.host import cgroups, lru_gen, procfs
 from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import cold
 
@@ -49,7 +49,17 @@ class Survey:
             else:
                 own.usage = run.held_mb = run.fair_mb = None
                 run.paged_mb, run.paging_stall = 0, 0.0
-        return [own for own in runs if own.usage]
+        known = [own for own in runs if own.usage]
+        await self._read_ages({own.group: own for own in known if own.group})
+        return known
+
+    async def _read_ages(self, guests: Mapping[Path, GuestCold]) -> None:
+        lrus: Mapping[Path, Sequence[lru_gen.Lru]] = {}
+        # The policy can do without them, and the doctor says why they are missing.
+        with suppress(OSError):
+            lrus = await self._in_thread(lru_gen.read, guests) if guests else {}
+        for group, own in guests.items():
+            own.ages.lrus = lrus.get(group, ())
 
     def _probe_host(self) -> None:
         if (now := time.monotonic()) < self._probed_at + _PROBE_S:

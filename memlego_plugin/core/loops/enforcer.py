@@ -3,6 +3,7 @@
 
 import asyncio
 import logging
+import math
 import time
 
 from memlego_plugin.core import accounting
@@ -24,6 +25,8 @@ LOG = logging.getLogger(__name__)
 _POLL_S = 1.0
 _OVERDRAFT_S = 10.0
 _MEASURE_GAP_S = 10.0
+# On a host that pages, where it is protected along with the floor.
+_ROUTINE_MEASURE_GAP_S = 600.0
 
 
 class Enforcer:
@@ -117,8 +120,10 @@ def _unexplained_mb(guest: Guest, run: Run, overhead_mb: int) -> int:
 
 async def enforce(guest: Guest, run: Run, domain: Domain, overhead_mb: int) -> None:
     """Bring the domain's soft limit into line with its standing. For its watcher."""
-    is_due = time.monotonic() > run.own_measured_at + _MEASURE_GAP_S
-    if run.pid and is_due and (run.flagged or _unexplained_mb(guest, run, overhead_mb)):
+    gap_s = math.inf if run.held_mb is None else _ROUTINE_MEASURE_GAP_S
+    if run.flagged or _unexplained_mb(guest, run, overhead_mb):
+        gap_s = _MEASURE_GAP_S
+    if run.pid and time.monotonic() - run.own_measured_at > gap_s:
         run.own_mb = await guest.call_pool(procfs.own_mb, run.pid)
         run.own_measured_at = time.monotonic()
     share_mb, mark = run.standing.share_mb, domain.confinement

@@ -29,17 +29,11 @@ def interval_s(host: HostState, guest: Guest, now: float) -> float:
         return _URGENT_S if run.urgent else _MOVING_S
     if not is_settled(guest, run, now):
         return MANAGED_S
-    if host.paging and _is_left_alone(guest, run):
+    if host.leaves_alone(guest):
         return UNMANAGED_S
     if (hints := run.hints.get(now)) and hints.is_prompt:
         return quiet_s(host)
     return routine_s(host)
-
-
-def _is_left_alone(guest: Guest, run: Run) -> bool:
-    """It has all of its RAM and can have no more, so no decision waits for its figures."""
-    is_whole = guest.domain is not None and run.current_mb == guest.domain.ram_mb
-    return is_whole and run.fair_mb is None and not guest.most_hotplug_mb
 
 
 def in_step(interval_s: float, now: float) -> float:

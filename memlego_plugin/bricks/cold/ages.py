@@ -1,0 +1,56 @@
+# SPDX-License-Identifier: Apache-2.0
+"""How long one guest's memory has gone unused, by the generations of the host's LRU."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from memlego_plugin.host.lru_gen import MOST_GENERATIONS, PROTECTED_GENERATIONS, Generation, Lru
+
+# A generation with less than a huge page counts as empty.
+_LEAST_MB = 2
+
+
+class Oldest(NamedTuple):
+    """The generation that is next to be evicted."""
+
+    idle_s: float
+    lru: Lru
+    number: int
+
+
+class Ages:
+    def __init__(self) -> None:
+        self.lrus: Sequence[Lru] = ()
+        self._spent: dict[int, int] = {}
+        """For each node, the youngest generation that eviction has got nothing from."""
+
+    @property
+    def are_known(self) -> bool:
+        """The generations of a kernel that uses the classic LRU are all empty."""
+        return any(each.anonymous_mb for lru in self.lrus for each in lru.generations)
+
+    def oldest(self) -> Oldest | None:
+        found = (
+            Oldest(held[1].age_s, lru, held[0].number)
+            for lru in self.lrus
+            if len(held := self._held(lru)) > PROTECTED_GENERATIONS
+        )
+        return max(found, key=lambda each: each.idle_s, default=None)
+
+    def spend(self, oldest: Oldest) -> None:
+        self._spent[oldest.lru.node] = oldest.number
+
+    def due(self, period_s: float) -> Iterator[Lru]:
+        """Those that have room for another generation. An idle guest soon has none."""
+        for lru in self.lrus:
+            held = self._held(lru)
+            if 0 < len(held) < MOST_GENERATIONS and held[-1].age_s >= period_s:
+                yield lru
+
+    def _held(self, lru: Lru) -> Sequence[Generation]:
+        """From the oldest that has something to give."""
+        spent = self._spent.get(lru.node, -1)
+        for index, each in enumerate(lru.generations):
+            if each.anonymous_mb >= _LEAST_MB and each.number > spent:
+                return lru.generations[index:]
+        return ()
