@@ -1,17 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
 """The demand brick: asks, working sets and swap-in."""
 
+import socket
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
-from memlego_plugin.bricks.demand.messages import PressureFlag
+from memlego_plugin.bricks.demand.messages import Pressure, PressureFlag, Terms, TermsFlag
 from memlego_plugin.host.channel.protocol import SwapStatus
+from memlego_plugin.host.libvirt import domain_xml
 from memlego_plugin.sandbox.load import Load
 from memlego_plugin.sandbox.meter import Meter
 from tests import wire
@@ -181,6 +184,37 @@ def test_swapped_pages_come_home_untouched_when_ram_does_and_free_their_chunks(r
 def test_an_idle_guest_reports_rarely_and_keeps_its_bricks(rig):
     rig.until_guest("pooled", lambda guest: guest["demand"]["quiet_s"] > 6)
     assert rig.guest("pooled")["bricks"] == ["balloon", "demand", "swap"]
+
+
+@pytest.mark.parametrize("name", GUESTS)
+@pytest.mark.long
+def test_a_daemon_that_is_told_to_trim_drops_cold_cache_and_keeps_what_is_read(rig, name):
+    """The test plays an agent on a host that pages, with a short period for the scans."""
+
+    def refaults():
+        return int(rig.run(name, "grep workingset_refault_file /proc/vmstat").split()[1])
+
+    def scanned_reports():
+        decoder = wire.decoder()
+        while data := channel.recv(1 << 16):
+            for said in decoder.feed(data):
+                if isinstance(said, Pressure) and PressureFlag.SCANNED in said.flags:
+                    yield said
+
+    path = domain_xml.parse(rig.virsh("dumpxml", name).stdout).channel
+    flags = TermsFlag.DEMAND | TermsFlag.REST | TermsFlag.TRIM
+    with Load(rig, name) as load, socket.socket(socket.AF_UNIX) as channel:
+        load.do("file-resize 64")
+        rig.kill(rig.paths.agent_pid)
+        channel.connect(str(rig.namespace.path(path)))
+        load.do("file-read 1")
+        before = refaults()
+        with repeating(load, "file-read 1"):
+            channel.sendall(Terms(flags, RAM_MB, 2000, 15, 20, min_mb=16).encode())
+            # An idle daemon's reports are up to 8 s apart, so these span several scans.
+            assert all(said.hot_file_mb > 48 for said in islice(scanned_reports(), 2, 6))
+        assert refaults() - before < 256
+        rig.until(lambda: load.do("file-cached").count < 32 * 256, pause_s=1)
 
 
 @contextmanager

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from memlego_plugin.bricks.cold import brick, limits
+from memlego_plugin.bricks.cold import brick, limits, overhead
+from memlego_plugin.bricks.demand.messages import TermsFlag
 from memlego_plugin.core import accounting, commitments
+from memlego_plugin.core.brick import Plan
 from memlego_plugin.core.operations.start_queue import StartQueue
 from memlego_plugin.core.state import Paging
 from memlego_plugin.doctor import paging
@@ -16,7 +18,7 @@ from memlego_plugin.errors import NoRoomError
 from memlego_plugin.host import cgroups, procfs
 from memlego_plugin.nova.report import Report
 from memlego_plugin.policy import pool
-from memlego_plugin.policy.admission import Capacity, Commitment, Load
+from memlego_plugin.policy.admission import Capacity, Commitment, Load, needed_mb
 from memlego_plugin.policy.cache import CacheRequest
 from tests.unit.host import define, host_in, start
 
@@ -120,6 +122,47 @@ def test_one_qemu_outside_the_cgroups_has_the_host_count_sizes(root, host, monke
     assert accounting.used_mb(host) == 300
 
 
+@pytest.mark.parametrize(
+    ("own_mb", "floor_mb", "protected_mb"),
+    [(20, 100, 150), (80, 100, 190), (900, 100, 350), (900, 770, 850)],
+    ids=["as configured", "as measured", "a quarter of its RAM more", "what is unpromised"],
+)
+def test_a_qemus_measured_overhead_is_protected_and_counts_for_admission(
+    host, own_mb, floor_mb, protected_mb
+):
+    guests = [start(define(host, "g", 800, floor_mb), 800), start(define(host, "h", 800, 100), 800)]
+    running = [guest.bricks["cold"] for guest in guests]
+    for own in running:
+        own.usage = cgroups.Usage(0, 0, 10, 0, 0, 0)
+    guests[0].run.own_mb = own_mb
+    overhead.charge(host, host.paging, running)
+    assert [own.protected_mb() for own in running] == [protected_mb, 150]
+    made = [*commitments.by_guest(host).values()]
+    assert needed_mb(commitments.capacity(host), made) == protected_mb + 150
+
+
+@pytest.mark.parametrize(
+    ("change", "flags"),
+    [
+        ({}, TermsFlag.REST),
+        ({"held_mb": 900}, TermsFlag.REST | TermsFlag.TRIM),
+        ({"held_mb": 900, "paged_mb": 100}, TermsFlag.REST),
+        ({"held_mb": 900, "fair_mb": 500}, 0),
+        ({"target_mb": 500}, 0),
+    ],
+)
+def test_a_daemon_rests_while_its_guest_is_whole_and_trims_before_the_host_pages(
+    host, change, flags
+):
+    guest = start(define(host, "g", 2000, 100), 2000)
+    guest.domain = replace(guest.domain, spec=replace(guest.domain.spec, demand=True))
+    vars(guest.run).update({"held_mb": 500} | change)
+    next(each for each in host.bricks if each.name == "demand").follow(Plan(0))
+    terms = guest.bricks["demand"]._terms
+    assert terms.flags & (TermsFlag.REST | TermsFlag.TRIM) == flags
+    assert terms.scan_ms == (150_000 if flags else 10_000)
+
+
 def test_sizes_may_pass_the_budget_only_by_the_hosts_swap(host):
     for name in "ab":
         start(define(host, name, 800, 100), 800).run.held_mb = 200
@@ -170,6 +213,7 @@ SOUND = {
     "proc/sys/kernel/osrelease": "6.12.3-amd64",
     "proc/swaps": "Filename Type Size Used Priority\n/dev/nvme0n1p3 partition 1 0 -2",
     "sys/kernel/mm/lru_gen/enabled": "0x0007",
+    "sys/kernel/debug/lru_gen": "memcg 1 /",
     f"{ZSWAP}/enabled": "Y",
     f"{ZSWAP}/compressor": "zstd",
     f"{ZSWAP}/shrinker_enabled": "Y",
@@ -182,12 +226,14 @@ SOUND = {
         ({}, None),
         ({"proc/sys/kernel/osrelease": "6.1.0-40-amd64"}, "upgrade to 6.12"),
         ({"sys/kernel/mm/lru_gen/enabled": "0x0000"}, "echo y >/sys/kernel/mm/lru_gen/enabled"),
+        ({"sys/kernel/debug/lru_gen": None}, "mount debugfs"),
+        ({"sys/kernel/security/lockdown": "none [integrity] confidentiality"}, "turn lockdown off"),
         ({f"{ZSWAP}/enabled": "N"}, "add zswap.enabled=Y"),
         ({f"{ZSWAP}/zpool": "zbud"}, "add zswap.zpool=zsmalloc"),
         ({"proc/swaps": "Filename\n/dev/zram0 partition 1 0 100"}, "swap to an SSD"),
     ],
 )
 def test_the_doctor_says_what_to_set(tmp_path, change, fix):
-    write(tmp_path, SOUND | change)
+    write(tmp_path, {name: text for name, text in (SOUND | change).items() if text})
     (finding,) = paging.check(None, tmp_path)
     assert finding.fix.startswith(fix) if fix else finding.level == "ok"

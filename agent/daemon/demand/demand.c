@@ -12,6 +12,8 @@
 
 #define BUSY_POLL_MS	40
 #define IDLE_POLL_MS	1000
+/* As often as an idle daemon speaks, so that it wakes once for both. */
+#define REST_POLL_MS	8000
 /* With a trigger for stalls, an idle guest need not watch its watermark closely. */
 #define MIN_POLL_MS	(demand.stalls < 0 ? 100 : 250)
 #define FILL_PAGES_PER_MS	256	/* what a CPU can fault in */
@@ -97,6 +99,7 @@ static bool demand_receive(const struct message *message)
 		close(demand.stalls);
 		demand.stalls = -1;
 	}
+	workingset_set_trim(terms->flags & MEMLEGO_TERMS_TRIM, (int64_t)terms->min_mb * PAGES_PER_MB);
 	workingset_set_period(on ? terms->scan_ms : 0);
 	/* The sizes read so far were of another RAM, or of none. */
 	if (terms->ram_mb != demand.ram_mb)
@@ -211,6 +214,9 @@ static int64_t next_poll_ms(const struct reading *before)
 {
 	const struct reading *now = &guest.now;
 
+	/* Prefetch goes by the readings too. */
+	if (guest.terms.flags & MEMLEGO_TERMS_REST)
+		return now->memory.swapped < PAGES_PER_MB ? REST_POLL_MS : IDLE_POLL_MS;
 	if (!(guest.terms.flags & MEMLEGO_TERMS_DEMAND))
 		return IDLE_POLL_MS;
 	if (footprint(now) - footprint(before) >= PAGES_PER_MB ||
@@ -286,7 +292,8 @@ static void demand_run(void)
 		channel_send(MEMLEGO_PRESSURE, &sent, sizeof(sent));
 	}
 	wake_at(demand.poll_at_ms);
-	wake_on(demand.stalls, POLLPRI, &demand.stalled);
+	if (!(guest.terms.flags & MEMLEGO_TERMS_REST))
+		wake_on(demand.stalls, POLLPRI, &demand.stalled);
 }
 
 static struct brick_status demand_status(struct status *status)

@@ -15,6 +15,8 @@ struct coldness {
  * kernel's multi-generational LRU on. A kernel without it is never scanned.
  */
 void workingset_set_period(unsigned int period_ms);
+/* While @on, cold page cache is dropped, but programs and cache keep @floor pages. */
+void workingset_set_trim(bool on, int64_t floor);
 /* What has gone unused for two scans, and is still there @now. */
 struct coldness workingset_coldness(const struct memory *now);
 

@@ -15,6 +15,7 @@
 #include <linux/kernel-page-flags.h>
 #include <linux/mount.h>
 #include <pthread.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
@@ -29,6 +30,11 @@
 #define PATIENCE_MS	20000
 /* Behind the programs, but not so far that a busy guest takes seconds over one scan. */
 #define NICENESS	10
+#define LEAST_TRIM	(4 * PAGES_PER_MB)
+/* Eviction cannot spare what is only read(), so at most one old page in this may be such. */
+#define READ_ONE_IN	8
+/* The kernel keeps this many generations from eviction. */
+#define YOUNG_GENS	2
 #define FLAG(name)	(1ULL << KPF_##name)
 
 struct pages {
@@ -42,9 +48,11 @@ struct scanner {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t period_changed = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t terms_changed = PTHREAD_COND_INITIALIZER;
 /* Under the lock: */
 static unsigned int period;
+static int64_t trim_floor = -1;
+static bool trim_is_due;
 static struct coldness cold;
 static struct pages total;
 static int64_t stale_at_ms;
@@ -113,27 +121,28 @@ static struct pages sample_read_pages(const struct scanner *scanner)
 	return found;
 }
 
-static void age(const struct scanner *scanner, int cgroup, int node, int64_t youngest)
+/* A cgroup may be gone. If a command fails, its pages merely stay as they are. */
+__attribute__((format(printf, 2, 3)))
+static void command(const struct scanner *scanner, const char *format, ...)
 {
-	char command[80];
-	int length = snprintf(command, sizeof(command), "+ %d %d %" PRId64 " 1 1\n",
-			      cgroup, node, youngest);
-	/* A cgroup may be gone. If aging fails, its pages merely get no colder. */
-	ssize_t ignored = write(scanner->commands, command, length);
+	va_list arguments;
 
-	(void)ignored;
+	va_start(arguments, format);
+	vdprintf(scanner->commands, format, arguments);
+	va_end(arguments);
 }
 
 /*
  * Go through each cgroup's generations on each node, oldest first. Returns the
- * pages of those whose successors are older than @window_ms.
+ * pages of those whose successors are older than @window_ms, and evicts up to
+ * @trim pages of the page cache among them.
  */
-static struct pages walk(const struct scanner *scanner, bool aging, int64_t window_ms)
+static struct pages walk(const struct scanner *scanner, bool aging, int64_t window_ms, int64_t trim)
 {
 	int fd = openat(scanner->debugfs, "lru_gen", O_RDONLY | O_CLOEXEC), cgroup = 0, node = 0;
 	FILE *list = fd < 0 ? NULL : fdopen(fd, "r");
 	struct pages old = { 0 }, older = { 0 }, next;
-	int64_t youngest = -1, number, age_ms;
+	int64_t youngest = -1, counted = 0, number, age_ms;
 	size_t room = 0;
 	char *line = NULL;
 
@@ -152,7 +161,12 @@ static struct pages walk(const struct scanner *scanner, bool aging, int64_t wind
 			continue;
 		}
 		if (aging && youngest >= 0)
-			age(scanner, cgroup, node, youngest);
+			command(scanner, "+ %d %d %" PRId64 " 1 1\n", cgroup, node, youngest);
+		/* With a swappiness of 0, only page cache goes. */
+		if (MIN(old.file, trim) > counted)
+			command(scanner, "- %d %d %" PRId64 " 0 %" PRId64 "\n", cgroup, node,
+				youngest - YOUNG_GENS, MIN(old.file, trim) - counted);
+		counted = old.file;
 		older = (struct pages){ 0 };
 		youngest = -1;
 		if (more && sscanf(line, "memcg %d", &cgroup) != 1)
@@ -163,15 +177,35 @@ static struct pages walk(const struct scanner *scanner, bool aging, int64_t wind
 	return old;
 }
 
+/* What was touched before the last scan but one is cold. */
+static int64_t cold_after_ms(int64_t period_ms)
+{
+	return period_ms * 3 / 2;
+}
+
+/* Drop cold page cache, so that free page reporting hands it to the host. */
+static void trim(const struct scanner *scanner, int64_t period_ms, int64_t floor)
+{
+	struct memory now = memstat_read(&scanner->memstat);
+	int64_t old = walk(scanner, false, cold_after_ms(period_ms), 0).file;
+	int64_t pages = MIN(old, now.anon + now.file - floor);
+
+	if (pages < LEAST_TRIM ||
+	    MAX(sample_read_pages(scanner).file, scanner->read_before.file) > old / READ_ONE_IN)
+		return;
+	walk(scanner, false, cold_after_ms(period_ms), pages);
+	/* Only whole free huge pages are reported. */
+	write_setting("/proc/sys/vm/compact_memory", "1");
+}
+
 static void scan(struct scanner *scanner, int64_t period_ms)
 {
 	int64_t began_ms = now_ms();
 	struct pages read = sample_read_pages(scanner), old;
 	struct memory now;
 
-	walk(scanner, true, 0);
-	/* What was touched before the last scan but one is cold. */
-	old = walk(scanner, false, period_ms * 3 / 2 + now_ms() - began_ms);
+	walk(scanner, true, 0, 0);
+	old = walk(scanner, false, cold_after_ms(period_ms) + now_ms() - began_ms, 0);
 	now = memstat_read(&scanner->memstat);
 
 	pthread_mutex_lock(&lock);
@@ -180,29 +214,39 @@ static void scan(struct scanner *scanner, int64_t period_ms)
 	cold.file = old.file - MAX(read.file, scanner->read_before.file);
 	total = (struct pages){ now.anon, now.file };
 	stale_at_ms = now_ms() + period_ms + PATIENCE_MS;
+	trim_is_due = trim_floor >= 0;
 	pthread_mutex_unlock(&lock);
 	scanner->read_before = read;
 }
 
-/* Returns the period that is in force when it has passed. */
-static int64_t wait_for_turn(int64_t since_ms, int64_t least_ms)
+struct turn {
+	int64_t period_ms;	/* that is in force */
+	int64_t trim_floor;	/* negative if it is time to scan instead */
+};
+
+static struct turn wait_for_turn(int64_t since_ms, int64_t least_ms)
 {
-	int64_t period_ms;
+	struct turn turn = { .trim_floor = -1 };
 
 	pthread_mutex_lock(&lock);
 	for (;;) {
 		struct timespec due;
 
-		period_ms = MAX(period, least_ms);
-		due.tv_sec = (since_ms + period_ms) / 1000;
-		due.tv_nsec = (since_ms + period_ms) % 1000 * 1000000;
-		if (!period)
-			pthread_cond_wait(&period_changed, &lock);
-		else if (pthread_cond_clockwait(&period_changed, &lock, CLOCK_MONOTONIC, &due))
+		turn.period_ms = MAX(period, least_ms);
+		due.tv_sec = (since_ms + turn.period_ms) / 1000;
+		due.tv_nsec = (since_ms + turn.period_ms) % 1000 * 1000000;
+		if (!period) {
+			pthread_cond_wait(&terms_changed, &lock);
+		} else if (trim_is_due) {
+			trim_is_due = false;
+			turn.trim_floor = trim_floor;
 			break;
+		} else if (pthread_cond_clockwait(&terms_changed, &lock, CLOCK_MONOTONIC, &due)) {
+			break;
+		}
 	}
 	pthread_mutex_unlock(&lock);
-	return period_ms;
+	return turn;
 }
 
 static void *keep_scanning(void *unused)
@@ -216,13 +260,18 @@ static void *keep_scanning(void *unused)
 		return unused;
 	}
 	/* This clears what was touched at any time before. */
-	walk(&scanner, true, 0);
-	for (;;) {
-		int64_t period_ms = wait_for_turn(now_ms(), cost_ms * DUTY);
+	walk(&scanner, true, 0, 0);
+	for (int64_t scanned_at_ms = now_ms();;) {
+		struct turn turn = wait_for_turn(scanned_at_ms, cost_ms * DUTY);
 		int64_t spent_ms = clock_ms(CLOCK_THREAD_CPUTIME_ID);
 
-		scan(&scanner, period_ms);
+		if (turn.trim_floor >= 0) {
+			trim(&scanner, turn.period_ms, turn.trim_floor);
+			continue;
+		}
+		scan(&scanner, turn.period_ms);
 		cost_ms = clock_ms(CLOCK_THREAD_CPUTIME_ID) - spent_ms;
+		scanned_at_ms = now_ms();
 	}
 }
 
@@ -233,10 +282,19 @@ void workingset_set_period(unsigned int period_ms)
 	pthread_mutex_lock(&lock);
 	period = period_ms;
 	cold.known &= period_ms != 0;
-	pthread_cond_signal(&period_changed);
+	pthread_cond_signal(&terms_changed);
 	pthread_mutex_unlock(&lock);
 	if (period_ms && !started)
 		started = start_thread(keep_scanning, NULL);
+}
+
+void workingset_set_trim(bool on, int64_t floor)
+{
+	pthread_mutex_lock(&lock);
+	trim_is_due = on && (trim_is_due || trim_floor < 0);
+	trim_floor = on ? floor : -1;
+	pthread_cond_signal(&terms_changed);
+	pthread_mutex_unlock(&lock);
 }
 
 /* Since the scan, whatever has gone is taken for cold, and whatever has come for hot. */

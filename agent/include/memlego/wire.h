@@ -74,6 +74,8 @@ enum memlego_terms_flag {
 	MEMLEGO_TERMS_PREFETCH = 2,
 	MEMLEGO_TERMS_BURST = 4,
 	MEMLEGO_TERMS_BOOST = 8,	/* raise the balloon's priority: a request waits for it */
+	MEMLEGO_TERMS_REST = 16,	/* look seldom: the guest has all the RAM that it can have */
+	MEMLEGO_TERMS_TRIM = 32,	/* drop cold page cache: the host is running short */
 };
 
 /* Host to guest, and only to one that has sent its pressure. More fields may follow. */

@@ -6,6 +6,7 @@ import math
 
 from memlego_plugin.bricks.demand.guest import GuestDemand
 from memlego_plugin.bricks.demand.messages import Pressure
+from memlego_plugin.core import accounting
 from memlego_plugin.core.brick import Brick, Plan
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.spec import Spec
@@ -16,13 +17,16 @@ LOG = logging.getLogger(__name__)
 CALM_SCAN_MS = 10_000
 PRESSED_SCAN_MS = 3_000
 _PRESSED_S = 30.0
+# Guests drop their cold page cache before the host would spend work on keeping it.
+_SHORT_HEADROOMS = 3
+_SHORT_S = 60.0
 
 
 class Demand(Brick[GuestDemand]):
     name = "demand"
     per_guest = GuestDemand
     receives = Pressure
-    _pressed_until = -math.inf
+    _pressed_until = _short_until = -math.inf
 
     def wanted(self, spec: Spec) -> bool:
         return spec.has_demand
@@ -51,9 +55,12 @@ class Demand(Brick[GuestDemand]):
 
         any_urgent = any(own.requests.is_urgent(now) for _, _, own in running)
         scan_ms = PRESSED_SCAN_MS if now < self._pressed_until else CALM_SCAN_MS
+        paging = self.host.paging
+        if paging and accounting.free_mb(self.host) < _SHORT_HEADROOMS * paging.headroom_mb:
+            self._short_until = now + _SHORT_S
         for guest, run, own in running:
             urgent = own.requests.is_urgent(now) or (any_urgent and guest.uuid in donors)
             if urgent != run.urgent:
                 run.urgent = urgent
                 guest.wake.set()
-            own.set_terms(urgent, scan_ms)
+            own.set_terms(run, scan_ms, is_short=now < self._short_until)

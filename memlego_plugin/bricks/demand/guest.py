@@ -59,12 +59,19 @@ class GuestDemand(GuestBrick):
         if self.guest.run:
             self.guest.run.hints.message = None
 
-    def set_terms(self, urgent: bool, scan_ms: int) -> None:
+    def set_terms(self, run: Run, scan_ms: int, is_short: bool) -> None:
         guest, spec, settings = self.guest, self.guest.spec, self.host.settings
         ram_mb = guest.domain.ram_mb if guest.domain else 0
         has_burst = bool(guest.most_hotplug_mb or guest.plugged_mb)
+        rests, trims = self.host.leaves_alone(guest), False
+        if rests:
+            # Two scans then tell which of its page cache is cold enough to drop.
+            scan_ms = round(settings.tuning.hot_cache_s * 1000 / 2)
+            # Compacting would read in what the host has paged out.
+            is_resident = run.paged_mb < settings.tuning.dead_band_mb
+            trims = is_short and is_resident and not self.host.holds_still(guest)
         terms = Terms(
-            _flags(has_burst, self.is_wanted, settings.prefetch, urgent),
+            _flags(has_burst, self.is_wanted, settings.prefetch, run.urgent, rests, trims),
             ram_mb,
             scan_ms,
             low_percent=round(settings.tuning.critical_free * 100),
@@ -146,9 +153,12 @@ class GuestDemand(GuestBrick):
 
 
 @functools.cache
-def _flags(has_burst: bool, has_demand: bool, prefetch: bool, urgent: bool) -> TermsFlag:
+def _flags(
+    has_burst: bool, has_demand: bool, prefetch: bool, urgent: bool, rests: bool, trims: bool
+) -> TermsFlag:
     """Cached, as arithmetic on flags is slow."""
-    flags = TermsFlag.BURST if has_burst else TermsFlag(0)
+    flags = TermsFlag(TermsFlag.BURST * has_burst | TermsFlag.REST * rests)
     if has_demand:
         flags |= TermsFlag.DEMAND | TermsFlag.PREFETCH * prefetch | TermsFlag.BOOST * urgent
+        flags |= TermsFlag.TRIM * trims
     return flags

@@ -19,6 +19,8 @@ class TermsFlag(enum.IntFlag):
     PREFETCH = 2
     BURST = 4
     BOOST = 8
+    REST = 16
+    TRIM = 32
 
 
 @dataclass(frozen=True)
