@@ -110,6 +110,11 @@ def _findings(report: Mapping[str, Any]) -> Iterator[str]:
         f"Suggested: [pool] size_mb = {host['pool_mb']}, ram_allocation_ratio = {host['ratio']}, "
         f"and {host['swap_mb']} MiB of swap on the host."
     )
+    if host["needed_with_cold_mb"] < host["needed_mb"]:
+        yield (
+            f"With the cold brick, {host['needed_with_cold_mb']} MiB and no pool would have held "
+            f"all that they used: ram_allocation_ratio = {host['ratio_with_cold']}."
+        )
 
 
 def _caveats(report: Mapping[str, Any]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 
 A guest needs what it uses and the policy's cushion. Its floor covers its usual need, and the
 host covers the greater of the admission rule and the highest need of all its guests at once.
+A host with the cold brick needs no cushions, no room to boot and no pool, but a headroom.
 """
 
 import math
@@ -10,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from memlego_plugin.policy import cold
 from memlego_plugin.policy.model import Tuning
 
 USUAL_PERCENTILE = 90
@@ -50,6 +52,9 @@ class HostAdvice:
     pool_mb: int
     swap_mb: int
     ratio: float
+    needed_with_cold_mb: int
+    """The budget at which the cold brick would have had to page out only what was not in use."""
+    ratio_with_cold: float
 
 
 def advise_guest(ram_mb: int, minutes_at: Mapping[int, int], tuning: Tuning) -> GuestAdvice:
@@ -88,6 +93,11 @@ def advise_host(
     most_pool_mb = min(need_mb * _MOST_POOL_PART, plain_mb - need_mb) // STEP_MB * STEP_MB
     pool_mb = min(_rounded_up(max([1, *rises])), int(most_pool_mb))
     ram_mb = max(moment.ram_mb for moment in moments)
+    held_mb = max(
+        min(max(moment.floors_mb, moment.used_mb), moment.ram_mb) + moment.guests * overhead_mb
+        for moment in moments
+    )
+    cold_mb = min(held_mb + cold.headroom_mb(held_mb), plain_mb)
     return HostAdvice(
         ram_mb=ram_mb,
         peak_mb=max(moment.used_mb for moment in moments),
@@ -95,8 +105,14 @@ def advise_host(
         spare_mb=plain_mb - need_mb - pool_mb,
         pool_mb=pool_mb,
         swap_mb=max(0, *(moment.ram_mb - moment.floors_mb for moment in moments)),
-        ratio=max(1.0, 10 * ram_mb // (need_mb + pool_mb) / 10),
+        ratio=_ratio(ram_mb, need_mb + pool_mb),
+        needed_with_cold_mb=cold_mb,
+        ratio_with_cold=_ratio(ram_mb, cold_mb),
     )
+
+
+def _ratio(ram_mb: int, budget_mb: int) -> float:
+    return max(1.0, 10 * ram_mb // budget_mb / 10)
 
 
 def _need_mb(used_mb: int, tuning: Tuning) -> int:

@@ -122,6 +122,8 @@ def test_guests_that_peak_at_different_times_share_a_budget(path, memlego, tmp_p
     host = report["host"]
     assert (host["peak_mb"], host["pool_mb"], host["needed_mb"]) == (7000, 2368, need_mb + 2368)
     assert (host["ratio"], host["swap_mb"]) == (1.3, 2 * (8192 - 1280))
+    # The peak, QEMU and a sixteenth as the headroom.
+    assert (host["needed_with_cold_mb"], host["ratio_with_cold"]) == (7128 + 445, 2.1)
     page = html.parse(tmp_path / "r.html")
     assert (len(page.xpath("//img")), page.xpath("//b")) == (3, [])
     text = memlego("report")
