@@ -1,19 +1,21 @@
 # SPDX-License-Identifier: Apache-2.0
 """A guest fills 256 MiB: within the headroom of a full host, and on an empty one.
 
-Both hosts are emulated and alike, and one idles while the other is measured.
+Both hosts are emulated and alike, and one idles while the other is measured. On the full host the
+headroom is made again from a neighbour, which is then a donor.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from statistics import median
 
 from memlego_plugin.policy import cold
-from memlego_plugin.sandbox.load import Load
+from memlego_plugin.sandbox.load import Load, start_redis
 from memlego_plugin.sandbox.meter import CgroupMeter
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
 from tests.bench import hands
+from tests.bench.results import percentile
 
 FILL_MB = 256
 BUDGET_MB = 4608
@@ -23,6 +25,7 @@ FULL, EMPTY = "full host", "empty host"
 
 _GUESTS = {"grower": 512, "neighbour": 6144}
 _STEP_MB = 64
+_LATENCY_S = 6
 
 
 def measure(results, scratch, accel, kernel):
@@ -33,15 +36,38 @@ def measure(results, scratch, accel, kernel):
             sandbox = Sandbox(scratch / f"growth-{len(hosts)}")
             stack.callback(sandbox.down)
             up(sandbox, Plan.checked(BUDGET_MB, 0, guests, sum(_GUESTS.values())))
-            hosts[arm] = sandbox, {n: stack.enter_context(Load(sandbox, n)) for n in _GUESTS}
+            start_redis(sandbox, "neighbour")
+            loads = {name: stack.enter_context(Load(sandbox, name)) for name in _GUESTS}
+            loads["neighbour"].do("redis-resize 8")
+            loads["neighbour"].do("redis-get 1")
+            hosts[arm] = sandbox, loads
         held_mb = 0
         for _ in range(ROUNDS):
-            held_mb = _fill_up(*hosts[FULL], held_mb)
-            for arm, (sandbox, loads) in hosts.items():
-                _grow(results, arm, sandbox, loads["grower"])
+            for step in (_grow, _give):
+                held_mb = _fill_up(*hosts[FULL], held_mb)
+                for arm, host in hosts.items():
+                    step(results, arm, *host)
+    _add_figures(results)
+
+
+def _add_figures(results):
+    arms = FULL, EMPTY
     full, empty = (results.rates("growth", arm) for arm in (FULL, EMPTY))
     rounds = [one / other for one, other in zip(full, empty, strict=True)]
-    results.figure("growth_vs_native", median(full) / median(empty), hosts, 0.9, rounds=rounds)
+    results.figure("growth_vs_native", median(full) / median(empty), arms, 0.9, rounds=rounds)
+
+    def p99(runs, key):
+        return percentile([us for run in runs for us in run[key]], 99)
+
+    full, empty = (results.values("cold donor", arm, "latencies_us") for arm in arms)
+    for name, others, key, limit in (
+        ("donor_p99", full, "alone", 1.5),
+        ("donor_p99_vs_empty_host", empty, "giving", None),
+    ):
+        pairs = zip(full, others, strict=True)
+        rounds = [p99([one], "giving") / p99([other], key) for one, other in pairs]
+        ratio = p99(full, "giving") / p99(others, key)
+        results.figure(name, ratio, arms, at_most=limit, rounds=rounds)
 
 
 def _spare_mb(sandbox):
@@ -59,11 +85,32 @@ def _fill_up(sandbox, loads, held_mb):
     return held_mb
 
 
-def _grow(results, arm, sandbox, load):
-    before_mb = hands.status(sandbox, "grower")["resident_mb"]
-    with CgroupMeter(sandbox) as meter:
-        seconds = load.do(f"grab {FILL_MB}").seconds
+def _grow(results, arm, sandbox, loads):
+    with _freed_afterwards(sandbox, loads["grower"]), CgroupMeter(sandbox) as meter:
+        seconds = loads["grower"].do(f"grab {FILL_MB}").seconds
     results.add("growth", arm, FILL_MB / seconds, meter.peak_mb, budget_mb=BUDGET_MB)
-    load.do("grab 0")
-    # Or the next round would fill memory that the host has given already.
+
+
+def _give(results, arm, sandbox, loads):
+    """The donor's requests, from the start of the growth, and before it."""
+    grower, donor, command = loads["grower"], loads["neighbour"], f"redis-latency {_LATENCY_S}"
+    # No balloon moves, so the load notes all of them as alone.
+    notes = {"alone": donor.do(command).notes["alone"]}
+    before_mb = hands.status(sandbox, "neighbour")["cold_mb"]
+    with _freed_afterwards(sandbox, grower), CgroupMeter(sandbox) as meter:
+        grower.begin(f"grab {FILL_MB}")
+        notes["giving"] = donor.do(command).notes["alone"]
+        given_mb = hands.status(sandbox, "neighbour")["cold_mb"] - before_mb
+        grower.finish()
+    measures = {f"{key}_p99_us": percentile(values, 99) for key, values in notes.items()}
+    measures |= {"given_mb": given_mb, "latencies_us": notes, "budget_mb": BUDGET_MB}
+    results.record("cold donor", arm, meter.peak_mb, **measures)
+
+
+@contextmanager
+def _freed_afterwards(sandbox, grower):
+    """Or the next round would fill memory that the host has given already."""
+    before_mb = hands.status(sandbox, "grower")["resident_mb"]
+    yield
+    grower.do("grab 0")
     hands.until(lambda: hands.status(sandbox, "grower")["resident_mb"] < before_mb + _STEP_MB, 2)

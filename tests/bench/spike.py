@@ -188,8 +188,8 @@ def _add_figures(results):
             ("first_grant_ms_p50", median(first_ms), 250),
             ("relief_vs_inflate", median(relief_ms) / inflate_ms, 1.25),
             ("relief_vs_inflate_p99", percentile(relief_ms, 99) / inflate_ms, None),
-            ("donor_p99", giving / alone, 1.5),
-            ("donor_p99_own_core", apart[0] / apart[1], None),
-            ("donor_p99_by_hand", by_hand / alone, None),
+            ("balloon_donor_p99", giving / alone, 1.5),
+            ("balloon_donor_p99_own_core", apart[0] / apart[1], None),
+            ("balloon_donor_p99_by_hand", by_hand / alone, None),
         ):
             results.figure(prefix + name, value, arms, at_most=limit if is_default else None)
