@@ -24,7 +24,8 @@ DOMAIN = r"machine-qemu[^/]*\.scope|[^/]*\.libvirt-qemu"
 # Under systemd, libvirt nests a group of its own in the scope.
 _PATH = re.compile(rf"^0::/(machine(\.slice)?/(.*/)?({DOMAIN})(/libvirt)?)(/|$)", re.MULTILINE)
 _STATS = re.compile(
-    rb"^((?:in)?active_file|(?:sec_)?pagetables|zswap|swapcached|workingset_refault_anon) (\d+)$",
+    rb"^((?:in)?active_file|(?:sec_)?pagetables|zswap|swapcached|workingset_refault_anon"
+    rb"|pgmajfault) (\d+)$",
     re.MULTILINE,
 )
 _MOST_BYTES = 1 << 14
@@ -40,6 +41,8 @@ class Usage:
     paged_mb: int
     """What is in zswap or in swap, at its full size."""
     refaulted_mb: float
+    faults: int
+    """Those that had to read. What is read ahead, by the kernel or the agent, adds none."""
     stalled_s: float
 
 
@@ -88,6 +91,7 @@ def usage(group: Path) -> Usage:
         page_tables_mb=stats.get(b"pagetables", 0) + stats.get(b"sec_pagetables", 0) >> 20,
         paged_mb=max(0, swap_bytes - stats.get(b"swapcached", 0)) >> 20,
         refaulted_mb=stats[b"workingset_refault_anon"] / PAGES_PER_MB,
+        faults=stats[b"pgmajfault"],
         stalled_s=stalled_us / 1e6,
     )
 

@@ -24,15 +24,17 @@ _BYTES_A_READ = 256 << 20
 _TRIES = 3
 _DISK_S = 0.005
 
+Stretch = tuple[int, int]
 
-def swapped(pid: int) -> dict[int, int]:
+
+def swapped(pid: int, among: Sequence[Stretch]) -> dict[int, int]:
     """For the address of each huge page that is partly or wholly in swap, how many pages are.
 
     Those with holes are left out, as a huge page would take back what the guest has given up.
     """
     counts = {}
     with Path(f"/proc/{pid}/pagemap").open("rb", buffering=0) as pagemap:
-        for start, end in _stretches(pid):
+        for start, end in among:
             length, offset = (size // PAGE_BYTES * _ENTRY_BYTES for size in (end - start, start))
             entries = os.pread(pagemap.fileno(), length, offset)
             kinds, at = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_KINDS), 0
@@ -67,7 +69,8 @@ def _collapse(pidfd: int, address: int) -> None:
         time.sleep(_DISK_S)
 
 
-def _stretches(pid: int) -> Iterator[tuple[int, int]]:
+def stretches(pid: int) -> Iterator[Stretch]:
+    """Where its guest's memory is, in whole huge pages."""
     for found in _ANONYMOUS.finditer(Path(f"/proc/{pid}/maps").read_bytes()):
         start, end = (int(address, 16) for address in found.groups())
         if end - start >= _LEAST_BYTES:

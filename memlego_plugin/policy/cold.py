@@ -20,6 +20,10 @@ from dataclasses import dataclass, field
 from memlego_plugin.policy.model import Tuning
 from memlego_plugin.policy.shares import Claim, split
 
+FAULT_S = 200e-6
+"""What a major fault counts for at least, with the minor ones for what it has read ahead. KVM waits
+for the disk in a kernel worker, where the guest's cgroup sees no stall."""
+
 # The least that is worth a request: a huge page.
 _LEAST_STEP_MB = 2
 # Of what a guest holds. The next step knows what this one has done to it.
@@ -30,9 +34,6 @@ _LONGEST_GAP_S = 1.0
 _AHEAD_S = 3.0
 _GROWTH_HALF_LIFE_S = 30.0
 _ROOMY_HEADROOM_MB = 512
-# KVM waits for the disk in a kernel worker, where the guest's cgroup sees no stall. So each page
-# that is read back counts for at least 50 microseconds.
-_REFAULT_S_PER_MB = 256 * 50e-6
 _CONTENDED_AFTER_S = 10.0
 _CONTENDED_FOR_S = 30.0
 # What a guest has left to give, in the order in which it is taken.
@@ -52,7 +53,7 @@ class Holder:
     """The part of `held_mb` that is in zswap."""
     taken_mb: float = 0.0
     """This and the next two only ever rise."""
-    refaulted_mb: float = 0.0
+    faults: float = 0
     stalled_s: float = 0.0
     idle_s: float | None = None
     """How long its coldest memory has gone unused, at least. None if the kernel does not tell."""
@@ -147,8 +148,8 @@ def _measure(
     pressures, grown_mb = {}, 0.0
     for holder in holders:
         before = past.holders.get(holder.id, holder)
-        refault_s = (holder.refaulted_mb - before.refaulted_mb) * _REFAULT_S_PER_MB
-        waited = min(max(refault_s, holder.stalled_s - before.stalled_s) / seconds, 1.0)
+        faulting_s = (holder.faults - before.faults) * FAULT_S
+        waited = min(max(faulting_s, holder.stalled_s - before.stalled_s) / seconds, 1.0)
         pressures[holder.id] = max(waited, past.pressures.get(holder.id, 0.0) * kept)
         grown_mb += max(0, holder.received_mb - before.received_mb)
     growth_mb_s = past.growth_mb_s * 0.5 ** (gap_s / _GROWTH_HALF_LIFE_S)

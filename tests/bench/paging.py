@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from memlego_plugin.bricks.cold import brick, prefetch
+from memlego_plugin.bricks.cold import brick, prefetch, returns
 from memlego_plugin.host.cgroups import PAGE_TABLES_ONE_IN
 from memlego_plugin.host.lru_gen import MOST_GENERATIONS, PROTECTED_GENERATIONS
 from memlego_plugin.policy import cold
@@ -27,6 +27,7 @@ DEADLINE_S = 1.0
 _TUNING = Tuning()
 _LEAST_MISSING_MB = 1.0
 _NOTHING_MB = 1e-6
+_PAGES_A_FAULT = 2
 # Data that is cold from the start is of the same age in every guest, to within one such slice.
 _SLICES = 32
 _TICK_S, _SURVEY_S = brick._TICK_S, brick._SURVEY_S
@@ -125,13 +126,13 @@ class Host:
 
     def _faulted_part(self, guest, grown_mb):
         """All the huge pages of a row's growth come back together, each at an even pace."""
-        evidence_mb = prefetch._EVIDENCE_PAGES / PAGES_PER_MB
+        evidence_mb = returns.EVIDENCE_PAGES / PAGES_PER_MB
         evidence_s = self.row_s * evidence_mb / min(grown_mb, prefetch.HUGE_MB) if grown_mb else 0
-        if not self.prefetches or not 0 < evidence_s < prefetch._WINDOW_S:
+        if not self.prefetches or not 0 < evidence_s < returns.WINDOW_S:
             return 1.0
         scan_s = guest.ram_mb * PAGES_PER_MB * self.costs.scan_s
-        reading_s = grown_mb / brick._MOST_PREFETCH_MB * _POLL_S / 2
-        late_s = _SURVEY_S + scan_s * prefetch._REST_FACTOR + reading_s
+        scans = 1 + grown_mb / prefetch.MOST_MB / 2
+        late_s = _SURVEY_S + scans * max(_TICK_S, scan_s * prefetch.REST_FACTOR)
         return min(1.0, (evidence_s + late_s) / self.row_s)
 
     def _cool(self, guest, size_mb):
@@ -351,7 +352,7 @@ class MemLego(Host):
             DEFAULT_SHARES,
             int(guest.zswap_mb / self.costs.compression),
             guest.taken_mb,
-            guest.refaulted_mb,
+            guest.refaulted_mb * PAGES_PER_MB / _PAGES_A_FAULT,
             guest.stalled_s,
             self._age(guest),
         )

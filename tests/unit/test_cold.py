@@ -35,6 +35,7 @@ def make_group(path, held_mb=0, cached_mb=0):
     for level in cgroups.lineage(path):
         write(level, {"memory.high": "max", "memory.min": 0, "memory.current": 0})
     stat = f"active_file 0\ninactive_file {cached_mb << 20}\nworkingset_refault_anon 0"
+    stat += "\npgmajfault 0"
     write(path, {"memory.current": held_mb + cached_mb << 20, "memory.stat": stat})
     return path
 
@@ -133,7 +134,7 @@ def test_a_qemus_measured_overhead_is_protected_and_counts_for_admission(
     guests = [start(define(host, "g", 800, floor_mb), 800), start(define(host, "h", 800, 100), 800)]
     running = [guest.bricks["cold"] for guest in guests]
     for own in running:
-        own.usage = cgroups.Usage(0, 0, 10, 0, 0, 0)
+        own.usage = cgroups.Usage(0, 0, 10, 0, 0, 0, 0)
     guests[0].run.own_mb = own_mb
     overhead.charge(host, host.paging, running)
     assert [own.protected_mb() for own in running] == [protected_mb, 150]

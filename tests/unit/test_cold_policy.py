@@ -107,7 +107,7 @@ def test_more_shares_keep_cold_memory_for_longer():
 
 def test_reading_from_the_disk_is_pressure_although_the_cgroup_sees_no_stall():
     past = decide(HEADROOM_MB, [holder("a")]).state
-    later = [holder("a", refaulted_mb=1)]
+    later = [holder("a", faults=50)]
     assert not cold.decide(2, BUDGET_MB, HEADROOM_MB // 2, later, past, TUNING).takes_mb
 
 

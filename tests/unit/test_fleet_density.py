@@ -45,8 +45,8 @@ def test_working_sets_that_are_larger_than_the_host_do_not_fit(arm):
 @each_arm
 def test_a_working_set_that_fits_is_still_short_while_it_is_read_back(arm):
     short = simulate(arm, alike(0.01, 0.06), 2.5)
-    # A sixteenth is the evidence. Then come the survey, the rest after a scan, and the reading.
-    faulted = 1 / 16 + (2 + 1.68 + 1.6) / ROW_S
+    # A sixteenth is the evidence. Then come the kernel's count, and half of all the scans.
+    faulted = 1 / 16 + (2 + 7.4 * 0.839) / ROW_S
     page_s = faulted * COSTS.disk_fault_s + (1 - faulted) * COSTS.prefetched_s
     assert short.unfit == 0
     assert short.waiting == pytest.approx(0.05 * RAM_MB * 256 * page_s / (2 * ROW_S), rel=1e-3)

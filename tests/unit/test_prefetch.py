@@ -8,23 +8,22 @@ import time
 
 import pytest
 
-from memlego_plugin.bricks.cold.prefetch import Prefetcher
-from memlego_plugin.host import pagemap
+from memlego_plugin.bricks.cold.prefetch import Orders, Prefetcher, Target
+from memlego_plugin.bricks.cold.returns import Returns
+from memlego_plugin.host import cgroups, pagemap
 
 
 @pytest.fixture
 def play(monkeypatch):
-    """Shows a prefetcher one scan after another, and returns what it has read at the last."""
+    """Shows one scan after another, and returns what is to be read after the last."""
 
-    def play(*scans, most_mb=100, gap_s=1):
-        prefetcher, read = Prefetcher(), []
-        monkeypatch.setattr(pagemap, "read_back", lambda _, addresses: read.extend(addresses))
+    def play(*scans, most=50, gap_s=1):
+        returns = Returns()
         for index, scan in enumerate(scans):
-            read.clear()
-            monkeypatch.setattr(pagemap, "swapped", lambda _, scan=scan: dict(scan))
+            monkeypatch.setattr(pagemap, "swapped", lambda *_, scan=scan: dict(scan))
             monkeypatch.setattr(time, "monotonic", lambda index=index: index * gap_s)
-            prefetcher.run(1, 0, most_mb)
-        return read
+            chosen = returns.scan(os.getpid(), 0, most)
+        return chosen
 
     return play
 
@@ -40,32 +39,49 @@ def test_faults_add_up_within_the_window_and_a_trickle_does_not(play):
 
 
 def test_with_little_room_the_one_that_is_furthest_along_goes_first(play):
-    assert play({1: 512, 2: 512}, {1: 470, 2: 400}, most_mb=3) == [2]
+    assert play({1: 512, 2: 512}, {1: 470, 2: 400}, most=1) == [2]
 
 
 def test_one_that_could_not_be_read_needs_new_evidence(play):
     assert play({1: 512}, {1: 400}, {1: 400}) == []
 
 
-def test_it_looks_only_when_the_guest_has_faulted_since_it_last_did(monkeypatch):
-    monkeypatch.setattr(pagemap, "swapped", lambda _: {})
-    prefetcher = Prefetcher()
-    prefetcher.run(1, 10, 100)
-    later = time.monotonic() + 60
-    assert [prefetcher.is_due(mb, later) for mb in (10, 10.01, 11)] == [False, False, True]
+def test_a_scan_needs_new_faults_and_more_of_them_if_it_takes_long(monkeypatch):
+    for scan_s, faults, news in ((0, (100, 103, 104), [0, 0, 4]), (0.1, (220, 230), [0, 130])):
+        monkeypatch.setattr(time, "thread_time", iter((0, scan_s)).__next__)
+        returns = Returns()
+        returns.scan(os.getpid(), 100, 0)
+        assert [*map(returns.news, faults)] == news
+
+
+@pytest.mark.parametrize(("most_mb", "read"), [(300, []), (306, [2, 2, 1]), (999, [2, 2, 1, 1])])
+def test_the_guest_that_faults_most_has_the_room_first(monkeypatch, most_mb, read):
+    def usage(group):
+        return cgroups.Usage(100, 0, 0, 0, 0, looks * (50 * int(group.name) or 1), 0)
+
+    prefetcher, done = Prefetcher(), []
+    targets = [Target(pid, cgroups.ROOT / "9" / str(pid), Returns()) for pid in range(3)]
+    prefetcher.orders = Orders(targets, most_mb)
+    monkeypatch.setattr(cgroups, "usage", usage)
+    monkeypatch.setattr(pagemap, "stretches", lambda _: ())
+    monkeypatch.setattr(pagemap, "swapped", lambda *_: dict.fromkeys("ab", 512 // looks))
+    monkeypatch.setattr(pagemap, "read_back", lambda pid, pages: done.extend([pid] * len(pages)))
+    for looks in (1, 2):  # noqa: B007
+        prefetcher.look(tick_s=60)
+    assert done == read
 
 
 def test_the_scan_counts_pages_in_swap_and_passes_over_huge_pages_with_holes(monkeypatch):
     present, swapped, hole = (bytes(7) + bytes([top]) for top in (0x81, 0x40, 0))
     entries = present * 512 + swapped * 100 + present * 412 + swapped * 511 + hole + swapped * 512
-    monkeypatch.setattr(pagemap, "_stretches", lambda _: [(0, 4 * pagemap.HUGE_BYTES)])
     monkeypatch.setattr(os, "pread", lambda _fd, length, offset: entries[offset:][:length])
-    assert pagemap.swapped(os.getpid()) == {pagemap.HUGE_BYTES: 100, 3 * pagemap.HUGE_BYTES: 512}
+    found = pagemap.swapped(os.getpid(), [(0, 4 * pagemap.HUGE_BYTES)])
+    assert found == {pagemap.HUGE_BYTES: 100, 3 * pagemap.HUGE_BYTES: 512}
 
 
 def test_the_scan_covers_a_large_anonymous_mapping_in_whole_huge_pages():
     with mmap.mmap(-1, 600 << 20, mmap.MAP_PRIVATE) as memory:
         middle = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + (300 << 20)
-        stretches = list(pagemap._stretches(os.getpid()))
+        stretches = list(pagemap.stretches(os.getpid()))
     assert any(start <= middle < end for start, end in stretches)
     assert not any(address % pagemap.HUGE_BYTES for each in stretches for address in each)

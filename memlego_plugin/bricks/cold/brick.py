@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Keeping the headroom by paging guests out, and reading back what they return to."""
+"""Keeping the headroom by paging guests out."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ from memlego_plugin.bricks.cold import overhead
 from memlego_plugin.bricks.cold.ages import Oldest
 from memlego_plugin.bricks.cold.guest import GuestCold
 from memlego_plugin.bricks.cold.limits import Limits
-from memlego_plugin.bricks.cold.prefetch import HUGE_MB
+from memlego_plugin.bricks.cold.prefetch import Orders, Prefetcher, Target
 from memlego_plugin.bricks.cold.survey import Survey
 from memlego_plugin.core import accounting
 from memlego_plugin.core.brick import Brick, Metric, Plan
@@ -35,8 +35,6 @@ _NEWS_PART = 1 / 4
 _RECLAIMERS = 4
 # Aging walks all of a guest's page tables, so it is followed by this many times its length.
 _AGING_REST_FACTOR = 20
-# Between two surveys.
-_MOST_PREFETCH_MB = 256
 # The journal gets one entry for all that was taken from a guest in this long.
 _JOURNAL_S = 60.0
 
@@ -64,6 +62,7 @@ class Cold(Brick[GuestCold]):
         self._unjournaled: Counter[str] = Counter()
         self._journaled_at = -math.inf
         self._survey = Survey(host, self._in_thread)
+        self._prefetcher = Prefetcher()
 
     def wanted(self, spec: Spec) -> bool:
         return self.host.paging is not None
@@ -72,7 +71,7 @@ class Cold(Brick[GuestCold]):
         return self._survey.obstacle
 
     def loops(self) -> Sequence[Loop]:
-        return [self._run, self._keep_aging]
+        return [self._run, self._keep_aging, self._keep_prefetching]
 
     def decide(self, plan: Plan) -> None:
         """A guest that thrashes in the host's swap is as starved as one behind a balloon."""
@@ -97,10 +96,11 @@ class Cold(Brick[GuestCold]):
             if host.paging:
                 overhead.charge(host, host.paging, running)
             await limits.follow(running)
+            self._direct_prefetcher(running)
             if not (paging := host.paging):
                 await asyncio.sleep(_SURVEY_S * host.poll_factor)
             elif not await self._reclaim(paging, running):
-                await self._await_news(paging, running, await self._prefetch(paging, running))
+                await self._await_news(paging, running)
 
     async def _reclaim(self, paging: Paging, running: Sequence[GuestCold]) -> bool:
         """Returns whether more is needed at once."""
@@ -156,20 +156,26 @@ class Cold(Brick[GuestCold]):
                         await in_thread(lru_gen.age, lru)
                     await asyncio.sleep((time.monotonic() - began) * _AGING_REST_FACTOR)
 
-    async def _prefetch(self, paging: Paging, running: Sequence[GuestCold]) -> bool:
-        """Only into the upper part of the headroom. Returns whether some guest is faulting."""
-        host, now = self.host, time.monotonic()
-        if not host.settings.prefetch or now < self._state.contended_until:
-            return False
-        due = [own for own in running if own.prefetcher.is_due(own.refaulted_mb, now)]
-        room_mb = min(accounting.free_mb(host) - paging.headroom_mb // 4, _MOST_PREFETCH_MB)
-        for own in sorted(due, key=lambda own: self._state.pressures[own.guest.uuid]):
-            run = own.guest.run
-            if run and run.pid and not run.in_job and room_mb >= HUGE_MB:
-                with suppress(OSError):
-                    work = partial(own.prefetcher.run, run.pid, own.refaulted_mb, room_mb)
-                    room_mb -= await self._in_thread(work)
-        return bool(due)
+    def _direct_prefetcher(self, running: Sequence[GuestCold]) -> None:
+        """It may fill the upper three quarters of the headroom."""
+        host, targets, most_mb = self.host, [], 0
+        is_calm = time.monotonic() >= self._state.contended_until
+        if host.paging and host.settings.prefetch and is_calm:
+            most_mb = accounting.free_mb(host) - host.paging.headroom_mb // 4
+            for own in running:
+                run = own.guest.run
+                if run and run.pid and not run.in_job and own.group and own.usage:
+                    most_mb += own.usage.held_mb
+                    targets.append(Target(run.pid, own.group, own.returns))
+        self._prefetcher.orders = Orders(targets, most_mb)
+
+    async def _keep_prefetching(self) -> None:
+        in_thread = Worker("prefetch")
+        while True:
+            if any(guest.run and guest.run.paged_mb for guest in self.host.guests.values()):
+                await in_thread(self._prefetcher.watch, _SURVEY_S, _TICK_S * self.host.poll_factor)
+            else:
+                await asyncio.sleep(_SURVEY_S * self.host.poll_factor)
 
     def _journal(
         self, running: Sequence[GuestCold], now: float, free_mb: int, headroom_mb: int
@@ -183,15 +189,13 @@ class Cold(Brick[GuestCold]):
                     self.host.events.add(own.guest, self.name, text, **inputs)
             self._unjournaled, self._journaled_at = Counter(), now
 
-    async def _await_news(
-        self, paging: Paging, running: Sequence[GuestCold], is_eager: bool
-    ) -> None:
+    async def _await_news(self, paging: Paging, running: Sequence[GuestCold]) -> None:
         """Between surveys, only the sum of all guests is watched."""
         host = self.host
         until = time.monotonic() + _SURVEY_S * host.poll_factor
         tops = {cgroups.top_of(own.group) for own in running if own.group}
         before_mb = sum(map(cgroups.charged_mb, tops))
-        if is_eager or accounting.free_mb(host) < paging.headroom_mb:
+        if accounting.free_mb(host) < paging.headroom_mb:
             until = time.monotonic() + _SURVEY_S / 2
         while time.monotonic() < until:
             await asyncio.sleep(_TICK_S)

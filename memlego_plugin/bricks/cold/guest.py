@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from memlego_plugin.bricks.cold.ages import Ages
-from memlego_plugin.bricks.cold.prefetch import Prefetcher
+from memlego_plugin.bricks.cold.returns import Returns
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.guest_brick import GuestBrick
 from memlego_plugin.core.run import Run
@@ -26,12 +26,7 @@ class GuestCold(GuestBrick):
     def __init__(self, host: HostState, guest: Guest) -> None:
         super().__init__(host, guest)
         self.ages = Ages()
-        self.prefetcher = Prefetcher()
-
-    @property
-    def refaulted_mb(self) -> float:
-        """The kernel counts what was prefetched too, but the guest has not waited for that."""
-        return self.usage.refaulted_mb - self.prefetcher.prefetched_mb if self.usage else 0.0
+        self.returns = Returns()
 
     def protected_mb(self) -> int:
         """All of a guest that is not managed."""
@@ -56,7 +51,7 @@ class GuestCold(GuestBrick):
             shares=guest.spec.shares if guest.spec else DEFAULT_SHARES,
             compressed_mb=usage.compressed_mb,
             taken_mb=self.taken_mb,
-            refaulted_mb=self.refaulted_mb,
+            faults=usage.faults,
             stalled_s=usage.stalled_s,
             idle_s=self.idle_s(),
         )
@@ -72,7 +67,7 @@ class GuestCold(GuestBrick):
             and {
                 "compressed_mb": usage.compressed_mb,
                 "refaulted_mb": round(usage.refaulted_mb),
-                "prefetched_mb": round(self.prefetcher.prefetched_mb),
-                "idle_s": idle_s and round(idle_s),
+                "prefetched_mb": round(self.returns.prefetched_mb),
+                "idle_s": None if idle_s is None else round(idle_s),
             },
         }

@@ -1,52 +1,74 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Reading the rest of a huge page back, once a guest has begun to fault it in."""
+"""Reading the rest of a huge page back, once a guest has begun to fault it in.
 
-import math
+Each fault that comes before that is a wait, so this has a thread of its own, and waits neither for
+a survey nor for reclaim.
+"""
+
 import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
-from memlego_plugin.host import pagemap
+from memlego_plugin.bricks.cold.returns import Returns
+from memlego_plugin.host import cgroups, pagemap
 
 HUGE_MB = pagemap.HUGE_BYTES >> 20
+MOST_MB = 64
+"""After one scan."""
+REST_FACTOR = 10
+"""The next look comes after this many times the length of the scans, at the earliest."""
 
-# So many of its small pages must have come back within the window.
-_EVIDENCE_PAGES = 32
-_WINDOW_S = 30.0
-# A scan walks all of the guest's page tables, so it is followed by this many times its length.
-_REST_FACTOR = 20
-_PAGE_MB = pagemap.PAGE_BYTES / (1 << 20)
+
+class Target(NamedTuple):
+    pid: int
+    group: Path
+    returns: Returns
+
+
+class Orders(NamedTuple):
+    targets: Sequence[Target] = ()
+    most_mb: int = 0
+    """What all of them together may hold."""
 
 
 class Prefetcher:
     def __init__(self) -> None:
-        self.prefetched_mb = 0.0
-        self._peaks: dict[int, tuple[int, float]] = {}
-        """For each huge page, the most of it that was lately seen in swap, and when."""
-        self._refaulted_mb = 0.0
-        self._rests_until = -math.inf
+        self.orders = Orders()
+        """The event loop replaces them whole."""
+        self._faults = 0
+        self._next_at = 0.0
 
-    def is_due(self, refaulted_mb: float, now: float) -> bool:
-        """`refaulted_mb` is all that the guest has ever read back by itself."""
-        has_news = refaulted_mb - self._refaulted_mb >= _EVIDENCE_PAGES * _PAGE_MB
-        return has_news and now >= self._rests_until
+    def watch(self, seconds: float, tick_s: float) -> None:
+        """Blocks for about that long."""
+        end = time.monotonic() + seconds
+        while self._next_at < end:
+            time.sleep(max(0, self._next_at - time.monotonic()))
+            self._next_at = time.monotonic() + tick_s
+            # A group goes with its QEMU.
+            with suppress(OSError):
+                self.look(tick_s)
+        time.sleep(max(0, end - time.monotonic()))
 
-    def run(self, pid: int, refaulted_mb: float, most_mb: int) -> int:
-        """Blocks. Returns how much of `most_mb` it has used."""
-        now, cpu_s = time.monotonic(), time.thread_time()
-        swapped = pagemap.swapped(pid)
-        self._refaulted_mb = refaulted_mb
-        self._rests_until = now + (time.thread_time() - cpu_s) * _REST_FACTOR
-        peaks, returned = {}, {}
-        for address, count in swapped.items():
-            peak, seen_at = self._peaks.get(address, (0, now))
-            if peak - count >= _EVIDENCE_PAGES:
-                returned[address] = peak - count
-            is_current = count < peak and now - seen_at < _WINDOW_S
-            peaks[address] = (peak, seen_at) if is_current else (count, now)
-        self._peaks = peaks
-        chosen = sorted(returned, key=returned.__getitem__, reverse=True)[: most_mb // HUGE_MB]
-        if chosen:
-            pagemap.read_back(pid, chosen)
-        for address in chosen:
-            self.prefetched_mb += swapped[address] * _PAGE_MB
-            del peaks[address]
-        return len(chosen) * HUGE_MB
+    def look(self, tick_s: float) -> None:
+        """The guest that has faulted most goes first."""
+        targets, room_mb = self.orders
+        tops = {cgroups.top_of(target.group) for target in targets}
+        before, self._faults = self._faults, sum(cgroups.usage(top).faults for top in tops)
+        if self._faults == before:
+            return
+        usages = {target: cgroups.usage(target.group) for target in targets}
+        room_mb -= sum(usage.held_mb for usage in usages.values())
+        news = {target: target.returns.news(usage.faults) for target, usage in usages.items()}
+        rest_s = 0.0
+        for target in sorted(filter(news.get, targets), key=news.__getitem__, reverse=True):
+            if room_mb < HUGE_MB or rest_s > tick_s:
+                return
+            cpu_s, most = time.thread_time(), min(room_mb, MOST_MB) // HUGE_MB
+            chosen = target.returns.scan(target.pid, usages[target].faults, most)
+            rest_s += (time.thread_time() - cpu_s) * REST_FACTOR
+            self._next_at = max(self._next_at, time.monotonic() + rest_s)
+            room_mb -= len(chosen) * HUGE_MB
+            if chosen:
+                pagemap.read_back(target.pid, chosen)
