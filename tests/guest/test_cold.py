@@ -41,6 +41,7 @@ def test_what_does_not_fit_is_paged_out_and_the_guest_keeps_its_size(rig, load):
     assert guest["bricks"] == ["balloon", "cold"]
     assert guest["current_mb"] == RAM_MB
     assert guest["cold_mb"] >= 16
+    assert guest["cold"]["idle_s"] is not None
     assert guest["resident_mb"] >= FLOOR_MB + OVERHEAD_MB
     assert knob_mb(rig, "min", "g") == knob_mb(rig, "min") == FLOOR_MB + OVERHEAD_MB
 
@@ -76,6 +77,23 @@ def test_the_doctor_says_what_to_set_and_the_journal_what_was_taken(rig, load):
     rig.run(None, "echo Y >/sys/module/zswap/parameters/enabled")
     told = on_host(rig, "memlego", "explain", "g", "--config-file", rig.paths.config).stdout
     assert "paged out by the host" in told
+
+
+@pytest.mark.long
+def test_what_a_guest_keeps_using_stays_in_ram_while_the_rest_ages_and_goes(rig, load):
+    def busy_until(condition):
+        rig.until(lambda: load.do("touch 2") and condition(rig.guest("g")), 300)
+
+    rig.mend()
+    load.do("focus 8")
+    busy_until(lambda guest: guest["cold"]["idle_s"] >= 30)
+    before = rig.guest("g")
+    load.do("grab 8")
+    busy_until(lambda guest: guest["cold_mb"] >= before["cold_mb"] + 4)
+    load.do("touch 5")
+    assert rig.guest("g")["cold"]["refaulted_mb"] < before["cold"]["refaulted_mb"] + 8
+    for command in ("grab 0", "focus 0"):
+        load.do(command)
 
 
 @pytest.mark.long
