@@ -110,10 +110,12 @@ def ceiling_mb(
 
     The balloon lets the guest choose what to lose, but only among what it can lose unharmed. It
     does not push the guest into its own swap over pages that are in the host's, which would be
-    read in only to be written out.
+    read in only to be written out. Nor does it begin if it would take no more than the host has
+    paged out, as the guest too would choose its coldest pages, and those cost no RAM.
     """
     spare_mb = sample.available_mb + spill_mb * (paged_mb < tuning.dead_band_mb)
-    return max(fair_mb, sample.size_mb - spare_mb + math.ceil(tuning.cushion_free * ram_mb))
+    size_mb = max(fair_mb, sample.size_mb - spare_mb + math.ceil(tuning.cushion_free * ram_mb))
+    return ram_mb if sample.size_mb >= ram_mb and size_mb >= ram_mb - paged_mb else size_mb
 
 
 def _burst_first(

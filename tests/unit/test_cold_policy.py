@@ -315,3 +315,9 @@ def test_what_goes_into_zswap_is_not_taken_for_growth():
     past = cold.decide(0, BUDGET_MB, 0, [holder("a")], cold.State(), TUNING).state
     after = holder("a", 1024 - 150, compressed_mb=100, taken_mb=250)
     assert cold.decide(1, BUDGET_MB, 0, [after], past, TUNING).state.growth_mb_s == 0
+
+
+def test_a_balloon_does_not_begin_for_what_the_host_has_paged_out_already():
+    assert [ceiling_mb(paged_mb=mb) for mb in (299, 300)] == [700, 1000]
+    inflated = Sample(0, 700, 200, 200)
+    assert balloon.ceiling_mb(1000, 300, 300, 0, inflated, TUNING) == 700
