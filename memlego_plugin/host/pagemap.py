@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Which parts of a QEMU's memory are in swap, and reading them back as huge pages."""
 
+import errno
 import os
 import re
 import time
@@ -54,9 +55,12 @@ def read_back(pid: int, addresses: Sequence[int]) -> None:
         for address in addresses:
             linux.advise(pidfd, address, HUGE_BYTES, linux.MADV_WILLNEED)
         for address in addresses:
-            # Where the kernel has no huge page to give, the small ones are at least in RAM.
-            with suppress(OSError):
+            try:
                 _collapse(pidfd, address)
+            except OSError as error:
+                # The small pages are at least in RAM, and each further try would compact in vain.
+                if error.errno == errno.ENOMEM:
+                    return
     finally:
         os.close(pidfd)
 

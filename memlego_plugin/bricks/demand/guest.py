@@ -52,7 +52,8 @@ class GuestDemand(GuestBrick):
         )
         if self.guest.run:
             self.guest.run.hints.set(hints, now)
-        self.host.note_change(urgent=asks and self.is_wanted)
+        if not self.host.leaves_alone(self.guest):
+            self.host.note_change(urgent=asks and self.is_wanted)
 
     def on_disconnect(self) -> None:
         self.daemon.said.message = self.daemon.asked_at = self._sent = None
