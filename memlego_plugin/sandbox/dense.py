@@ -88,10 +88,10 @@ class Arm:
 MEMLEGO = Arm("MemLego", has_agent=True)
 WITH_DAEMON = Arm("MemLego with daemons", has_agent=True, has_daemon=True)
 STOCK = (
-    Arm("stock", kswapd_ahead_mb=32),
-    Arm("stock with KSM", kswapd_ahead_mb=32, tuning=_KSM),
-    Arm("stock with readahead", kswapd_ahead_mb=32, tuning=_READ_AHEAD),
-    Arm("stock with a cgroup limit"),
+    Arm("stock with readahead", tuning=_READ_AHEAD),
+    Arm("stock with readahead and kswapd", kswapd_ahead_mb=32, tuning=_READ_AHEAD),
+    Arm("stock with readahead and KSM", tuning=_READ_AHEAD + _KSM),
+    Arm("stock"),
 )
 
 
