@@ -115,7 +115,8 @@ def ceiling_mb(
     """
     spare_mb = sample.available_mb + spill_mb * (paged_mb < tuning.dead_band_mb)
     size_mb = max(fair_mb, sample.size_mb - spare_mb + math.ceil(tuning.cushion_free * ram_mb))
-    return ram_mb if sample.size_mb >= ram_mb and size_mb >= ram_mb - paged_mb else size_mb
+    is_in_vain = sample.size_mb >= ram_mb > size_mb >= ram_mb - paged_mb
+    return ram_mb if is_in_vain else size_mb
 
 
 def _burst_first(
