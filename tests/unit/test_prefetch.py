@@ -59,7 +59,7 @@ def test_the_guest_that_faults_most_has_the_room_first(monkeypatch, most_mb, rea
     def usage(group):
         return cgroups.Usage(100, 0, 0, 0, 0, looks * (50 * int(group.name) or 1), 0)
 
-    prefetcher, done = Prefetcher(), []
+    prefetcher, done = Prefetcher(host=None), []
     targets = [Target(pid, cgroups.ROOT / "9" / str(pid), Returns()) for pid in range(3)]
     prefetcher.orders = Orders(targets, most_mb)
     monkeypatch.setattr(cgroups, "usage", usage)

@@ -1,13 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
-"""How long one guest's memory has gone unused, by the generations of the host's LRU."""
+"""How long each guest's memory has gone unused, by the generations of the host's LRU."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from memlego_plugin.core.state import HostState
+from memlego_plugin.core.tasks import Worker
+from memlego_plugin.host import lru_gen
 from memlego_plugin.host.lru_gen import MOST_GENERATIONS, PROTECTED_GENERATIONS, Generation, Lru
 
 # A generation with less than a huge page counts as empty.
 _LEAST_MB = 2
+_POLL_S = 2.0
+# Aging walks all of a guest's page tables, so it is followed by this many times its length.
+_REST_FACTOR = 20
 
 
 class Oldest(NamedTuple):
@@ -54,3 +63,15 @@ class Ages:
             if each.anonymous_mb >= _LEAST_MB and each.number > spent:
                 return lru.generations[index:]
         return ()
+
+
+async def keep_aging(host: HostState, all_ages: Callable[[], Sequence[Ages]]) -> None:
+    in_thread = Worker("aging")
+    while True:
+        await asyncio.sleep(_POLL_S * host.poll_factor)
+        for ages in all_ages() if host.paging else ():
+            for lru in [*ages.due(host.settings.tuning.cold_s)]:
+                began = time.monotonic()
+                with suppress(OSError):
+                    await in_thread(lru_gen.age, lru)
+                await asyncio.sleep((time.monotonic() - began) * _REST_FACTOR)

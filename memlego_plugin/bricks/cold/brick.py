@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from memlego_plugin.bricks.cold import overhead
-from memlego_plugin.bricks.cold.ages import Oldest
+from memlego_plugin.bricks.cold.ages import Ages, Oldest, keep_aging
 from memlego_plugin.bricks.cold.guest import GuestCold
 from memlego_plugin.bricks.cold.limits import Limits
-from memlego_plugin.bricks.cold.prefetch import Orders, Prefetcher, Target
+from memlego_plugin.bricks.cold.prefetch import Prefetcher
 from memlego_plugin.bricks.cold.survey import Survey
 from memlego_plugin.core import accounting
 from memlego_plugin.core.brick import Brick, Metric, Plan
@@ -33,8 +33,6 @@ _SURVEY_S = 2.0
 # A change of this part of the headroom is worth a look at every guest.
 _NEWS_PART = 1 / 4
 _RECLAIMERS = 4
-# Aging walks all of a guest's page tables, so it is followed by this many times its length.
-_AGING_REST_FACTOR = 20
 # The journal gets one entry for all that was taken from a guest in this long.
 _JOURNAL_S = 60.0
 
@@ -62,7 +60,7 @@ class Cold(Brick[GuestCold]):
         self._unjournaled: Counter[str] = Counter()
         self._journaled_at = -math.inf
         self._survey = Survey(host, self._in_thread)
-        self._prefetcher = Prefetcher()
+        self._prefetcher = Prefetcher(host)
 
     def wanted(self, spec: Spec) -> bool:
         return self.host.paging is not None
@@ -71,7 +69,10 @@ class Cold(Brick[GuestCold]):
         return self._survey.obstacle
 
     def loops(self) -> Sequence[Loop]:
-        return [self._run, self._keep_aging, self._keep_prefetching]
+        def all_ages() -> list[Ages]:
+            return [self.of(guest).ages for guest in self.host.guests.values()]
+
+        return [self._run, partial(keep_aging, self.host, all_ages), self._prefetcher.run]
 
     def decide(self, plan: Plan) -> None:
         """A guest that thrashes in the host's swap is as starved as one behind a balloon."""
@@ -96,7 +97,8 @@ class Cold(Brick[GuestCold]):
             if host.paging:
                 overhead.charge(host, host.paging, running)
             await limits.follow(running)
-            self._direct_prefetcher(running)
+            is_calm = time.monotonic() >= self._state.contended_until
+            self._prefetcher.direct(running if is_calm else ())
             if not (paging := host.paging):
                 await asyncio.sleep(_SURVEY_S * host.poll_factor)
             elif not await self._reclaim(paging, running):
@@ -144,38 +146,6 @@ class Cold(Brick[GuestCold]):
             own.ages.spend(oldest)
         else:
             own.rests_until = time.monotonic() + tuning.stuck_window_s
-
-    async def _keep_aging(self) -> None:
-        host, in_thread = self.host, Worker("aging")
-        while True:
-            await asyncio.sleep(_SURVEY_S * host.poll_factor)
-            for guest in [*host.guests.values()] if host.paging else ():
-                for lru in [*self.of(guest).ages.due(host.settings.tuning.cold_s)]:
-                    began = time.monotonic()
-                    with suppress(OSError):
-                        await in_thread(lru_gen.age, lru)
-                    await asyncio.sleep((time.monotonic() - began) * _AGING_REST_FACTOR)
-
-    def _direct_prefetcher(self, running: Sequence[GuestCold]) -> None:
-        """It may fill the upper three quarters of the headroom."""
-        host, targets, most_mb = self.host, [], 0
-        is_calm = time.monotonic() >= self._state.contended_until
-        if host.paging and host.settings.prefetch and is_calm:
-            most_mb = accounting.free_mb(host) - host.paging.headroom_mb // 4
-            for own in running:
-                run = own.guest.run
-                if run and run.pid and not run.in_job and own.group and own.usage:
-                    most_mb += own.usage.held_mb
-                    targets.append(Target(run.pid, own.group, own.returns))
-        self._prefetcher.orders = Orders(targets, most_mb)
-
-    async def _keep_prefetching(self) -> None:
-        in_thread = Worker("prefetch")
-        while True:
-            if any(guest.run and guest.run.paged_mb for guest in self.host.guests.values()):
-                await in_thread(self._prefetcher.watch, _SURVEY_S, _TICK_S * self.host.poll_factor)
-            else:
-                await asyncio.sleep(_SURVEY_S * self.host.poll_factor)
 
     def _journal(
         self, running: Sequence[GuestCold], now: float, free_mb: int, headroom_mb: int

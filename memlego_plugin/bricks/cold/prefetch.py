@@ -5,13 +5,18 @@ Each fault that comes before that is a wait, so this has a thread of its own, an
 a survey nor for reclaim.
 """
 
+import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from memlego_plugin.bricks.cold.guest import GuestCold
 from memlego_plugin.bricks.cold.returns import Returns
+from memlego_plugin.core import accounting
+from memlego_plugin.core.state import HostState
+from memlego_plugin.core.tasks import Worker
 from memlego_plugin.host import cgroups, pagemap
 
 HUGE_MB = pagemap.HUGE_BYTES >> 20
@@ -19,6 +24,9 @@ MOST_MB = 64
 """After one scan."""
 REST_FACTOR = 10
 """The next look comes after this many times the length of the scans, at the earliest."""
+
+_TICK_S = 0.25
+_WATCH_S = 2.0
 
 
 class Target(NamedTuple):
@@ -34,15 +42,36 @@ class Orders(NamedTuple):
 
 
 class Prefetcher:
-    def __init__(self) -> None:
+    def __init__(self, host: HostState) -> None:
         self.orders = Orders()
         """The event loop replaces them whole."""
+        self._host = host
         self._faults = 0
         self._next_at = 0.0
 
-    def watch(self, seconds: float, tick_s: float) -> None:
-        """Blocks for about that long."""
-        end = time.monotonic() + seconds
+    def direct(self, guests: Sequence[GuestCold]) -> None:
+        """It may fill the upper three quarters of the headroom for these."""
+        host, targets, most_mb = self._host, [], 0
+        if host.paging and host.settings.prefetch:
+            most_mb = accounting.free_mb(host) - host.paging.headroom_mb // 4
+            for own in guests:
+                run = own.guest.run
+                if run and run.pid and not run.in_job and own.group and own.usage:
+                    most_mb += own.usage.held_mb
+                    targets.append(Target(run.pid, own.group, own.returns))
+        self.orders = Orders(targets, most_mb)
+
+    async def run(self) -> None:
+        host, in_thread = self._host, Worker("prefetch")
+        while True:
+            if any(guest.run and guest.run.paged_mb for guest in host.guests.values()):
+                await in_thread(self._watch, _TICK_S * host.poll_factor)
+            else:
+                await asyncio.sleep(_WATCH_S * host.poll_factor)
+
+    def _watch(self, tick_s: float) -> None:
+        """Blocks for a while. Waking the event loop at each tick would cost more than the look."""
+        end = time.monotonic() + _WATCH_S
         while self._next_at < end:
             time.sleep(max(0, self._next_at - time.monotonic()))
             self._next_at = time.monotonic() + tick_s
