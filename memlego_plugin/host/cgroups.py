@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from memlego_plugin import linux
+
 ROOT = Path("/sys/fs/cgroup")
 LIMIT = "memory.high"
 """The soft one: the kernel reclaims and then throttles, but kills nothing."""
@@ -159,9 +161,7 @@ class Overrides:
 
     def _keep(self, usual: dict[str, str]) -> None:
         if usual != self._usual:
-            draft = self._record.with_suffix(".new")
-            draft.write_text(json.dumps(usual))
-            draft.replace(self._record)
+            linux.write_durably(self._record, json.dumps(usual))
             self._usual = usual
 
 

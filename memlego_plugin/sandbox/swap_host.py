@@ -56,7 +56,10 @@ class SwapHost:
             link.unlink(missing_ok=True)
         paths.agent_socket.symlink_to(paths.libvirt_run / "agent.sock")
         network = f"tuntap add {_TAP} mode tap\nlink set {_TAP} master {layout.BRIDGE} up\n"
-        tools.run(*self._namespace.enter(), "ip", "-batch", "-", feed=network)
+        ip = *self._namespace.enter(), "ip"
+        # An earlier host that has died has left it.
+        if f"{_TAP}:" not in tools.run(*ip, "tuntap", "list"):
+            tools.run(*ip, "-batch", "-", feed=network)
         share = "mount_tag=sandbox,security_model=passthrough,multidevs=remap"
         # With a second CPU or with -icount, QEMU's emulation of SVM soon fails.
         qemu = [
