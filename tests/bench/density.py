@@ -10,12 +10,15 @@ from statistics import fmean, median
 from memlego_plugin.chunks import PAGES_PER_MB
 from memlego_plugin.sandbox.dense import (
     DATA_MB,
+    FLOOR_MB,
     MEMLEGO,
     RAM_MB,
     STOCK,
     WITH_DAEMON,
     DenseHost,
 )
+from memlego_plugin.sandbox.plan import KVM_OVERHEAD_MB
+from tests.bench import paging
 from tests.bench.results import Results
 
 SEED = 0
@@ -33,6 +36,8 @@ THRASH_ROW_S = 2
 THRASH_ROWS = 12
 
 _ISOLATION_ROUNDS = 2
+# The huge pages that an idle guest keeps hot.
+_SYSTEM_MB = 48
 
 
 def run(scratch, accel, kernel, machines):
@@ -59,6 +64,7 @@ def run(scratch, accel, kernel, machines):
             host.shrink_to(TWICE)
             replay([WITH_DAEMON], range(ROUNDS[MOST]))
     _add_figures(results, stock)
+    check_model(results, rounds)
     return results
 
 
@@ -151,3 +157,31 @@ def _add_figures(results, stock):
         beside, alone = (results.values(w, arm.name, "done") for w in ("beside thrashing", "alone"))
         rounds = [one / other for one, other in zip(beside, alone, strict=True)]
         results.figure(name, median(rounds), [arm.name], target, rounds=rounds)
+
+
+def check_model(results, rounds):
+    """The fleet benchmark's model of MemLego plays the same rounds."""
+
+    def predict(pages):
+        return paging.predict(
+            budget_mb=results.budget_mb,
+            ram_mb=RAM_MB,
+            floor_mb=FLOOR_MB,
+            overhead_mb=KVM_OVERHEAD_MB,
+            data_mb=DATA_MB,
+            system_mb=_SYSTEM_MB,
+            pages=dict(enumerate(pages)),
+            row_s=ROW_S,
+            costs=paging.Costs(),
+        ).values()
+
+    ratios, errors = [], []
+    for count in (TWICE, MOST):
+        for run in results.select(_work(count), MEMLEGO.name):
+            pages = rounds[run["round"]][:count]
+            works, settling = predict(pages), predict([rows[:1] for rows in pages])
+            read_mb = sum(work.read_mb for work in works) - sum(work.read_mb for work in settling)
+            ratios.append(read_mb / max(1, run["from_zswap_mb"] + run["from_disk_mb"]))
+            errors.append(abs(min(work.done for work in works) - run["least_done"]))
+    results.figure("model_reads_vs_real", median(ratios), [MEMLEGO.name], rounds=ratios)
+    results.figure("model_work_error", max(errors), [MEMLEGO.name])
