@@ -80,6 +80,11 @@ def charged_mb(group: Path) -> int:
     return int(_read(group, "memory.current")) >> 20
 
 
+def faults(group: Path) -> int:
+    """As in `usage`, but cheaper."""
+    return int(_read(group, "memory.stat").partition(b"\npgmajfault ")[2].split(None, 1)[0])
+
+
 def usage(group: Path) -> Usage:
     stats = {key: int(value) for key, value in _STATS.findall(_read(group, "memory.stat"))}
     swap_bytes = stalled_us = 0

@@ -63,6 +63,7 @@ def test_the_guest_that_faults_most_has_the_room_first(monkeypatch, most_mb, rea
     targets = [Target(pid, cgroups.ROOT / "9" / str(pid), Returns()) for pid in range(3)]
     prefetcher.orders = Orders(targets, most_mb)
     monkeypatch.setattr(cgroups, "usage", usage)
+    monkeypatch.setattr(cgroups, "faults", lambda group: usage(group).faults)
     monkeypatch.setattr(pagemap, "stretches", lambda _: ())
     monkeypatch.setattr(pagemap, "swapped", lambda *_: dict.fromkeys("ab", 512 // looks))
     monkeypatch.setattr(pagemap, "read_back", lambda pid, pages: done.extend([pid] * len(pages)))

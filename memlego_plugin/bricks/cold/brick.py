@@ -3,6 +3,7 @@
 
 import asyncio
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ _SURVEY_S = 2.0
 # A change of this part of the headroom is worth a look at every guest.
 _NEWS_PART = 1 / 4
 _RECLAIMERS = 4
+# For guests that thrash. Beyond that they reclaim for themselves, in their own share of the CPU.
+_MOST_CORES = (os.cpu_count() or 1) / 8
 # The journal gets one entry for all that was taken from a guest in this long.
 _JOURNAL_S = 60.0
 
@@ -59,6 +62,7 @@ class Cold(Brick[GuestCold]):
         self._state = cold.State()
         self._unjournaled: Counter[str] = Counter()
         self._journaled_at = -math.inf
+        self._is_taking = False
         self._survey = Survey(host, self._in_thread)
         self._prefetcher = Prefetcher(host)
 
@@ -97,12 +101,16 @@ class Cold(Brick[GuestCold]):
             if host.paging:
                 overhead.charge(host, host.paging, running)
             await limits.follow(running)
-            is_calm = time.monotonic() >= self._state.contended_until
+            began, cpu_s, state = time.monotonic(), time.process_time(), self._state
+            is_calm = state.thrashing_since == math.inf and began >= state.contended_until
             self._prefetcher.direct(running if is_calm else ())
             if not (paging := host.paging):
                 await asyncio.sleep(_SURVEY_S * host.poll_factor)
             elif not await self._reclaim(paging, running):
                 await self._await_news(paging, running)
+            elif not is_calm:
+                least_s = min((time.process_time() - cpu_s) / _MOST_CORES, 2 * _SURVEY_S)
+                await asyncio.sleep(began + least_s - time.monotonic())
 
     async def _reclaim(self, paging: Paging, running: Sequence[GuestCold]) -> bool:
         """Returns whether more is needed at once."""
@@ -112,12 +120,13 @@ class Cold(Brick[GuestCold]):
             now, host.settings.budget_mb, free_mb, holders, self._state, host.settings.tuning
         )
         self._state, paging.headroom_mb = decision.state, decision.headroom_mb
+        self._is_taking = bool(decision.takes_mb)
         for own in running:
             self._publish(own.guest, decision)
         takes = ((own, decision.takes_mb.get(own.guest.uuid, 0)) for own in running)
         await asyncio.gather(*(self._take(own, size_mb) for own, size_mb in takes if size_mb))
         self._journal(running, now, free_mb, paging.headroom_mb)
-        return bool(decision.takes_mb) and free_mb < paging.headroom_mb // 2
+        return self._is_taking and free_mb < paging.headroom_mb // 2
 
     def _publish(self, guest: Guest, decision: cold.Decision) -> None:
         if not (run := guest.run):
@@ -165,7 +174,7 @@ class Cold(Brick[GuestCold]):
         until = time.monotonic() + _SURVEY_S * host.poll_factor
         tops = {cgroups.top_of(own.group) for own in running if own.group}
         before_mb = sum(map(cgroups.charged_mb, tops))
-        if accounting.free_mb(host) < paging.headroom_mb:
+        if self._is_taking:
             until = time.monotonic() + _SURVEY_S / 2
         while time.monotonic() < until:
             await asyncio.sleep(_TICK_S)

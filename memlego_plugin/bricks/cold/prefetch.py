@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memlego_plugin.bricks.cold.guest import GuestCold
-from memlego_plugin.bricks.cold.returns import Returns
+from memlego_plugin.bricks.cold.returns import LEAST_FAULTS, Returns
 from memlego_plugin.core import accounting
 from memlego_plugin.core.state import HostState
 from memlego_plugin.core.tasks import Worker
@@ -84,9 +84,9 @@ class Prefetcher:
         """The guest that has faulted most goes first."""
         targets, room_mb = self.orders
         tops = {cgroups.top_of(target.group) for target in targets}
-        before, self._faults = self._faults, sum(cgroups.usage(top).faults for top in tops)
-        if self._faults == before:
+        if abs((faults := sum(map(cgroups.faults, tops))) - self._faults) < LEAST_FAULTS:
             return
+        self._faults = faults
         usages = {target: cgroups.usage(target.group) for target in targets}
         room_mb -= sum(usage.held_mb for usage in usages.values())
         news = {target: target.returns.news(usage.faults) for target, usage in usages.items()}

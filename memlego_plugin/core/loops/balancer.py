@@ -12,6 +12,7 @@ from memlego_plugin.core.tasks import wait_for
 
 _LEAST_GAP_S = 0.05
 _MOST_GAP_S = 1.0
+_RESTING_GAP_S = 5.0
 # More, for each step of the host's poll factor.
 _MOVING_GAP_S = 0.1
 _CALM_GAP_S = 1.0
@@ -31,7 +32,7 @@ async def run(host: HostState) -> None:
         await asyncio.sleep(min((time.monotonic() - began) * _REST_FACTOR, _MOST_GAP_S))
         calm_s = (host.poll_factor - 1) * (_MOVING_GAP_S if _is_moving(host) else _CALM_GAP_S)
         await wait_for(host.urgent, _LEAST_GAP_S + calm_s)
-        await wait_for(host.changed, _MOST_GAP_S)
+        await wait_for(host.changed, _RESTING_GAP_S if _rests(host) else _MOST_GAP_S)
 
 
 def _decide(host: HostState, plan: Plan) -> None:
@@ -41,6 +42,12 @@ def _decide(host: HostState, plan: Plan) -> None:
     host.allocator.split()
     for brick in reversed(host.bricks):
         brick.follow(plan)
+
+
+def _rests(host: HostState) -> bool:
+    """Whether there is nothing to divide, until someone says otherwise."""
+    running = [guest for guest in host.guests.values() if guest.run and guest.spec]
+    return bool(host.paging) and not host.pool_mb and all(map(host.leaves_alone, running))
 
 
 def _is_moving(host: HostState) -> bool:

@@ -22,8 +22,10 @@ def take_figures(guest: Guest, run: Run, domain: Domain, figures: Figures) -> bo
     return run.sampler.take(run.seen_at, size_mb, most_mb, figures.stats)
 
 
-def note_change(host: HostState, run: Run) -> None:
+def note_change(host: HostState, guest: Guest, run: Run) -> None:
     """Among many guests, one that is running out does not wait for the next decision."""
+    if host.leaves_alone(guest):
+        return
     sample, low = run.sampler.fresh(run.seen_at), host.settings.tuning.critical_free
     is_low = bool(sample and sample.available_mb < low * sample.size_mb)
     is_news = is_low and run.grade is not Grade.CRITICAL and host.poll_factor > 1

@@ -124,6 +124,6 @@ class Sweeper:
                 run.resident_mb, member.measured_at = sweep.resident_mb[member], began
             if figures := sweep.figures.get(member):
                 readings.take_figures(guest, run, member.domain, figures)
-                readings.note_change(host, run)
+                readings.note_change(host, guest, run)
             if not figures or not polling.is_swept(host, guest, began):
                 guest.wake.set()

@@ -100,7 +100,7 @@ class Watcher:
         figures, run.resident_mb = await self._guest.call_libvirt(read)
         readings.take_figures(self._guest, run, domain, figures)
         self._job_is_unknown = True
-        readings.note_change(self._host, run)
+        readings.note_change(self._host, self._guest, run)
 
     async def _refresh(self) -> bool:
         host, guest, generation = self._host, self._guest, self._guest.generation
@@ -196,7 +196,7 @@ class Watcher:
         sampled = is_running and await self._read_figures(run, domain)
         await self._read_process(run)
         if sampled or run.current_mb != before_mb:
-            readings.note_change(self._host, run)
+            readings.note_change(self._host, guest, run)
         if is_managed and is_running and not run.in_job:
             await enforcer.enforce(guest, run, domain, self._host.settings.overhead_mb)
         for brick in bricks if is_managed and guest.run is run else ():
