@@ -20,8 +20,8 @@ def register(commands: Commands) -> None:
         type=Path,
         action="append",
         default=[],
-        metavar="FILE",
-        help="may be repeated, and later files win (default: those in /etc/nova)",
+        metavar="PATH",
+        help="a file or a directory; may be repeated, and later ones win (default: nova's own)",
     )
     parser.add_argument(
         "--os-cloud",

@@ -8,7 +8,7 @@ from oslo_config import cfg
 
 from memlego_plugin import conf
 from memlego_plugin.api.client import Client
-from memlego_plugin.doctor import agent, broker, flavors, host, nova_conf, paging
+from memlego_plugin.doctor import agent, broker, flavors, host, nova_conf, nova_files, paging
 from memlego_plugin.doctor.findings import Finding, from_error, ok
 from memlego_plugin.errors import MemLegoError, MissingExtraError, needs_extra
 
@@ -16,9 +16,9 @@ _ANSWER_S = 10.0
 
 
 def examine(
-    files: Sequence[Path], nova_files: Sequence[Path], os_cloud: str | None = None
+    files: Sequence[Path], nova_paths: Sequence[Path], os_cloud: str | None = None
 ) -> Iterator[Finding]:
-    nova = nova_conf.NovaConf.read(nova_files)
+    nova = nova_files.read(nova_paths)
     try:
         options = cfg.ConfigOpts()
         settings = conf.load(files, conf=options)
@@ -32,7 +32,8 @@ def examine(
     try:
         yield from _this_host(settings, read, under_nova=bool(nova))
     except MissingExtraError as error:
-        is_controller = not (nova and nova.has_driver) and not settings.socket.exists()
+        has_driver = nova is not None and nova.compute_driver == nova_conf.DRIVER
+        is_controller = not has_driver and not settings.socket.exists()
         text = "its extra, memlego[agent], is not installed, so this is taken for a controller"
         yield ok("agent", text) if is_controller else from_error("agent", error)
     if is_controller:

@@ -1,63 +1,27 @@
 # SPDX-License-Identifier: Apache-2.0
-"""nova's configuration, read without nova."""
+"""Whether nova's configuration suits MemLego."""
 
 import json
-import os
 import re
-import socket
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+
+from oslo_config import cfg
 
 from memlego_plugin.bundle import vendordata
 from memlego_plugin.conf import Settings
-from memlego_plugin.conf.lint import read_sections
 from memlego_plugin.doctor.findings import Finding, fault, ok, warning
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import procfs
 
-_USUAL_FILES = ("nova.conf", "nova-compute.conf", "nova-cpu.conf")
-_DRIVER = "memlego.MemLegoDriver"
+DRIVER = "memlego.MemLegoDriver"
+
 _MODULE = "memlego_plugin.nova.scheduler"
 _SCHEDULER = "filter_scheduler"
-_NOVA_RESERVED_MB = 512
 
 
-@dataclass(frozen=True)
-class NovaConf:
-    values: dict[tuple[str, str], list[str]]
-
-    @classmethod
-    def read(cls, files: Sequence[Path]) -> Self | None:
-        """None if no file is named, and none is in the usual place."""
-        usual = (Path("/etc/nova", name) for name in _USUAL_FILES)
-        values: dict[tuple[str, str], list[str]] = {}
-        for file in (files := files or [path for path in usual if os.path.lexists(path)]):
-            try:
-                sections = read_sections(file)
-            except InvalidError as error:
-                reason = str(error).replace("--config-file", "--nova-conf")
-                raise InvalidError(f"{file}: {reason}") from None
-            for section, keys in sections.items():
-                for key, given in keys.items():
-                    values.setdefault((section.lower(), key), []).extend(given)
-        return cls(values) if files else None
-
-    @property
-    def has_driver(self) -> bool:
-        return self.get("default", "compute_driver") == _DRIVER
-
-    def get(self, section: str, key: str, default: str = "") -> str:
-        return self.values.get((section, key), [""])[-1] or default
-
-    def items(self, section: str, key: str) -> list[str]:
-        return [item.strip() for item in self.get(section, key).split(",") if item.strip()]
-
-
-def check(nova: NovaConf, settings: Settings) -> Iterator[Finding]:
-    driver = nova.get("default", "compute_driver")
-    if nova.has_driver:
+def check(nova: cfg.ConfigOpts, settings: Settings) -> Iterator[Finding]:
+    if (driver := nova.compute_driver) == DRIVER:
         yield from list(_compute(nova, settings)) or [ok("driver", "nova-compute uses it")]
         yield _ratio(nova, settings)
         yield _vendor_data(nova)
@@ -65,42 +29,41 @@ def check(nova: NovaConf, settings: Settings) -> Iterator[Finding]:
         yield ok("driver", "nova-compute needs none of MemLego's while the agent only observes")
         return
     else:
-        fix = f"on a compute, set [DEFAULT] compute_driver = {_DRIVER}"
+        fix = f"on a compute, set [DEFAULT] compute_driver = {DRIVER}"
         yield (fault if driver else warning)("driver", f"it is {driver or 'not set'}", fix)
     yield from check_controller(nova)
 
 
-def check_controller(nova: NovaConf | None) -> Iterator[Finding]:
+def check_controller(nova: cfg.ConfigOpts | None) -> Iterator[Finding]:
     if nova:
         yield from list(_scheduler(nova)) or [ok("filter", "the filter and the weigher are on")]
     else:
         yield warning("filter", "there is no nova.conf", "give the scheduler's with --nova-conf")
 
 
-def _compute(nova: NovaConf, settings: Settings) -> Iterator[Finding]:
-    if (path := nova.get("memlego", "socket", "/run/memlego/agent.sock")) != str(settings.socket):
+def _compute(nova: cfg.ConfigOpts, settings: Settings) -> Iterator[Finding]:
+    if (path := nova.memlego.socket) != str(settings.socket):
         fix = f"set [memlego] socket = {settings.socket} in nova.conf"
         yield fault("driver", f"it looks for the agent at {path}", fix)
-    if (host := nova.get("default", "host", socket.gethostname())) != settings.host_name:
+    if (host := nova.host) != settings.host_name:
         text = f"nova calls this host {host!r}, and the agent {settings.host_name!r}"
         yield fault("driver", text, f"set [host] name = {host} in memlego.conf")
-    if (kind := nova.get("libvirt", "virt_type", "kvm")) not in ("kvm", "qemu"):
+    if (kind := nova.libvirt.virt_type) not in ("kvm", "qemu"):
         yield fault("driver", f"virt_type {kind} has no balloon", "set [libvirt] virt_type = kvm")
-    if _number(nova.get("libvirt", "mem_stats_period_seconds", "10")) <= 0:
+    if _number(nova.libvirt.mem_stats_period_seconds) <= 0:
         fix = "set [libvirt] mem_stats_period_seconds = 10"
         yield fault("driver", "nova leaves the balloon out of instances", fix)
-    if _number(nova.get("libvirt", "file_backed_memory", "0")) > 0:
+    if _number(nova.libvirt.file_backed_memory) > 0:
         fix = "set [libvirt] file_backed_memory = 0"
         yield fault("driver", "instances' RAM is in files, and out of the budget", fix)
-    timeout_s, least_s = nova.get("memlego", "timeout_s", "300"), 2 * settings.make_room_timeout_s
+    timeout_s, least_s = nova.memlego.timeout_s, 2 * settings.make_room_timeout_s
     if _number(timeout_s) <= least_s:
         text = f"nova waits {timeout_s} s, and making room may take {least_s}"
         yield warning("driver", text, f"set [memlego] timeout_s above {least_s}")
 
 
-def _ratio(nova: NovaConf, settings: Settings) -> Finding:
-    initial = nova.get("default", "initial_ram_allocation_ratio", "1.0")
-    typed = nova.get("default", "ram_allocation_ratio")
+def _ratio(nova: cfg.ConfigOpts, settings: Settings) -> Finding:
+    typed, initial = nova.ram_allocation_ratio, nova.initial_ram_allocation_ratio
     # To nova, zero is the same as unset.
     typed = typed if typed and _number(typed) else initial
     fix = "set [DEFAULT] ram_allocation_ratio; 'memlego report' suggests one"
@@ -108,7 +71,7 @@ def _ratio(nova: NovaConf, settings: Settings) -> Finding:
         return fault("ratio", f"{typed[:80]!r} is not a number", fix)
     if ratio <= 1:
         return warning("ratio", f"at {ratio:g}, nova sells no more RAM than the host has", fix)
-    reserved_mb = _number(nova.get("default", "reserved_host_memory_mb", str(_NOVA_RESERVED_MB)))
+    reserved_mb = _number(nova.reserved_host_memory_mb)
     sold_mb = round((procfs.ram_mb() - reserved_mb) * ratio)
     beyond_mb = sold_mb - (settings.budget_mb - settings.pool_mb)
     if settings.require_swap and beyond_mb > procfs.swap_mb():
@@ -118,8 +81,11 @@ def _ratio(nova: NovaConf, settings: Settings) -> Finding:
     return ok("ratio", f"{ratio:g} lets nova sell {sold_mb} MiB")
 
 
-def _vendor_data(nova: NovaConf) -> Finding:
-    path = nova.get("api", "vendordata_jsonfile_path")
+def _vendor_data(nova: cfg.ConfigOpts) -> Finding:
+    path = nova.api.vendordata_jsonfile_path or ""
+    if "StaticJSON" not in nova.api.vendordata_providers:
+        fix = "add StaticJSON to [api] vendordata_providers"
+        return warning("vendordata", "nova does not serve its file of vendor data", fix)
     try:
         document = json.loads(Path(path).read_bytes())
         if vendordata.merged(document) == document:
@@ -130,12 +96,12 @@ def _vendor_data(nova: NovaConf) -> Finding:
     return warning("vendordata", "config drives lack this release's script for cloud-init", fix)
 
 
-def _scheduler(nova: NovaConf) -> Iterator[Finding]:
+def _scheduler(nova: cfg.ConfigOpts) -> Iterator[Finding]:
     def setting(key: str, value: str) -> str:
         return f"where nova-scheduler runs, add {value} to [{_SCHEDULER}] {key}"
 
-    enabled = nova.items(_SCHEDULER, "enabled_filters")
-    available = nova.values.get((_SCHEDULER, "available_filters"), [])
+    given = nova[_SCHEDULER]
+    enabled, available = given.enabled_filters, given.available_filters
     if not enabled and not available:
         text = f"these files have no [{_SCHEDULER}] filters, as is usual on a compute"
         yield warning("filter", text, "give the scheduler's file with a further --nova-conf")
@@ -147,7 +113,7 @@ def _scheduler(nova: NovaConf) -> Iterator[Finding]:
         if wanted not in available and (available or wanted.startswith(_MODULE)):
             fix = setting("available_filters", f"a line for {wanted}")
             yield fault("filter", f"nova will not find {wanted}", fix)
-    if (weigher := f"{_MODULE}.MemLegoWeigher") not in nova.items(_SCHEDULER, "weight_classes"):
+    if (weigher := f"{_MODULE}.MemLegoWeigher") not in given.weight_classes:
         yield warning("filter", "the weigher is off", setting("weight_classes", weigher))
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from memlego_plugin import conf
 from memlego_plugin.bundle import vendordata
-from memlego_plugin.doctor import host, nova_conf
+from memlego_plugin.doctor import host, nova_conf, nova_files
 from memlego_plugin.doctor.findings import Level
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import procfs
@@ -35,7 +35,7 @@ def troubles(tmp_path, settings):
     def examine(text):
         vendordata.update(tmp_path / "vd")
         (tmp_path / "nova").write_text(f"[api]\nvendordata_jsonfile_path = {tmp_path}/vd\n{text}")
-        found = nova_conf.check(nova_conf.NovaConf.read([tmp_path / "nova"]), settings)
+        found = nova_conf.check(nova_files.read([tmp_path / "nova"]), settings)
         return [each for each in found if each.level is not Level.OK]
 
     return examine
@@ -60,6 +60,7 @@ def test_a_sound_file_has_no_finding(troubles):
         ("[filter_scheduler]", "[other]", "warning", "--nova-conf"),
         ("[DEFAULT]", "[libvirt]\nmem_stats_period_seconds=0\n[DEFAULT]", "fault", "seconds = 10"),
         ("[DEFAULT]", "[memlego]\nsocket=/x\n[DEFAULT]", "fault", "socket = /run/memlego"),
+        ("[DEFAULT]", "vendordata_providers=DynamicJSON\n[DEFAULT]", "warning", "add StaticJSON"),
         ("[DEFAULT]", "vendordata_jsonfile_path=/x\n[DEFAULT]", "warning", "vendordata add /x"),
     ],
 )
@@ -68,9 +69,43 @@ def test_each_mistake_gets_its_fix(troubles, old, new, level, fix):
     assert (finding.level, fix in finding.fix) == (level, True), finding
 
 
+def test_values_are_expanded_and_unquoted_as_nova_does_it(tmp_path, troubles):
+    text = SOUND.replace("host = h", f'host = "h"\nstate_path = {tmp_path}')
+    assert troubles(f"vendordata_jsonfile_path = $state_path/vd\n{text}") == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("[DEFAULT]", "[default]", r"ignores all that is under \[default\]"),
+        ("= h", "= $x", r"expand nova's \[DEFAULT\] host"),
+    ],
+)
+def test_what_nova_would_ignore_or_refuse_is_an_error(troubles, old, new, complaint):
+    with pytest.raises(InvalidError, match=complaint):
+        troubles(SOUND.replace(old, new))
+
+
+def test_the_files_of_both_services_and_their_directories_are_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    files = {
+        "nova.conf": "[DEFAULT]\nhost = first\ncompute_driver = other",
+        "nova-compute.conf": "[DEFAULT]\ncompute_driver = ours",
+        "nova.conf.d/10.conf": "[DEFAULT]\nhost = last",
+        "nova-scheduler.conf.d/10.conf": "[filter_scheduler]\nenabled_filters = A, B",
+    }
+    for name, text in files.items():
+        (path := tmp_path / ".nova" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    nova = nova_files.read([])
+    assert (nova.host, nova.compute_driver) == ("last", "ours")
+    assert nova.filter_scheduler.enabled_filters == ["A", "B"]
+    assert nova_files.read([tmp_path / ".nova/nova-scheduler.conf.d"]).compute_driver is None
+
+
 def test_a_file_that_nova_could_not_read_is_named(tmp_path):
     with pytest.raises(InvalidError, match=r"missing: No such file.*--nova-conf"):
-        nova_conf.NovaConf.read([tmp_path / "missing"])
+        nova_files.read([tmp_path / "missing"])
 
 
 def test_too_little_swap_and_huge_pages_in_the_budget_are_faults(settings, monkeypatch):
