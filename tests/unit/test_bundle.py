@@ -7,6 +7,9 @@ import os
 import re
 import subprocess
 import tarfile
+from email import message_from_string
+from email.mime.multipart import MIMEMultipart
+from email.mime.text import MIMEText
 
 import pytest
 
@@ -117,6 +120,18 @@ def test_vendor_data_is_merged_once_and_comes_out_again_whole(tmp_path, theirs):
     assert vendordata.update(link, wanted=False)
     assert json.loads(file.read_text()) == theirs
     assert (link.is_symlink(), file.stat().st_mode & 0o777) == (True, 0o640)
+
+
+@pytest.mark.parametrize("is_from_0_1", [False, True])
+def test_vendor_data_of_many_parts_is_one_mime_message(is_from_0_1):
+    nested = MIMEMultipart(_subparts=[MIMEText("#!/bin/sh\ntrue\n", "x-shellscript")]).as_string()
+    theirs = ["#cloud-config\nfqdn: bücher.example\n", nested]
+    document = vendordata.merged({"cloud-init": theirs + [vendordata.part()] * is_from_0_1})
+    leaves = [p for p in message_from_string(document["cloud-init"]).walk() if not p.is_multipart()]
+    texts = [each.get_payload(decode=True).decode() for each in leaves]
+    assert texts == [theirs[0], "#!/bin/sh\ntrue\n", vendordata.part().partition("\n\n")[2]]
+    assert leaves[-1].get_filename() == "memlego-install"
+    assert vendordata.merged(document, wanted=False) == {"cloud-init": theirs}
 
 
 def test_remove_makes_no_file_and_rewrites_none_that_lacks_our_part(tmp_path):
