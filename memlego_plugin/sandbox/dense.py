@@ -199,7 +199,7 @@ class DenseHost(ExitStack):
         deadline = time.monotonic() + _STEP_S
         while True:
             status = self.sandbox.status()
-            sizes_mb = {guest["current_mb"] for guest in status["guests"]}
+            sizes_mb = {g["current_mb"] for g in status["guests"] if g["name"] in self.loads}
             if sizes_mb == {RAM_MB} and not status["host"]["contended"]:
                 return
             if time.monotonic() > deadline:
