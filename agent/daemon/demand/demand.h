@@ -15,7 +15,10 @@ struct coldness {
  * kernel's multi-generational LRU on. A kernel without it is never scanned.
  */
 void workingset_set_period(unsigned int period_ms);
-/* While @on, cold page cache is dropped, but programs and cache keep @floor pages. */
+/*
+ * While @on, cold page cache is dropped: at once if there has been a scan, and
+ * after each further one. Programs and cache keep @floor pages between them.
+ */
 void workingset_set_trim(bool on, int64_t floor);
 /* What has gone unused for two scans, and is still there @now. */
 struct coldness workingset_coldness(const struct memory *now);

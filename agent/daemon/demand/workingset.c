@@ -237,7 +237,7 @@ static struct turn wait_for_turn(int64_t since_ms, int64_t least_ms)
 		due.tv_nsec = (since_ms + turn.period_ms) % 1000 * 1000000;
 		if (!period) {
 			pthread_cond_wait(&terms_changed, &lock);
-		} else if (trim_is_due) {
+		} else if (trim_is_due && cold.known) {
 			trim_is_due = false;
 			turn.trim_floor = trim_floor;
 			break;
