@@ -19,8 +19,8 @@ CLOUD_VENV := $(CURDIR)/build/openstack-$(NOVA)
 STACK ?= backports
 ON_STACK := MEMLEGO_STACK=$(STACK) $(BIN)/python -m tests.stack
 
-.PHONY: help setup demo dist check lint images test test-guests test-openstack test-long cloud bench \
-	sample-config clean
+.PHONY: help setup demo dist check lint images test test-unit test-guests test-openstack test-long \
+	cloud bench sample-config clean
 
 help:
 	@echo 'make setup          install the system packages, then $(BIN)/memlego'
@@ -68,14 +68,16 @@ lint: setup
 	$(BIN)/lint-imports
 	shellcheck --external-sources --check-sourced $(SCRIPTS)
 
-check: lint
+test-unit: setup
 	$(BIN)/pytest tests/unit
+
+check: lint test-unit
 
 images: build/openstack-$(NOVA)/installed
 	$(BIN)/python -m tests.prebuild
 
 test: build/openstack-$(NOVA)/installed
-	$(MAKE) --jobs=2 check images
+	$(MAKE) --jobs=2 test-unit images lint
 	$(MAKE) test-guests
 	OS_CLOUD= $(MAKE) test-openstack
 

@@ -26,18 +26,20 @@ KEYS += ",pipe=true,trust_group=g,cache_mb=32,cache_disks=vda"
 GUESTS = f"a:{KEYS},kernel={kernels.SERIES[0]},burst_mb=128", f"b:{KEYS},kernel={kernels.SERIES[1]}"
 BRICKS = ["balloon", "demand", "burst", "swap", "cache", "pipe"]
 BACK_WITHIN_S = 10
+# Each of these takes a round of its own, and has quicker tests in tests/guest.
+SLOW = "dump_guest", "save_guest", "migrate_guest", "revert_guest", "hibernate_guest"
 SEED = os.environ.get("MEMLEGO_SEED", "1")
 
 
-def deal(dice, at_once):
-    """Every kind of fault, in rounds."""
+def deal(dice, kinds, at_once):
+    """Each of these faults, in rounds."""
     rounds = []
-    for kind in dice.sample(KINDS, len(KINDS)):
+    for kind in dice.sample(kinds, len(kinds)):
         free = (r for r in rounds if len(r) < at_once and subject(kind) not in map(subject, r))
         if (chosen := next(free, None)) is None:
             rounds.append(chosen := [])
         chosen.append(kind)
-    return [sorted(kinds, key=KINDS.index) for kinds in rounds]
+    return [sorted(each, key=KINDS.index) for each in rounds]
 
 
 def prepare(rig, faults):
@@ -103,13 +105,15 @@ def check_no_leak(rig, faults):
 
 
 @pytest.mark.parametrize(
-    ("least_s", "at_once", "longest_s"),
+    ("kinds", "least_s", "at_once", "longest_s"),
     [
-        pytest.param(0, 5, 3, id="short"),
-        pytest.param(1800, 3, 25, id="long", marks=[pytest.mark.long, pytest.mark.timeout(3000)]),
+        pytest.param([kind for kind in KINDS if kind not in SLOW], 0, 5, 3, id="short"),
+        pytest.param(
+            KINDS, 1800, 3, 25, id="long", marks=[pytest.mark.long, pytest.mark.timeout(3000)]
+        ),
     ],
 )
-def test_no_byte_guest_floor_or_chunk_is_lost(least_s, at_once, longest_s):
+def test_no_byte_guest_floor_or_chunk_is_lost(kinds, least_s, at_once, longest_s):
     dice = random.Random(SEED)
     with images.able_to_snapshot_and_migrate(), running("soak", BUDGET_MB, POOL_MB, *GUESTS) as rig:
         faults = Faults(rig, dice)
@@ -120,12 +124,12 @@ def test_no_byte_guest_floor_or_chunk_is_lost(least_s, at_once, longest_s):
         ]
         for tenant in faults.tenants:
             tenant.start()
-        ends_at, rounds = time.monotonic() + least_s, deal(dice, at_once)
+        ends_at, rounds = time.monotonic() + least_s, deal(dice, kinds, at_once)
         while rounds:
             dice.shuffle(faults.tenants)
             go_through(rig, faults, rounds.pop(), dice.triangular(1, longest_s, 1))
             if not rounds and time.monotonic() < ends_at:
-                rounds = deal(dice, dice.randint(1, at_once))
+                rounds = deal(dice, kinds, dice.randint(1, at_once))
         rig.until(lambda: any(guest["cache"]["hits"] for guest in rig.status()["guests"]))
         for tenant in faults.tenants:
             tenant.stop()
