@@ -56,18 +56,13 @@ def _add_figures(results):
     rounds = [one / other for one, other in zip(full, empty, strict=True)]
     results.figure("growth_vs_native", median(full) / median(empty), arms, 0.9, rounds=rounds)
 
-    def p99(runs, key):
-        return percentile([us for run in runs for us in run[key]], 99)
-
-    full, empty = (results.values("cold donor", arm, "latencies_us") for arm in arms)
-    for name, others, key, limit in (
-        ("donor_p99", full, "alone", 1.5),
-        ("donor_p99_vs_empty_host", empty, "giving", None),
-    ):
-        pairs = zip(full, others, strict=True)
-        rounds = [p99([one], "giving") / p99([other], key) for one, other in pairs]
-        ratio = p99(full, "giving") / p99(others, key)
-        results.figure(name, ratio, arms, at_most=limit, rounds=rounds)
+    both = zip(*(results.select("cold donor", arm) for arm in arms), strict=True)
+    giving = [(full, empty) for full, empty in both if full["given_mb"] > 0]
+    assert giving, "the neighbour gave nothing in any round"
+    own = [full["giving_p99_us"] / full["alone_p99_us"] for full, _ in giving]
+    results.figure("donor_p99", median(own), arms, at_most=1.5, rounds=own)
+    other = [full["giving_p99_us"] / empty["giving_p99_us"] for full, empty in giving]
+    results.figure("donor_p99_vs_empty_host", median(other), arms, rounds=other)
 
 
 def _spare_mb(sandbox):
@@ -103,7 +98,7 @@ def _give(results, arm, sandbox, loads):
         given_mb = hands.status(sandbox, "neighbour")["cold_mb"] - before_mb
         grower.finish()
     measures = {f"{key}_p99_us": percentile(values, 99) for key, values in notes.items()}
-    measures |= {"given_mb": given_mb, "latencies_us": notes, "budget_mb": BUDGET_MB}
+    measures |= {"given_mb": given_mb, "budget_mb": BUDGET_MB}
     results.record("cold donor", arm, meter.peak_mb, **measures)
 
 
