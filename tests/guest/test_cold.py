@@ -13,7 +13,7 @@ from tests.guest.rig import running
 RAM_MB = 256
 FLOOR_MB = 64
 BUDGET_MB = 176
-DATA_MB = 80
+DATA_MB = 104
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def load(rig):
 def test_what_does_not_fit_is_paged_out_and_the_guest_keeps_its_size(rig, load):
     def has_headroom():
         host = rig.status()["host"]
-        return host["resident_mb"] <= BUDGET_MB - host["headroom_mb"] // 2
+        return host["cold_mb"] >= 16 and host["resident_mb"] <= BUDGET_MB - host["headroom_mb"] // 2
 
     rig.until(has_headroom)
     guest = json.loads(rig.cli("status", "--json").stdout)["guests"][0]
@@ -75,8 +75,9 @@ def test_the_doctor_says_what_to_set_and_the_journal_what_was_taken(rig, load):
     rig.run(None, "echo N >/sys/module/zswap/parameters/enabled")
     assert advice() == ["add zswap.enabled=Y to the kernel's command line"]
     rig.run(None, "echo Y >/sys/module/zswap/parameters/enabled")
-    told = on_host(rig, "memlego", "explain", "g", "--config-file", rig.paths.config).stdout
-    assert "paged out by the host" in told
+    # The upper half of the headroom waits for memory to go cold.
+    explain = "memlego", "explain", "g", "--config-file", rig.paths.config
+    rig.until(lambda: "paged out by the host" in on_host(rig, *explain).stdout, 300)
 
 
 @pytest.mark.long
