@@ -46,8 +46,9 @@ def _decide(host: HostState, plan: Plan) -> None:
 
 def _rests(host: HostState) -> bool:
     """Whether there is nothing to divide, until someone says otherwise."""
-    running = [guest for guest in host.guests.values() if guest.run and guest.spec]
-    return bool(host.paging) and not host.pool_mb and all(map(host.leaves_alone, running))
+    if not host.paging or host.pool_mb:
+        return False
+    return all(host.leaves_alone(g) for g in host.guests.values() if g.run and g.spec)
 
 
 def _is_moving(host: HostState) -> bool:
