@@ -169,6 +169,11 @@ class DenseHost(ExitStack):
             if all(each.done == each.offered for each in replays.values()):
                 return
 
+    def rewind(self) -> None:
+        """The last replay's rows would then touch the same pages again."""
+        for load in self.loads.values():
+            load.do("replay-rewind")
+
     def replay(self, pages: Mapping[str, Sequence[int]], row_s: int) -> dict[str, Replay]:
         """`pages` has each guest's working set, row by row. All guests play theirs at once."""
         for name, rows in pages.items():

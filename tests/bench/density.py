@@ -34,6 +34,7 @@ KEEPING = 0.9
 WITHIN_FLOOR_MB = 24
 THRASH_ROW_S = 2
 THRASH_ROWS = 12
+CONTROL = "all resident"
 
 _ISOLATION_ROUNDS = 2
 # The huge pages that an idle guest keeps hot.
@@ -49,6 +50,8 @@ def run(scratch, accel, kernel, machines):
                 # Each arm leaves the host warm for the next, so they take turns in going first.
                 for arm in arms[:: -1 if number % 2 else 1]:
                     _replay(results, host, arm, number, rounds[number])
+                if len(host.loads) == TWICE and not arms[0].has_daemon:
+                    _repeat(results, host, number, rounds[number])
 
         host.grow_to(STATIC_COUNT)
         replay([STOCK[-1]], range(ROUNDS[STATIC_COUNT]))
@@ -89,12 +92,23 @@ def _replay(results, host, arm, number, rows):
     pages = dict(zip(host.loads, rows, strict=False))
     host.use(arm)
     host.settle(pages, ROW_S)
+    _measure(results, host, arm.name, number, pages)
+
+
+def _repeat(results, host, number, rows):
+    """Over the pages that were just touched, and with no agent: what is waited is not memory."""
+    host.use(STOCK[-1])
+    host.rewind()
+    _measure(results, host, CONTROL, number, dict(zip(host.loads, rows, strict=False)))
+
+
+def _measure(results, host, name, number, pages):
     with host.metered() as measures:
         works = host.replay({name: rows[1:] for name, rows in pages.items()}, ROW_S).values()
     done = [round(work.part_done, 3) for work in works]
     results.record(
         _work(len(pages)),
-        arm.name,
+        name,
         round=number,
         done=done,
         least_done=min(done),
@@ -149,6 +163,9 @@ def _add_figures(results, stock):
     ours, theirs = (results.values(_work(TWICE), arm, "waited_s") for arm in arms)
     rounds = [one / other for one, other in zip(ours, theirs, strict=True)]
     results.figure("stall_vs_stock", sum(ours) / sum(theirs), arms, at_most=0.5, rounds=rounds)
+    control = results.values(_work(TWICE), CONTROL, "waited_s")
+    rounds = [one / other for one, other in zip(control, theirs, strict=True)]
+    results.figure("control_vs_stock", sum(control) / sum(theirs), arms[1:], rounds=rounds)
 
     for name, arm, target in (
         ("floor_isolation", MEMLEGO, 0.95),

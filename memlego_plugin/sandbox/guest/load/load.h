@@ -32,6 +32,7 @@ uint64_t replay_fill(uint64_t mb);
 uint64_t replay_sweep(uint64_t unused);
 uint64_t replay_row(uint64_t pages);
 uint64_t replay_run(uint64_t row_ms);
+uint64_t replay_rewind(uint64_t unused);
 
 uint64_t spike_available(uint64_t unused);
 uint64_t spike_grab(uint64_t mb);

@@ -47,6 +47,7 @@ static const struct {
 	{ "replay-sweep", replay_sweep },	/* touch all of that once */
 	{ "replay-row", replay_row },		/* add a working set of PAGES */
 	{ "replay-run", replay_run },		/* play those, for MILLISECONDS each */
+	{ "replay-rewind", replay_rewind },	/* go back to where the last run began */
 	{ "available", spike_available },	/* MiB, by the kernel's estimate */
 	{ "grab", spike_grab },			/* hold MB of zeros, as fast as can be */
 	{ "lock", spike_lock },			/* mlockall(), for what is grabbed next too */

@@ -40,7 +40,7 @@ typedef uint64_t page_t[PAGE_WORDS];
 
 static page_t *anonymous;
 static int file;
-static uint64_t seed, ring_runs, tail, last_runs;
+static uint64_t seed, ring_runs, tail, last_runs, earlier_tail, earlier_runs;
 static uint32_t rows[MOST_ROWS], row_count;
 
 static bool is_in_file(uint64_t page)
@@ -148,6 +148,8 @@ uint64_t replay_run(uint64_t row_ms)
 	double began = now(), row_s = row_ms / 1e3, waited = 0;
 	uint64_t offered = 0, done = 0;
 
+	earlier_tail = tail;
+	earlier_runs = last_runs;
 	for (uint32_t row = 0; row < row_count; row++) {
 		uint64_t runs = rows[row];
 
@@ -172,4 +174,12 @@ uint64_t replay_run(uint64_t row_ms)
 	note("offered", offered);
 	note("waited_us", waited * 1e6);
 	return done;
+}
+
+uint64_t replay_rewind(uint64_t unused)
+{
+	(void)unused;
+	tail = earlier_tail;
+	last_runs = earlier_runs;
+	return last_runs * RUN_PAGES;
 }
