@@ -10,11 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from memlego_plugin.bricks.cold.guest import GuestCold
+from memlego_plugin.bricks.cold.prefetch import HUGE_MB
 from memlego_plugin.core import accounting
 from memlego_plugin.core.log_once import LogOnce
 from memlego_plugin.core.state import HostState
 from memlego_plugin.core.tasks import Worker
 from memlego_plugin.host import cgroups
+from memlego_plugin.policy import cold
 
 LOG = logging.getLogger(__name__)
 
@@ -48,7 +50,11 @@ class Limits:
         outside_mb = accounting.pool_charge_mb(self._host)
         outside_mb -= sum(own.guest.account.hotplug_mb for own in running)
         protections = {own.group: own.protected_mb() for own in running if own.group}
-        return protections, self._host.settings.budget_mb - outside_mb - cgroups.SLACK_MB
+        # Each vCPU can fault a huge page in before it is made to reclaim. The agent must act first.
+        vcpus = sum(own.guest.domain.vcpus for own in running if own.guest.domain)
+        budget_mb = self._host.settings.budget_mb
+        slack_mb = min(cgroups.SLACK_MB + vcpus * HUGE_MB, cold.headroom_mb(budget_mb) // 2)
+        return protections, budget_mb - outside_mb - max(slack_mb, cgroups.SLACK_MB)
 
 
 def enforce(overrides: cgroups.Overrides, protections: Mapping[Path, int], limit_mb: int) -> None:

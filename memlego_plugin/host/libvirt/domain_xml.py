@@ -64,6 +64,7 @@ class Domain:
     owner: tuple[int, int] | None
     """QEMU's user and group, if the XML names them."""
     is_emulated: bool = False
+    vcpus: int = 1
     virtio_mem: burst_xml.Device | None = None
     region: region_xml.Device | None = None
     region_bus: int | None = None
@@ -112,7 +113,7 @@ def parse(xml: str) -> Domain:
     root = from_text(xml)
     try:
         uuid = str(UUID(root.findtext("uuid", "")))
-        ram_mb = _ram_kb(root) >> 10
+        ram_mb, vcpus = _ram_kb(root) >> 10, int(root.findtext("vcpu", "1"))
         burst, confinement = burst_xml.read(root), soft_limit.read(root)
     except (ValueError, KeyError) as error:
         raise InvalidError(f"not a domain as libvirt writes it: {error}") from None
@@ -135,6 +136,7 @@ def parse(xml: str) -> Domain:
         channel=None if source is None else Path(source.get("path", "")),
         owner=_owner(root.findtext("seclabel[@model='dac']/label")),
         is_emulated=root.get("type") == "qemu",
+        vcpus=vcpus,
         virtio_mem=burst,
         region=region_xml.read(root),
         region_bus=region_xml.bus(root),
