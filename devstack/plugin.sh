@@ -11,8 +11,9 @@ case "$1 ${2:-}" in
     install_memlego
     ;;
 "stack post-config")
-    # nova's services have their configuration by now, and have not started.
     echo_summary "Configuring MemLego"
+    # nova's services have not started, but this job of devstack's may still be writing nova.conf.
+    async_wait configure_neutron_nova
     configure_memlego
     if is_service_enabled n-sch; then
         configure_memlego_scheduler
