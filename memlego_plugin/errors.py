@@ -42,10 +42,7 @@ def needs_extra(extra: str) -> Iterator[None]:
     """Goes round the import of a module whose dependencies come with that extra."""
     try:
         yield
-    except ImportError as error:
-        # oslo.service wraps the error for its back end.
-        if not isinstance(missing := error.__cause__ or error, ModuleNotFoundError):
-            raise
+    except ModuleNotFoundError as missing:
         raise MissingExtraError(
             f"{missing.name} is missing, and comes with MemLego's {extra!r} extra: "
             f"run pip install '.[{extra}]' in MemLego's source, or give its wheel in place of '.'"

@@ -27,6 +27,7 @@ from memlego_plugin.telemetry.dirty_rates import DirtyRates
 LOG = logging.getLogger(__name__)
 
 _MOST_RESERVED_S = 24 * 3600
+_PING_S = 10.0
 
 
 class Handlers:
@@ -39,6 +40,8 @@ class Handlers:
         self._reservations = Reservations(host, self._lifecycle)
         self._editor = SpecEditor(host)
         self._dirty_rates = DirtyRates()
+        self._report: dict[str, str] = {}
+        """nova-compute's last, as the scheduler has it."""
         self.drain = Drain(host)
 
     def local(self) -> dict[str, Handler]:
@@ -53,6 +56,7 @@ class Handlers:
             "drain_progress": self._drain_progress,
             "cancel_drain": self._cancel_drain,
             "in_placement": self._in_placement,
+            "keep_report": self._keep_report,
             "freeze": self._freeze,
             "admit": self._admit,
             "check_arrival": self._check_arrival,
@@ -67,6 +71,7 @@ class Handlers:
     def remote(self) -> dict[str, Handler]:
         return {
             "status": self._status,
+            "survey": self._survey,
             "reserve": self._reserve,
             "receive": self._receive,
             "release": self._release,
@@ -83,7 +88,13 @@ class Handlers:
 
     async def _capacity(self, _: Request) -> object:
         self._check_complete()
-        return status.describe_capacity(self._host)
+        return status.describe_capacity(self._host) | {"has_report": bool(self._report)}
+
+    async def _keep_report(self, request: Request) -> None:
+        self._report = dict(request.pairs("stats"))
+
+    async def _survey(self, request: Request) -> object:
+        return {"status": await self._status(request), "report": self._report}
 
     async def _pause(self, request: Request) -> None:
         await pause.pause(self._host, await self._named_if_any(request))
@@ -128,6 +139,12 @@ class Handlers:
     async def _check_arrival(self, request: Request) -> None:
         claim = _claim(request)
         await self._reservations.check_arrival(self._guest(request.uuid()), claim)
+        if source := request.optional_text("source"):
+            try:
+                await self._ask(source, "hosts", _PING_S)
+            except UnavailableError as error:
+                # nova's driver would take that for this agent's own absence.
+                raise InvalidError(str(error)) from None
 
     async def _reserve(self, request: Request) -> None:
         claim, for_s = _claim(request), request.number("for_s", _MOST_RESERVED_S)
@@ -140,7 +157,7 @@ class Handlers:
 
     async def _hand_over(self, request: Request) -> None:
         guest, host = self._known(request), request.text("host")
-        timeout_s = rpc.TIMEOUT_S + self._host.settings.make_room_timeout_s
+        timeout_s = self._room_timeout_s()
         # This finds a silent agent soon.
         await self._ask(host, "release", rpc.TIMEOUT_S, uuid=guest.uuid)
         if guest.region_mb or guest.account.entry.cache_chunks:
@@ -189,9 +206,14 @@ class Handlers:
             if host is None or host == self._host.settings.host_name:
                 return await self.remote()[method](request)
             params = {key: value for key, value in request.params.items() if key != "host"}
-            return await self._ask(host, method, rpc.TIMEOUT_S, **params)
+            timeout_s = self._room_timeout_s() if request.flag("arriving") else rpc.TIMEOUT_S
+            return await self._ask(host, method, timeout_s, **params)
 
         return handle
+
+    def _room_timeout_s(self) -> float:
+        """For a call in which the other agent makes room."""
+        return rpc.TIMEOUT_S + self._host.settings.make_room_timeout_s
 
     async def _ask(self, host: str, method: str, timeout_s: float, /, **params: object) -> Any:
         if not self._peers:

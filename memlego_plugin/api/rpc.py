@@ -5,11 +5,12 @@ Versions of the interface:
 
     1.0  announce, hosts, status, reserve, receive and release
     1.1  status takes dirty_rate
+    1.2  survey
 """
 
 import concurrent.futures
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from memlego_plugin.api.messaging import oslo_messaging
 from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
 
 TOPIC = "memlego"
-VERSION = "1.1"
+VERSION = "1.2"
 TIMEOUT_S = 20.0
 # For reaching the broker, beyond the wait for an answer.
 _GRACE_S = 3.0
@@ -87,6 +88,20 @@ class Caller:
 
         return self._wait(call, host, _STATUS_S)
 
+    def survey_of(self, host: str, dirty_rate: bool = False) -> Any:
+        """Its status, and the report that the scheduler has of it. An older agent gives none."""
+        client = self._client.prepare(server=host, timeout=_STATUS_S, version="1.2")
+
+        def call() -> Any:
+            try:
+                return client.call({}, "survey", dirty_rate=dirty_rate)
+            except oslo_messaging.RemoteError as error:
+                if error.exc_type != "UnsupportedVersion":
+                    raise
+            return {"result": {"status": self.status_of(host, dirty_rate), "report": {}}}
+
+        return self._wait(call, host, 2 * _STATUS_S)
+
     def _wait(self, call: Callable[[], Any], host: str | None, timeout_s: float) -> Any:
         future = in_thread(call)
         try:
@@ -106,15 +121,21 @@ class Caller:
                 "see that it runs, and check [DEFAULT] transport_url"
             ) from None
 
-    def status_of_all(self, dirty_rate: bool = False) -> tuple[list[Any], dict[str, str]]:
-        """Each agent's status, and the error of each that is known to the others but silent."""
-        answers, silent = [], {}
-        hosts = self.call(None, "hosts", _STATUS_S)
+    def hosts(self) -> list[str]:
+        """Those whose agents are known to the others."""
+        return list(self.call(None, "hosts", _STATUS_S))
+
+    @staticmethod
+    def ask_each(
+        hosts: Iterable[str], ask: Callable[[str], Any]
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """The answer of each host that gives one, and the error of each of the others."""
+        answers, silent = {}, {}
         with concurrent.futures.ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-            calls = {host: pool.submit(self.status_of, host, dirty_rate) for host in hosts}
+            calls = {host: pool.submit(ask, host) for host in hosts}
         for host, call in calls.items():
             try:
-                answers.append(call.result())
+                answers[host] = call.result()
             except MemLegoError as error:
                 silent[host] = str(error)
         return answers, silent

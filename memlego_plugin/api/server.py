@@ -139,7 +139,7 @@ async def _read(reader: asyncio.StreamReader) -> tuple[str, dict[str, Any]]:
     try:
         request = json.loads(await asyncio.wait_for(reader.readline(), _REQUEST_S))
         version, method, params = request["version"], request["method"], request.get("params", {})
-    except (ValueError, KeyError, TypeError, RecursionError, TimeoutError):
+    except (ValueError, KeyError, TypeError, RecursionError, asyncio.TimeoutError):
         version = method = params = None
     if not isinstance(method, str) or not isinstance(params, dict):
         raise InvalidError(

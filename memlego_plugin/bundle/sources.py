@@ -7,7 +7,8 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from memlego_plugin import tools
 from memlego_plugin.errors import InvalidError, MemLegoError

@@ -3,9 +3,10 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oslo_config import cfg
 from rich import box
@@ -14,7 +15,10 @@ from rich.table import Table
 
 from memlego_plugin import conf
 from memlego_plugin.api.client import TIMEOUT_S, Client
-from memlego_plugin.errors import InvalidError
+from memlego_plugin.errors import InvalidError, needs_extra
+
+if TYPE_CHECKING:
+    from memlego_plugin.api.rpc import Caller
 
 SPEC_KEYS = {
     "min_mb": "the floor: the guest is never taken below it",
@@ -65,6 +69,10 @@ def _add_config_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cloud_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--os-cloud", help="a cloud of clouds.yaml (default: the OS_* variables)")
+
+
 def add_spec_options(parser: argparse.ArgumentParser) -> None:
     for key, meaning in SPEC_KEYS.items():
         flag = f"--{key.replace('_', '-')}"
@@ -85,6 +93,21 @@ def configuration(args: argparse.Namespace, into: cfg.ConfigOpts | None = None) 
 def agent(args: argparse.Namespace, makes_room: bool = False) -> Client:
     settings = configuration(args)
     return Client(settings.socket, TIMEOUT_S + makes_room * settings.make_room_timeout_s)
+
+
+def agents(args: argparse.Namespace) -> "Caller":
+    """Of all hosts."""
+    with needs_extra("agent"):
+        from memlego_plugin.api import rpc  # noqa: PLC0415
+
+    read = cfg.ConfigOpts()
+    if not configuration(args, into=read).transport_url:
+        raise InvalidError(
+            "asking other hosts needs the message broker: set [DEFAULT] transport_url"
+        )
+    # The error that we raise says it once, and shorter.
+    logging.disable()
+    return rpc.Caller(rpc.configuration(conf.files_read(read)))
 
 
 def command_of(args: argparse.Namespace) -> list[str]:

@@ -2,27 +2,25 @@
 """memlego status"""
 
 import argparse
-import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from oslo_config import cfg
 from rich.table import Table
 
-from memlego_plugin import conf
 from memlego_plugin.cli.common import (
     Commands,
     agent,
+    agents,
     cache_sentence,
-    configuration,
     new_table,
     plain,
     print_json,
     say,
     show,
 )
-from memlego_plugin.errors import InvalidError, UnavailableError, needs_extra
+from memlego_plugin.errors import UnavailableError
 
 _SIZES = {
     "RAM": "ram_mb",
@@ -57,16 +55,10 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _run_for_all(args: argparse.Namespace) -> None:
-    with needs_extra("agent"):
-        from memlego_plugin.api import rpc  # noqa: PLC0415
-
-    read = cfg.ConfigOpts()
-    if not configuration(args, into=read).transport_url:
-        raise InvalidError("--all-hosts needs the message broker: set [DEFAULT] transport_url")
-    # The error that we raise says it once, and shorter.
-    logging.disable()
-    caller = rpc.Caller(rpc.configuration(conf.files_read(read)))
-    answers, silent = caller.status_of_all(dirty_rate=args.dirty_rate)
+    caller = agents(args)
+    ask = partial(caller.status_of, dirty_rate=args.dirty_rate)
+    by_host, silent = caller.ask_each(caller.hosts(), ask)
+    answers = [*by_host.values()]
     if args.json:
         print_json({"hosts": answers, "silent_hosts": silent})
     else:

@@ -44,7 +44,7 @@ def parse(option: str, text: str, now: float) -> float:
             day = datetime.fromtimestamp(now) - timedelta(days=found[1] == "yesterday")
             hour, minute, second = (int(part or 0) for part in found.groups()[1:])
             return datetime(day.year, day.month, day.day, hour, minute, second).timestamp()
-        return datetime.fromisoformat(words.upper()).timestamp()
+        return datetime.fromisoformat(words.upper().replace("Z", "+00:00")).timestamp()
     raise InvalidError(
         f"{option} {text[:80]!r} is not a time: write one like 90m, 2h, 3d, 'yesterday 14:00' "
         "or '2025-06-30 14:00'"

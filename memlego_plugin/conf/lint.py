@@ -19,7 +19,7 @@ _OTHER_NAMES = {
     "transport_url": ("DEFAULT", "transport_url"),
 }
 # oslo.messaging reads these itself, and is too slow to import for every command.
-_MESSAGING_SECTIONS = ("oslo_messaging_rabbit", "oslo_messaging_notifications")
+_MESSAGING_SECTIONS = ("oslo_messaging_rabbit", "oslo_messaging_notifications", "oslo_concurrency")
 _MESSAGING_KEYS = ("control_exchange", "executor_thread_pool_size", "rpc_conn_pool_size")
 
 

@@ -63,7 +63,7 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             min=1,
             max=MAX_MB,
             help="Memory for the guests' RAM, the pool and each QEMU's overhead. "
-            "If unset, the host's RAM less reserved_mb.",
+            "If unset, the host's RAM less its static huge pages and reserved_mb.",
         ),
         cfg.IntOpt(
             "reserved_mb",

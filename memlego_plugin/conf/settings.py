@@ -15,7 +15,6 @@ from itertools import pairwise
 from pathlib import Path
 
 from oslo_config import cfg
-from oslo_service import opts as service_opts
 
 from memlego_plugin.conf import options as known
 from memlego_plugin.conf.lint import lint
@@ -26,7 +25,8 @@ from memlego_plugin.policy import presets
 from memlego_plugin.policy.model import Split, Tuning
 
 # Some releases import eventlet, which would warn of its own end in every command.
-with warnings.catch_warnings(action="ignore"):
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
     from oslo_log import log
 
 MAX_SOCKET_PATH = 107
@@ -77,7 +77,6 @@ def load(
     """Read `files`, or else memlego.conf from the usual places. `argv` has oslo's flags."""
     conf = cfg.ConfigOpts() if conf is None else conf
     log.register_options(conf)
-    service_opts.register_service_opts(conf)
     conf.register_opts(DEFAULTS)
     default_keys = set(conf)
     for group, options in GROUPS.items():
@@ -110,11 +109,12 @@ def files_read(conf: cfg.ConfigOpts) -> list[Path]:
 
 def _check(conf: cfg.ConfigOpts) -> Settings:
     ram_mb = procfs.ram_mb()
-    budget_mb = conf.host.budget_mb or ram_mb - conf.host.reserved_mb
+    usable_mb = ram_mb - procfs.hugetlb_mb()
+    budget_mb = conf.host.budget_mb or usable_mb - conf.host.reserved_mb
     if budget_mb <= 0:
         raise InvalidError(
             f"[host] reserved_mb={conf.host.reserved_mb} leaves nothing of the host's "
-            f"{ram_mb} MiB: lower it, or set budget_mb"
+            f"{usable_mb} MiB: lower it, or set budget_mb"
         )
     if budget_mb > ram_mb:
         raise InvalidError(

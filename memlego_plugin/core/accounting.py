@@ -36,7 +36,7 @@ def _ram_charge_mb(guest: Guest, overhead_mb: int) -> int:
         size_mb = guest.starting_mb or guest.kept_mb * bool(guest.expected)
         return size_mb and size_mb + overhead_mb
     if guest.domain and not guest.in_ledger:
-        return max(guest.domain.ram_mb + overhead_mb, run.resident_mb)
+        return max(guest.domain.budgeted_mb + overhead_mb, run.resident_mb)
     # Whatever a QEMU holds beyond its guest's size counts as overhead, honestly or not.
     overhead_mb = max(overhead_mb, run.resident_mb - run.current_mb - hotplug_mb)
     charged_mb = max(run.current_mb, run.reach_mb) + overhead_mb

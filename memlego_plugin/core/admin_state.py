@@ -5,7 +5,8 @@ import json
 import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from memlego_plugin import linux
 from memlego_plugin.errors import MemLegoError

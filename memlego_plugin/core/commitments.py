@@ -78,4 +78,4 @@ def _commitment(host: HostState, guest: Guest) -> Commitment | None:
         return Commitment(*admitted) if admitted else None
     if guest.terms and not guest.refusal and (host.paging or not guest.is_mute):
         return Commitment(*guest.terms)
-    return Commitment(guest.domain.ram_mb, None) if guest.run or guest.starting_mb else None
+    return Commitment(guest.domain.budgeted_mb, None) if guest.run or guest.starting_mb else None

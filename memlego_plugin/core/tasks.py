@@ -2,7 +2,7 @@
 """Waiting on the event loop, and blocking away from it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
@@ -16,13 +16,42 @@ Loop = Callable[[], Awaitable[None]]
 async def wait_for(event: asyncio.Event, timeout_s: float) -> None:
     """Return when the event is set or the time is up, and leave it clear."""
     if not event.is_set():
-        # A plain timer, as asyncio.timeout would cancel the task and raise at each wait.
+        # A plain timer, as a time-out would cancel the task and raise at each wait.
         timer = asyncio.get_running_loop().call_later(timeout_s, event.set)
         try:
             await event.wait()
         finally:
             timer.cancel()
     event.clear()
+
+
+class Tasks:
+    """They end together, as in the asyncio.TaskGroup that Python 3.10 lacks."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()
+        self._end: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def start(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._forget)
+        if self._end.done():
+            task.cancel()
+
+    async def wait(self) -> None:
+        """Until one fails or this is cancelled. The others are cancelled then."""
+        try:
+            await self._end
+        finally:
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self._end.done():
+            self._end.set_exception(error)
 
 
 class Worker:

@@ -1,11 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """What a check has found."""
 
-import enum
 from dataclasses import dataclass
 
+from memlego_plugin.enums import StrEnum
 
-class Level(enum.StrEnum):
+
+class Level(StrEnum):
     OK = "ok"
     WARNING = "warning"
     """MemLego works, with less than it could."""

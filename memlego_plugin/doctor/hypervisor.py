@@ -3,7 +3,7 @@
 
 import threading
 from collections.abc import Generator
-from concurrent.futures import Future
+from concurrent import futures
 from contextlib import closing
 
 import libvirt
@@ -19,7 +19,7 @@ _OLDEST_TESTED = {"libvirt": 9_000_000, "QEMU": 7_002_000}
 
 
 def check(settings: Settings) -> Generator[Finding, None, Qemu | None]:
-    uri, answer = settings.libvirt_uri, Future[tuple[dict[str, int], Qemu]]()
+    uri, answer = settings.libvirt_uri, futures.Future[tuple[dict[str, int], Qemu]]()
 
     def ask() -> None:
         try:
@@ -33,7 +33,7 @@ def check(settings: Settings) -> Generator[Finding, None, Qemu | None]:
     threading.Thread(target=ask, daemon=True).start()
     try:
         versions, qemu = answer.result(_ANSWER_S)
-    except (MemLegoError, TimeoutError) as error:
+    except (MemLegoError, futures.TimeoutError) as error:
         text = f"{uri}: {str(error) or f'no answer in {_ANSWER_S:.0f} s'}"
         yield fault("libvirt", text, "run this as root, restart libvirtd, or check [libvirt] uri")
         return None

@@ -35,6 +35,11 @@ class Agent:
         with suppress(MemLegoError):
             self._quick.call("in_placement", floors=has_floors)
 
+    def share_report(self, stats: Mapping[str, str]) -> None:
+        """So that the operator's commands can judge by what the scheduler has."""
+        with suppress(MemLegoError):
+            self._quick.call("keep_report", stats=stats)
+
     @contextmanager
     def admitting(self, uuid: str, ram_mb: int, spec: Spec | None) -> Iterator[None]:
         """Hold a place for an instance that is new here. Only a managed one needs the agent."""
@@ -64,7 +69,7 @@ class Agent:
     def starting(self, xml: str, replacing_qemu: bool = False) -> Iterator[None]:
         """Keep room for a domain to start, and its window ready."""
         domain = domain_xml.parse(xml)
-        with self.keeping(domain.uuid, domain.ram_mb, domain.spec) as answered:
+        with self.keeping(domain.uuid, domain.budgeted_mb, domain.spec) as answered:
             try:
                 with _optional(domain.uuid):
                     if answered and replacing_qemu:
@@ -87,8 +92,10 @@ class Agent:
                     stack.enter_context(self._patient.holding("freeze", name=domain.uuid))
             yield
 
-    def check_arrival(self, uuid: str, ram_mb: int, spec: Spec | None, host: str) -> None:
-        """Whether an instance could live-migrate to this host, which nova calls `host`."""
+    def check_arrival(
+        self, uuid: str, ram_mb: int, spec: Spec | None, source: str, host: str
+    ) -> None:
+        """Whether an instance could live-migrate from `source` to here, which nova calls `host`."""
         with _optional(uuid, unless=bool(spec)):
             told = self.capacity()
             if spec and not told["messaging"]:
@@ -97,7 +104,9 @@ class Agent:
                 raise InvalidError(
                     f"the agent is called {told['name']!r}: set [host] name = {host}"
                 )
-            self._quick.call("check_arrival", **_claim(uuid, ram_mb, spec))
+            self._patient.call(
+                "check_arrival", source=spec and source, **_claim(uuid, ram_mb, spec)
+            )
 
     def check_departure(self, domain: Domain, is_paused: bool) -> None:
         """Changes nothing, as nova may yet find another reason for the instance to stay."""

@@ -10,14 +10,14 @@ from memlego_plugin.errors import InvalidError
 
 LOG = logging.getLogger("nova.virt.memlego")
 
-TESTED_RELEASES = (33, 34)
+RELEASES = range(29, 35)
 
 _Method = TypeVar("_Method", bound=Callable[..., object])
 
 
 def check(driver: type, base: type, nova_version: str) -> None:
     """Each override names the leading parameters that it uses, and passes the rest on."""
-    tested = " or ".join(map(str, TESTED_RELEASES))
+    known = f"{RELEASES[0]} to {RELEASES[-1]}"
     for name, override in vars(driver).items():
         if inspect.isfunction(override) and getattr(override, "overrides", False):
             ours, theirs = _leading(override), getattr(base, name, None)
@@ -25,10 +25,10 @@ def check(driver: type, base: type, nova_version: str) -> None:
                 found = f"takes {_leading(theirs)}" if theirs else "is gone"
                 raise InvalidError(
                     f"MemLego's driver does not fit nova {nova_version}, where {name} {found} "
-                    f"and should begin with {ours}: upgrade MemLego, or use nova {tested}"
+                    f"and should begin with {ours}: upgrade MemLego, or use nova {known}"
                 )
-    if nova_version.partition(".")[0] not in map(str, TESTED_RELEASES):
-        LOG.warning("MemLego is tested with nova %s, and this is %s", tested, nova_version)
+    if nova_version.partition(".")[0] not in map(str, RELEASES):
+        LOG.warning("MemLego supports nova %s, and this is %s", known, nova_version)
 
 
 def overrides(method: _Method) -> _Method:

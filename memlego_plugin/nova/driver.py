@@ -21,7 +21,7 @@ from nova.virt.libvirt import driver
 from memlego_plugin.errors import InvalidError, MemLegoError
 from memlego_plugin.host.libvirt import domain_xml, hypervisor
 from memlego_plugin.host.libvirt.domain_xml import Domain
-from memlego_plugin.nova import compat, groups, instances, options, postcopy
+from memlego_plugin.nova import compat, groups, instances, manager, numa, options, postcopy
 from memlego_plugin.nova.agent import Agent
 from memlego_plugin.nova.compat import overrides
 from memlego_plugin.nova.inventory import Inventory
@@ -45,6 +45,12 @@ class MemLegoDriver(driver.LibvirtDriver):
         if reason := _no_balloon():
             LOG.error("This host takes no managed instance: %s", reason)
         self._inventory = Inventory(self._agent, CONF.host, reason)
+
+    @overrides
+    def init_host(self, host: str) -> None:
+        super().init_host(host)
+        manager.count_no_refusals(self.virtapi._compute)
+        manager.keep_reporting(self.virtapi._compute, self._inventory.has_news)
 
     # What the host offers
 
@@ -71,15 +77,19 @@ class MemLegoDriver(driver.LibvirtDriver):
         is_new = booting or instance.vm_state == vm_states.SHELVED_OFFLOADED
         if booting or (not is_new and instance.host == CONF.host):
             groups.note_image(instance, image_meta)
-        with refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
-            spec = (instances.checked_spec if booting else instances.spec_of)(instance)
-            if booting and spec and spec.pipe:
-                groups.name_of(instance)
         hold = self._agent.admitting if is_new else self._agent.keeping
         with ExitStack() as stack:
+            if booting:
+                stack.enter_context(manager.building())
+            with refusing(exception.BuildAbortException, instance_uuid=instance.uuid):
+                spec = (instances.checked_spec if booting else instances.spec_of)(instance)
+                if booting and spec and spec.pipe:
+                    groups.name_of(instance)
             # nova reschedules a boot that fails so.
             with refusing(exception.ComputeResourcesUnavailable):
-                stack.enter_context(hold(instance.uuid, instance.flavor.memory_mb, spec))
+                if booting:
+                    numa.check_claim(context, instance)
+                stack.enter_context(hold(instance.uuid, instances.budgeted_mb(instance), spec))
             super().spawn(context, instance, image_meta, *args, **kw)
 
     @overrides
@@ -88,7 +98,9 @@ class MemLegoDriver(driver.LibvirtDriver):
         if instance.task_state == task_states.REBUILDING and instance.host != CONF.host:
             with refusing(exception.ComputeResourcesUnavailable):
                 spec = instances.spec_of(instance)
-                self._agent.expect_rebuild(instance.uuid, instance.flavor.memory_mb, spec, True)
+                self._agent.expect_rebuild(
+                    instance.uuid, instances.budgeted_mb(instance), spec, True
+                )
         return bool(super().instance_on_disk(instance))
 
     @overrides
@@ -97,7 +109,7 @@ class MemLegoDriver(driver.LibvirtDriver):
         if instance.host == CONF.host:
             _report_bad_image(context, instance)
             spec = instances.spec_of(instance)
-            self._agent.expect_rebuild(instance.uuid, instance.flavor.memory_mb, spec, False)
+            self._agent.expect_rebuild(instance.uuid, instances.budgeted_mb(instance), spec, False)
         super().rebuild(context, instance, *args, **kw)
 
     @overrides
@@ -127,7 +139,7 @@ class MemLegoDriver(driver.LibvirtDriver):
         hold: AbstractContextManager[object] = (
             self._agent.starting(xml)
             if power_on
-            else self._agent.keeping(domain.uuid, domain.ram_mb, domain.spec)
+            else self._agent.keeping(domain.uuid, domain.budgeted_mb, domain.spec)
         )
         with refusing(), hold:
             return super()._create_guest(context, xml, instance, power_on, *args, **kw)
@@ -136,7 +148,7 @@ class MemLegoDriver(driver.LibvirtDriver):
     def _hard_reboot(self, context: Any, instance: Any, *args: Any, **kw: Any) -> None:
         # nova undefines the domain on the way, which would give its place away.
         spec = instances.spec_of(instance)
-        with self._agent.keeping(instance.uuid, instance.flavor.memory_mb, spec):
+        with self._agent.keeping(instance.uuid, instances.budgeted_mb(instance), spec):
             super()._hard_reboot(context, instance, *args, **kw)
 
     @overrides
@@ -162,6 +174,24 @@ class MemLegoDriver(driver.LibvirtDriver):
             flags = libvirt.VIR_DOMAIN_AFFECT_LIVE * guest.is_active()
             flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG * guest.has_persistent_configuration()
             hypervisor.set_spec(guest._domain, replace(spec, networks=networks), flags)
+
+    @overrides
+    def _swap_volume(self, guest: Any, disk_dev: str, *args: Any, **kw: Any) -> None:
+        """nova undefines the domain for this, and then stores its live XML as the definition.
+
+        That has the balloon's size, and whatever burst, region and soft limit it has just now.
+        """
+
+        def definition() -> str:
+            return str(guest.get_xml_desc(dump_inactive=True, dump_sensitive=True))
+
+        domain = domain_xml.parse(before := definition())
+        with self._agent.keeping(domain.uuid, domain.budgeted_mb, domain.spec):
+            super()._swap_volume(guest, disk_dev, *args, **kw)
+            if _is_handed_over(domain):
+                self._host.write_instance_config(
+                    domain_xml.with_disk_of(before, definition(), disk_dev)
+                )
 
     # Saves
 
@@ -205,6 +235,9 @@ class MemLegoDriver(driver.LibvirtDriver):
         resizing = flavor.flavorid != instance.flavor.flavorid
         with ExitStack() as on_failure, refusing(rolled_back):
             spec = (instances.checked_spec if resizing else instances.spec_of)(instance, flavor)
+            if resizing:
+                has_numa = bool(instance.migration_context.new_numa_topology)
+                instances.flavor_of(flavor).check_new(has_numa)
             if spec:
                 # `dest` is only an address.
                 migration_id = instance.migration_context.migration_id
@@ -223,7 +256,8 @@ class MemLegoDriver(driver.LibvirtDriver):
     ) -> Any:
         with refusing(exception.MigrationPreCheckError):
             spec = instances.spec_of(instance)
-            self._agent.check_arrival(instance.uuid, instance.flavor.memory_mb, spec, CONF.host)
+            ram_mb = instances.budgeted_mb(instance)
+            self._agent.check_arrival(instance.uuid, ram_mb, spec, instance.host, CONF.host)
         return super().check_can_live_migrate_destination(context, instance, *args, **kw)
 
     @overrides
@@ -240,7 +274,7 @@ class MemLegoDriver(driver.LibvirtDriver):
         migrate_data = super().pre_live_migration(context, instance, *args, **kw)
         if not instances.spec_of(instance):
             with refusing(exception.MigrationPreCheckError):
-                self._agent.expect_unmanaged(instance.uuid, instance.flavor.memory_mb)
+                self._agent.expect_unmanaged(instance.uuid, instances.budgeted_mb(instance))
         return migrate_data
 
     @overrides
@@ -259,7 +293,9 @@ class MemLegoDriver(driver.LibvirtDriver):
             if instances.spec_of(instance):
                 # It has been drained, which the destination cannot tell from its flavor.
                 with suppress(MemLegoError):
-                    self._agent.expect_unmanaged(instance.uuid, instance.flavor.memory_mb, dest)
+                    self._agent.expect_unmanaged(
+                        instance.uuid, instances.budgeted_mb(instance), dest
+                    )
             super().live_migration(
                 context, instance, dest, post_method, recover_method, block_migration, migrate_data
             )

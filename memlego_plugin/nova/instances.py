@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from memlego_plugin.errors import InvalidError
+from memlego_plugin.nova import numa
 from memlego_plugin.policy.admission import Commitment
 from memlego_plugin.spec import GuestAgent, Spec
 from memlego_plugin.spec import flavor as flavors
@@ -47,7 +48,14 @@ def spec_of(instance: Any, flavor: Any = None) -> Spec | None:
         )
 
 
-def commitment_of(flavor: Any) -> Commitment:
+def budgeted_mb(instance: Any) -> int:
+    return commitment_of(instance.flavor, instance.numa_topology).ram_mb
+
+
+def commitment_of(flavor: Any, numa_topology: Any = None) -> Commitment:
+    """Huge pages are not part of the budget."""
+    if numa.has_huge_pages(numa_topology):
+        return Commitment(0, None)
     ceiling = _ceiling(flavor)
     return Commitment(flavor.memory_mb, ceiling.min_mb if ceiling else None)
 

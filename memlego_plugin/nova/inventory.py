@@ -11,12 +11,15 @@ from nova import context, objects
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.nova import floors, instances
 from memlego_plugin.nova.agent import Agent
-from memlego_plugin.nova.report import Report
 from memlego_plugin.policy.admission import Capacity, Commitment, Load
+from memlego_plugin.policy.report import Report
 from memlego_plugin.spec import flavor as flavors
 from memlego_plugin.spec.model import BRICKS
 
 LOG = logging.getLogger("nova.virt.memlego")
+
+_OVERHEAD_STEP_MB = 8
+_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,24 @@ class Inventory:
         self._no_balloon = no_balloon
         self._told: Mapping[str, Any] | None = None
         self._problem: str | None = None
+        self._reported: tuple[object] | None = None
 
     def stats(self) -> dict[str, str]:
         survey = self._survey()
-        return survey.report.to_stats(survey.instances)
+        stats = survey.report.to_stats(survey.instances)
+        told = self._told if survey.report.agent_up else None
+        self._reported = (told and _gist({**told, "has_report": True}),)
+        if told:
+            self._agent.share_report(stats)
+        return stats
+
+    def has_news(self) -> bool:
+        """Since the last report. There is none before nova has made its first."""
+        try:
+            gist = _gist(self._agent.capacity())
+        except MemLegoError:
+            gist = None
+        return self._reported not in (None, (gist,))
 
     def publish(self, tree: Any, node: str, earlier: Mapping[str, Any]) -> None:
         """`earlier` is the node's inventory before nova's own driver replaced it."""
@@ -78,9 +95,9 @@ class Inventory:
         told = self._told
         # Stopped instances count as well, as nova starts them without asking the scheduler.
         here = objects.InstanceList.get_by_host(
-            context.get_admin_context(), self._host, expected_attrs=["flavor"]
+            context.get_admin_context(), self._host, expected_attrs=["flavor", "numa_topology"]
         )
-        own = {each.uuid: instances.commitment_of(each.flavor) for each in here}
+        own = {each.uuid: instances.commitment_of(each.flavor, each.numa_topology) for each in here}
         allocated = {
             each.uuid: _allocated_mb(each.flavor) for each in here if each.uuid not in drained
         }
@@ -129,6 +146,17 @@ class Inventory:
             LOG.info("The MemLego agent answers again")
         self._problem = problem
         return not problem
+
+
+def _gist(told: Mapping[str, Any]) -> dict[str, Any]:
+    """With the figures that always drift in coarse steps."""
+    return {
+        **told,
+        "has_report": told.get("has_report", True),
+        "overhead_mb": told["overhead_mb"] // _OVERHEAD_STEP_MB,
+        "pressure": round(told["pressure"] * _STEPS),
+        "pool_granted_mb": round(told["pool_granted_mb"] / max(told["pool_mb"], 1) * _STEPS),
+    }
 
 
 def _allocated_mb(flavor: Any) -> int:

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Turning post-copy off for one migration.
+"""Using auto-converge in place of post-copy, for one migration.
 
-It punches holes in the window on the destination, and is untested with burst.
+Post-copy punches holes in the window on the destination, and is untested with burst. Where it is
+permitted, nova leaves auto-converge off, and with neither a busy instance would never arrive.
 nova keeps its migration flags on the driver, where every migration reads them.
 """
 
@@ -25,7 +26,9 @@ class Flags:
 
     def __get__(self, driver: object, owner: type) -> int:
         flags: int = vars(driver)[self._name] if driver else 0
-        return flags & ~libvirt.VIR_MIGRATE_POSTCOPY if getattr(_thread, "off", False) else flags
+        if getattr(_thread, "off", False) and flags & libvirt.VIR_MIGRATE_POSTCOPY:
+            return int(flags ^ libvirt.VIR_MIGRATE_POSTCOPY | libvirt.VIR_MIGRATE_AUTO_CONVERGE)
+        return flags
 
 
 @contextmanager

@@ -8,11 +8,11 @@ from typing import Any
 from nova import exception
 from nova.scheduler import filters, utils, weights
 
-from memlego_plugin.errors import InvalidError, NoRoomError
-from memlego_plugin.nova import groups, instances, options, report
-from memlego_plugin.nova.report import Report
-from memlego_plugin.policy import admission
-from memlego_plugin.policy.admission import Capacity, Commitment, Load
+from memlego_plugin.errors import InvalidError
+from memlego_plugin.nova import groups, instances, numa, options
+from memlego_plugin.policy import report
+from memlego_plugin.policy.admission import Commitment, Load
+from memlego_plugin.policy.report import Report
 from memlego_plugin.spec import Spec
 from memlego_plugin.spec import flavor as flavors
 
@@ -42,10 +42,10 @@ class MemLegoFilter(filters.BaseHostFilter):
             raise exception.NoValidHost(reason=f"MemLego: {error}") from None
 
         uuid, bricks = request.instance_uuid, ceiling.bricks if ceiling else ()
-        wanted = instances.commitment_of(request.flavor)
+        wanted = instances.commitment_of(request.flavor, request.numa_topology)
         refusals = []
         for host in hosts:
-            if reason := _obstacle(host, uuid, wanted, bricks):
+            if reason := _obstacle(host, request, wanted, bricks):
                 LOG.debug("%s cannot take instance %s: %s", host.host, uuid, reason)
                 refusals.append(f"{host.host}: {reason}")
             else:
@@ -133,7 +133,10 @@ def _is_shunned(host: Any, request: Any) -> bool:
 
 
 def _ceiling(request: Any) -> Spec | None:
-    ceiling = instances.flavor_of(request.flavor).ceiling()
+    flavor = instances.flavor_of(request.flavor)
+    ceiling = flavor.ceiling()
+    if _is_boot(request):
+        flavor.check_new(has_numa=bool(request.numa_topology))
     if ceiling and request.image and "properties" in request.image:
         properties = request.image.properties
         flavors.check_movable({key: str(properties.get(key)) for key in _PINNING_PROPERTIES})
@@ -145,7 +148,13 @@ def _ceiling(request: Any) -> Spec | None:
     return ceiling
 
 
-def _obstacle(host: Any, uuid: str, wanted: Commitment, bricks: tuple[str, ...]) -> str | None:
+def _is_boot(request: Any) -> bool:
+    """nova names the cell of an instance that moves."""
+    place = request.requested_destination if "requested_destination" in request else None
+    return not (place and "cell" in place and place.cell) and not utils.request_is_rebuild(request)
+
+
+def _obstacle(host: Any, request: Any, wanted: Commitment, bricks: tuple[str, ...]) -> str | None:
     """`bricks` is empty for an ordinary instance."""
     try:
         told = Report.from_stats(host.stats)
@@ -153,18 +162,10 @@ def _obstacle(host: Any, uuid: str, wanted: Commitment, bricks: tuple[str, ...])
         return f"its report cannot be read ({error}): upgrade MemLego on the scheduler"
     if not told:
         return "it does not have MemLego" if bricks else None
-    if told.closed:
-        return "it is being drained"
-    if bricks and not told.agent_up:
-        return "its agent does not answer"
-    for brick in bricks:
-        if brick not in told.bricks:
-            return f"it has no {brick} brick"
-    if not told.capacity:
-        unknown = "its agent does not answer, so its budget is not known"
-        return unknown if told.load.gaps_mb else None
+    if reason := told.obstacle(bricks) or numa.fit(host, request):
+        return reason
 
-    listed = host.instances
+    uuid, listed = request.instance_uuid, host.instances
     unreported = report.unreported(host.stats, listed)
     # nova's count is fresher than its list, which lacks instances that are being built, and
     # keeps those that have live-migrated away for minutes.
@@ -174,21 +175,12 @@ def _obstacle(host: Any, uuid: str, wanted: Commitment, bricks: tuple[str, ...])
     # Those that are not listed are most likely the rest of this very burst.
     coming += [wanted] * (1 + newcomers - len(come))
     # If it fits beside all that were reported, it does not matter which have gone since.
-    if not _shortfall(told.capacity, told.load.plus(coming)):
+    if not told.shortfall(told.load.plus(coming)):
         return None
     reported = report.instances(host.stats).items()
     staying = [commitment for key, commitment in reported if key in listed and key != uuid]
     staying += [p for key, p in told.visitors.items() if key != uuid and key not in come]
-    return _shortfall(told.capacity, Load().plus(staying + coming))
-
-
-def _shortfall(capacity: Capacity, load: Load) -> str | None:
-    try:
-        admission.check_backstop(capacity, load)
-        admission.check_budget(capacity, load)
-    except NoRoomError as error:
-        return str(error)
-    return None
+    return told.shortfall(Load().plus(staying + coming))
 
 
 def _guess(instance: Any, wanted: Commitment) -> Commitment:

@@ -1,12 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the balloon policy sees, and what it answers."""
 
-import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from memlego_plugin.enums import StrEnum
 
-class Split(enum.StrEnum):
+
+class Split(StrEnum):
     """How donors share what is asked of them."""
 
     EVEN = "even"
@@ -117,7 +118,7 @@ class Host:
     guests: tuple[Guest, ...]
 
 
-class Grade(enum.StrEnum):
+class Grade(StrEnum):
     NORMAL = "normal"
     WARN = "warn"
     CRITICAL = "critical"

@@ -3,7 +3,8 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from memlego_plugin.bundle import sources
 from memlego_plugin.bundle.sources import Headers

@@ -5,7 +5,8 @@ import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Self
+
+from typing_extensions import Self
 
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.sandbox.sandbox import Sandbox

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
-from typing import Self
+
+from typing_extensions import Self
 
 from memlego_plugin import conf
 from memlego_plugin.host import procfs

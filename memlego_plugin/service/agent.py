@@ -21,7 +21,7 @@ from memlego_plugin.core.loops.enforcer import Enforcer
 from memlego_plugin.core.loops.inventory import Inventory
 from memlego_plugin.core.loops.trimmer import Trimmer
 from memlego_plugin.core.state import HostState
-from memlego_plugin.core.tasks import Loop
+from memlego_plugin.core.tasks import Loop, Tasks
 from memlego_plugin.pool.pool import Pool
 from memlego_plugin.service import reloader
 from memlego_plugin.service.bricks import BRICKS
@@ -58,25 +58,24 @@ class Agent:
 
     async def run(self, listener: socket.socket) -> None:
         host, self._loop = self._host, asyncio.get_running_loop()
-        async with asyncio.TaskGroup() as tasks:
-            host.events.add(
-                None, "settings", f"the agent starts: {reloader.summary(host.settings)}"
-            )
-            inventory, recorder = Inventory(host, tasks), Recorder(host)
-            handlers = Handlers(host, self._peers, inventory.guest)
-            inventory.start()
-            if host.pool.reserve:
-                threading.Thread(target=self._keep_reserve, name="reserve", daemon=True).start()
-            if self._peers:
-                self._peers.start(handlers.remote())
-            loops: list[Loop] = [partial(balancer.run, host)]
-            loops += [Enforcer(host).run, Trimmer(host).run, handlers.drain.run]
-            loops += [Alerts(host, self._notify).run, recorder.keep_sampling, recorder.keep_writing]
-            for loop in loops + [loop for brick in host.bricks for loop in brick.loops()]:
-                tasks.create_task(_keep_running(loop))
-            tasks.create_task(metrics.serve(host))
-            threading.Thread(target=self._keep_reloading, name="reload", daemon=True).start()
-            tasks.create_task(server.serve(listener, handlers.local()))
+        tasks = Tasks()
+        host.events.add(None, "settings", f"the agent starts: {reloader.summary(host.settings)}")
+        inventory, recorder = Inventory(host, tasks), Recorder(host)
+        handlers = Handlers(host, self._peers, inventory.guest)
+        inventory.start()
+        if host.pool.reserve:
+            threading.Thread(target=self._keep_reserve, name="reserve", daemon=True).start()
+        if self._peers:
+            self._peers.start(handlers.remote())
+        loops: list[Loop] = [partial(balancer.run, host)]
+        loops += [Enforcer(host).run, Trimmer(host).run, handlers.drain.run]
+        loops += [Alerts(host, self._notify).run, recorder.keep_sampling, recorder.keep_writing]
+        for loop in loops + [loop for brick in host.bricks for loop in brick.loops()]:
+            tasks.start(_keep_running(loop))
+        tasks.start(metrics.serve(host))
+        threading.Thread(target=self._keep_reloading, name="reload", daemon=True).start()
+        tasks.start(server.serve(listener, handlers.local()))
+        await tasks.wait()
 
     def reload(self, read: Callable[[], Settings]) -> None:
         """Returns at once, and is safe in a signal's handler."""

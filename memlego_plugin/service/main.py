@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""memlego-agent: the compute-node agent as an oslo service."""
+"""memlego-agent: the compute-node agent's process."""
 
 import argparse
 import asyncio
@@ -11,12 +11,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from oslo_config import cfg
 from oslo_log import log
-from oslo_service import backend
-from oslo_service.backend.base import ServiceBase
 
 from memlego_plugin import conf
 from memlego_plugin.api import server
@@ -31,41 +31,30 @@ _SIGNAL_CHECK_S = 0.5
 _GC_THRESHOLDS = 50_000, 2, 2
 
 
-class AgentService(ServiceBase):  # type: ignore[misc]
-    """Has nothing to save or undo when it stops: it must survive kill -9 as well."""
+def run_until_stopped(
+    run: Callable[[], Coroutine[None, None, None]], reload: Callable[[], None]
+) -> NoReturn:
+    """There is nothing to save or undo at the end, as the agent must survive kill -9 as well.
 
-    def __init__(
-        self,
-        run: Callable[[], Coroutine[None, None, None]],
-        reload: Callable[[], None] | None = None,
-    ) -> None:
-        self._run = run
-        self._reload = reload
+    Threads that wait for a hung QEMU would hold up an ordinary exit.
+    """
 
-    def start(self) -> None:
-        # oslo.service's own handler exits on a file that it cannot parse.
-        signal.signal(signal.SIGHUP, lambda *_: self.reset())
-        threading.Thread(target=self._loop, name="agent", daemon=True).start()
+    def loop() -> None:
+        try:
+            asyncio.run(run())
+        except BaseException:
+            LOG.exception("The agent failed")
+        os._exit(1)
 
-    def wait(self) -> None:
+    signal.signal(signal.SIGHUP, lambda *_: reload())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        threading.Thread(target=loop, name="agent", daemon=True).start()
         # A signal that comes to another thread is handled only once this one wakes.
         while True:
             time.sleep(_SIGNAL_CHECK_S)
-
-    def stop(self) -> None:
-        LOG.info("Stopping. Guests keep their sizes and their chunks.")
-
-    def reset(self) -> None:
-        if self._reload:
-            self._reload()
-
-    def _loop(self) -> None:
-        try:
-            asyncio.run(self._run())
-        except BaseException:
-            LOG.exception("The agent failed")
-        # Threads that wait for a hung QEMU would hold up an ordinary exit.
-        os._exit(1)
+    LOG.info("Stopping. Guests keep their sizes and their chunks.")
+    os._exit(0)
 
 
 def main() -> int:
@@ -96,26 +85,18 @@ def _serve(
 ) -> None:
     with storage.agent_lock(settings):
         listener = server.listen(settings.socket, settings.socket_gid)
-        log.setup(options, "memlego")
+        # The agent runs on real threads, even where a library has imported eventlet.
+        log.setup(options, "memlego", fix_eventlet=False)
         LOG.info("Starting with %s", reloader.summary(settings))
         upgrade.end_save_guard(settings.state_dir)
         agent = Agent(settings, storage.open_pool(settings), conf.files_read(options))
-
-        backend.init_backend(backend.BackendType.THREADING)
-        from oslo_service import service  # noqa: PLC0415 - it binds the back end on import
 
         # A decision makes a few short-lived objects for each guest. By default those would be
         # collected in mid-decision and promoted, until the whole heap is scanned for them.
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
 
-        # One process, so that its pid is the agent's and nothing is forked under libvirt.
-        service.launch(
-            options,
-            AgentService(lambda: agent.run(listener), lambda: agent.reload(read_again)),
-            restart_method="mutate",
-            no_fork=True,
-        )
+        run_until_stopped(lambda: agent.run(listener), lambda: agent.reload(read_again))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,9 @@ _PINS_MEMORY = (
     ("resources[^:]*:VGPU", _COUNT, "a virtual GPU"),
     ("hw:pmem", ".+", "persistent memory"),
 )
+_NUMA = (
+    "hw:numa_nodes=.+|hw:mem_page_size=.+|hw:cpu_policy=(dedicated|mixed)|resources:PCPU=0*[1-9].*"
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,23 @@ class Flavor:
         spec.check_swap_disk(self.swap_disk_mb, "create the flavor with --swap")
         check_movable(self.extra_specs)
         return spec
+
+    @property
+    def has_numa(self) -> bool:
+        """Whether nova binds its instances to NUMA nodes. An image can ask for that too."""
+        return any(re.fullmatch(_NUMA, "=".join(pair)) for pair in self.extra_specs.items())
+
+    def check_new(self, has_numa: bool) -> None:
+        """More is asked of a flavor for a boot or a resize than of one that an instance has."""
+        for key, _ in self.own_keys():
+            if _spelling(key) not in KEYS:
+                fix = suggest(PREFIX + key, [PREFIX + known for known in KEYS])
+                raise InvalidError(f"the flavor has the unknown key {PREFIX + key[:80]!r}: {fix}")
+        if has_numa and (ceiling := self.ceiling()) and ceiling.burst_mb:
+            raise InvalidError(
+                f"burst_mb={ceiling.burst_mb} could overfill the NUMA node that the instance is "
+                "bound to: use burst_mb=0, or neither CPU pinning nor a NUMA topology"
+            )
 
 
 def check_movable(settings: Mapping[str, str]) -> None:

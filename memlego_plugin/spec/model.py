@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """A guest's settings: parsed and checked once, for every caller."""
 
-import enum
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from memlego_plugin.chunks import CHUNK_MB, MAX_CHUNKS
+from memlego_plugin.enums import StrEnum
 from memlego_plugin.errors import InvalidError, suggest
 from memlego_plugin.spec.group import Group
 from memlego_plugin.spec.values import clean, parse_keys, parse_number, parse_switch
@@ -40,7 +41,7 @@ def parse_disks(key: str, text: str) -> tuple[str, ...]:
     return names
 
 
-class GuestAgent(enum.StrEnum):
+class GuestAgent(StrEnum):
     """How the guest's side comes to be in the guest."""
 
     INSTALL = "install"

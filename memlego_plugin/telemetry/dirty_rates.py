@@ -4,6 +4,8 @@
 import asyncio
 from collections.abc import Iterable
 
+import async_timeout
+
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.host.libvirt.hypervisor import State
@@ -30,9 +32,9 @@ class DirtyRates:
 
 async def _describe(guest: Guest) -> dict[str, object]:
     try:
-        async with asyncio.timeout(_PATIENCE_S):
+        async with async_timeout.timeout(_PATIENCE_S):
             return {"mb_per_second": await _measure(guest), "missing_because": None}
-    except TimeoutError:
+    except asyncio.TimeoutError:
         reason = f"its QEMU gave none in {_PATIENCE_S} s"
     except MemLegoError as error:
         reason = str(error)

@@ -7,8 +7,8 @@ from nova import objects
 from nova.scheduler.host_manager import HostState
 
 from memlego_plugin.nova import instances
-from memlego_plugin.nova.report import Report
 from memlego_plugin.policy.admission import Capacity, Load
+from memlego_plugin.policy.report import Report
 
 objects.register_all()
 
@@ -18,11 +18,12 @@ def flavor(ram_mb, **keys):
     return objects.Flavor(memory_mb=ram_mb, swap=1024, extra_specs=extra_specs)
 
 
-def request(wanted, uuid=None):
+def request(wanted, uuid=None, numa_topology=None):
     return objects.RequestSpec(
         flavor=wanted,
         instance_uuid=uuid or str(uuid4()),
         image=None,
+        numa_topology=numa_topology,
         pci_requests=None,
         scheduler_hints={},
     )

@@ -1,6 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """The filter and the weigher on nova's own objects, with no cloud."""
 
+import socket
+from uuid import uuid4
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -134,3 +137,18 @@ def test_a_group_outweighs_spreading_but_not_pressure_and_counts_its_own_request
     assert best(several) == "idle"
     hosts[1].num_instances += 1
     assert best(several) == "fellow"
+
+
+def test_a_misspelt_key_is_refused_at_a_boot_and_does_not_tie_an_instance_down():
+    boot, move = (request(flavor(400, minmb=100)) for _ in range(2))
+    with pytest.raises(exception.NoValidHost, match="did you mean 'memlego:min_mb'"):
+        MemLegoFilter().host_passes(host("h"), boot)
+    move.requested_destination = objects.Destination(cell=objects.CellMapping())
+    assert MemLegoFilter().host_passes(host("h"), move)
+
+
+def test_the_filter_opens_no_connection(monkeypatch):
+    wanted = request(flavor(400, min_mb=100, pipe=True))
+    wanted.image = objects.ImageMeta.from_dict({"id": str(uuid4()), "properties": {}})
+    monkeypatch.setattr(socket, "socket", lambda *_: pytest.fail("it uses the network"))
+    assert MemLegoFilter().host_passes(host("h", [], 9000, bricks=("balloon", "pipe")), wanted)

@@ -16,10 +16,10 @@ from memlego_plugin.core.state import Paging
 from memlego_plugin.doctor import paging
 from memlego_plugin.errors import NoRoomError
 from memlego_plugin.host import cgroups, procfs
-from memlego_plugin.nova.report import Report
 from memlego_plugin.policy import pool
 from memlego_plugin.policy.admission import Capacity, Commitment, Load, needed_mb
 from memlego_plugin.policy.cache import CacheRequest
+from memlego_plugin.policy.report import Report
 from tests.unit.host import define, host_in, start
 
 SCOPE = "machine.slice/machine-qemu\\x2d{}.scope"

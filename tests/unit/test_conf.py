@@ -42,6 +42,16 @@ def test_a_file_works_as_people_type_it(load, typed):
     assert (settings.budget_mb, settings.pool_mb, settings.require_swap) == (900, 64, False)
 
 
+def test_kollas_queue_settings_are_taken(load):
+    queues = "[oslo_messaging_rabbit]\nuse_queue_manager = true\n"
+    assert load(f"{CLEAN}{queues}[oslo_concurrency]\nlock_path = /run/lock\n") == load(CLEAN)
+
+
+def test_the_default_budget_leaves_static_huge_pages_out(load, monkeypatch):
+    monkeypatch.setattr(procfs, "meminfo_kb", lambda: {"MemTotal": 64 << 20, "Hugetlb": 40 << 20})
+    assert load("").budget_mb == (64 - 40 - 2) << 10
+
+
 def test_a_preset_sets_what_the_file_leaves_out(load):
     assert load("[policy]\npreset = Cautious\n").tuning == PRESETS["cautious"]
     tuning = load("[policy]\npreset = cautious\nhold_off_s = 5\ncushion_percent = 24\n").tuning

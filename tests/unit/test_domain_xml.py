@@ -244,3 +244,25 @@ def test_burst_is_refused_beside_the_domains_own_hot_plug_which_is_otherwise_lef
     with pytest.raises(InvalidError, match="burst_mb=128 needs the domain's memory hot-plug"):
         domain_xml.with_spec(xml, Spec(256, burst_mb=128))
     assert 'slots="4"' in domain_xml.with_spec(domain_xml.with_spec(xml, Spec(256)), None)
+
+
+CELLS = (
+    '<cpu><numa><cell id="0" memory="262144"/><cell id="1" memory="768" unit="MiB"/></numa></cpu>'
+)
+
+
+@pytest.mark.parametrize(
+    ("pages", "cells", "budgeted_mb"),
+    [
+        ("", "", 0),
+        ('<page size="2048"/>', CELLS, 0),
+        ('<page size="2048" nodeset="0"/><page size="2048" nodeset="1"/>', CELLS, 0),
+        ('<page size="2048" nodeset="0"/>', CELLS, 768),
+        ('<page size="2048" nodeset="1-3,7"/>', CELLS, 256),
+    ],
+)
+def test_huge_pages_are_not_in_the_budget(pages, cells, budgeted_mb):
+    parsed = domain_xml.parse(
+        domain(f"<memoryBacking><hugepages>{pages}</hugepages></memoryBacking>{cells}")
+    )
+    assert (parsed.ram_mb, parsed.budgeted_mb) == (1024, budgeted_mb)

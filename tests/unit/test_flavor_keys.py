@@ -54,6 +54,12 @@ class Nova(BaseHTTPRequestHandler):
         link = {"rel": "self", "href": f"http://{self.headers['Host']}/v2.1/"}
         version = {"id": "v2.1", "status": "CURRENT", "links": [link]}
         answer = {"version": version | {"version": "2.61", "min_version": "2.1"}}
+        if "/v3" in self.path:
+            limit = {"service_id": "nova", "region_id": None, "resource_name": "servers"}
+            answer = {
+                "version": {"id": "v3.14", "status": "stable", "links": [link | {"href": "/v3/"}]}
+            }
+            answer |= {"registered_limits": [limit] * self.server.has_limits}
         if "flavors" in self.path:
             listed = ({"id": n, "name": n, "extra_specs": keys} for n, keys in FLAVORS.items())
             answer = {"flavors": [each | {"ram": 512, "swap": ""} for each in listed]}
@@ -71,9 +77,10 @@ def nova(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("OS_")]:
         monkeypatch.delenv(name)
     with HTTPServer(("127.0.0.1", 0), Nova) as server:
-        server.asked = []
+        server.asked, server.has_limits = [], False
         url = f"http://127.0.0.1:{server.server_port}/v2.1"
-        clouds = {"clouds": {"mock": {"auth_type": "none", "compute_endpoint_override": url}}}
+        urls = {"compute_endpoint_override": url, "identity_endpoint_override": url[:-3] + "3"}
+        clouds = {"clouds": {"mock": {"auth_type": "none", **urls}}}
         (tmp_path / "clouds.yaml").write_text(json.dumps(clouds))
         monkeypatch.setenv("OS_CLIENT_CONFIG_FILE", str(tmp_path / "clouds.yaml"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -92,6 +99,11 @@ def test_the_doctor_checks_flavors_only_with_credentials(nova):
     }
     (finding,) = flavors.check("mistyped")
     assert (finding.level, "not checked" in finding.text) == ("warning", True)
+
+
+def test_the_doctor_sees_unified_limits_that_leave_floors_out(nova):
+    nova.has_limits = True
+    assert "none for class:CUSTOM_MEMLEGO_FLOOR_MB" in [*flavors.check("mock")][-1].text
 
 
 def test_flavor_set_names_the_key(nova):

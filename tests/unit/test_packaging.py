@@ -28,6 +28,7 @@ COMMANDS = {
     "memlego bundle build --dir=bundle": (0, "bundle.tar.gz"),
     "memlego doctor --nova-conf=nova.conf": (0, "taken for a controller"),
     "memlego flavor set m1 --min-mb=256": (2, "give --os-cloud"),
+    "memlego why db": (2, "give --os-cloud"),
     "memlego status": NO_AGENT,
     "memlego top": NO_AGENT,
     "memlego pause": NO_AGENT,

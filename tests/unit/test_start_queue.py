@@ -3,14 +3,16 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 from memlego_plugin.api import server
 from memlego_plugin.api.client import Client
-from memlego_plugin.core import accounting
+from memlego_plugin.core import accounting, commitments
 from memlego_plugin.core.operations import start_queue
 from memlego_plugin.errors import NoRoomError
+from memlego_plugin.host.libvirt.domain_xml import Domain
 from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy.admission import Commitment
 from tests.unit.host import define, host_in, start
@@ -73,3 +75,12 @@ def test_a_guest_that_is_expected_back_keeps_what_it_had(tmp_path):
     assert accounting.charge_mb(host, guest) == 460
     guest.holds.clear()
     assert accounting.charge_mb(host, guest) == 0
+
+
+def test_a_guest_on_huge_pages_is_charged_only_its_overhead(tmp_path):
+    host = host_in(tmp_path, budget_mb=1000, overhead_mb=50)
+    guest = host.add_guest("huge", mock.Mock())
+    guest.domain = Domain("huge", "huge", 4096, 4096, None, None, 0, None, None, hugetlb_mb=4096)
+    start(guest, 4096)
+    assert accounting.used_mb(host) == 50
+    assert commitments.by_guest(host) == {"huge": Commitment(0, None)}

@@ -12,6 +12,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
+import async_timeout
+
 from memlego_plugin.bricks.cache.disks import Disks
 from memlego_plugin.bricks.cache.messages import CacheOffer, CacheStatus, Caching
 from memlego_plugin.chunks import CHUNK_MB, PAGES_PER_MB, last
@@ -133,8 +135,8 @@ class GuestCache(WindowUser):
         try:
             if self.guest.link and self._is_in_play:
                 self.host.allocator.split()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_DROP_S):
+            with suppress(asyncio.TimeoutError):
+                async with async_timeout.timeout(_DROP_S):
                     while self._is_dropping():  # noqa: ASYNC110
                         await asyncio.sleep(_POLL_S)
             yield

@@ -33,7 +33,7 @@ class GuestCold(GuestBrick):
         guest, overhead_mb = self.guest, self.host.settings.overhead_mb + self.extra_overhead_mb
         if guest.spec:
             return guest.spec.min_mb + overhead_mb
-        ram_mb = guest.domain.ram_mb if guest.domain else 0
+        ram_mb = guest.domain.budgeted_mb if guest.domain else 0
         return ram_mb + ram_mb // PAGE_TABLES_ONE_IN + overhead_mb
 
     def idle_s(self) -> float | None:

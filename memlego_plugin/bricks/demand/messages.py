@@ -4,7 +4,9 @@
 import enum
 import struct
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
+
+from typing_extensions import Self
 
 from memlego_plugin.host.channel.protocol import frame, unpack
 

@@ -13,7 +13,7 @@ from memlego_plugin.core.loops.sweeper import Sweeper
 from memlego_plugin.core.loops.watcher import Watcher
 from memlego_plugin.core.sampler import Sampler
 from memlego_plugin.core.state import HostState
-from memlego_plugin.core.tasks import wait_for
+from memlego_plugin.core.tasks import Tasks, wait_for
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.host.libvirt.connections import Connections
 from memlego_plugin.host.libvirt.events import Event, EventFeed
@@ -27,7 +27,7 @@ _INVENTORY_S = 5.0
 
 
 class Inventory:
-    def __init__(self, host: HostState, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, host: HostState, tasks: Tasks) -> None:
         self._host = host
         self._tasks = tasks
         self._connections = Connections(host.settings.libvirt_uri)
@@ -46,15 +46,15 @@ class Inventory:
         )
         host.reaches_libvirt = lambda: feed.connected
         feed.start()
-        self._tasks.create_task(self._complete())
-        self._tasks.create_task(self._sweeper.run())
+        self._tasks.start(self._complete())
+        self._tasks.start(self._sweeper.run())
 
     def guest(self, uuid: str) -> Guest:
         """The guest, watched from now on if it is new."""
         host = self._host
         if uuid not in host.guests:
             handle = DomainHandle(host.settings.libvirt_uri, uuid, self._connections)
-            self._tasks.create_task(self._watch(host.add_guest(uuid, handle)))
+            self._tasks.start(self._watch(host.add_guest(uuid, handle)))
         return host.guests[uuid]
 
     async def _watch(self, guest: Guest) -> None:

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import async_timeout
+
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.loops import polling, readings
 from memlego_plugin.core.run import Run
@@ -107,9 +109,9 @@ class Sweeper:
         host, began = self._host, time.monotonic()
         sweep = _Sweep(members, measured_since=began - polling.quiet_s(host))
         try:
-            async with asyncio.timeout(deadline - began):
+            async with async_timeout.timeout(deadline - began):
                 await self._worker(sweep.read, self._connections)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             # The thread stays with the call that it is in, and ends when that does.
             sweep.is_given_up = True
             self._worker.close()

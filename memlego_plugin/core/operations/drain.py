@@ -14,6 +14,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import async_timeout
+
 from memlego_plugin.core import accounting, commitments, windows
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.log_once import LogOnce
@@ -142,7 +144,7 @@ class Drain:
         for guest in guests:
             # It must be able to start, and no balloon will make room for that.
             if guest.domain and (guest.terms or guest.uuid in host.admin.released):
-                made.setdefault(guest.uuid, Commitment(guest.domain.ram_mb, None))
+                made.setdefault(guest.uuid, Commitment(guest.domain.budgeted_mb, None))
         return drain.plan(
             replace(commitments.capacity(host), pool_mb=host.settings.pool_mb),
             made,
@@ -185,8 +187,8 @@ class Drain:
         if domain.window_alias and not is_emptying:
             if now > self._asked_at.get(guest.uuid, 0) + UNPLUG_AGAIN_S:
                 self._asked_at[guest.uuid] = now
-                with suppress(MemLegoError, TimeoutError):
-                    async with asyncio.timeout(_ANSWER_S):
+                with suppress(MemLegoError, asyncio.TimeoutError):
+                    async with async_timeout.timeout(_ANSWER_S):
                         await guest.call_libvirt(guest.handle.ask_to_unplug, domain.window_alias)
         elif not _still_to_do(guest):
             with operation(guest):

@@ -10,6 +10,8 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 
+import async_timeout
+
 from memlego_plugin.core import commitments, windows
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.guest_brick import WindowUser
@@ -88,7 +90,7 @@ class Lifecycle:
         with operation(guest):
             if guest.domain and await self._has_inventory():
                 await self.starts.make_for_start(
-                    guest, self.starts.boot_mb(guest, guest.domain.ram_mb)
+                    guest, self.starts.boot_mb(guest, guest.domain.budgeted_mb)
                 )
 
     async def _take_in(self, guest: Guest, domain: Domain, loads: bool) -> int:
@@ -113,12 +115,13 @@ class Lifecycle:
         hotplug_mb = max(account.hotplug_mb, domain.hotplug_mb) if loads else 0
         await guest.call_pool(account.note_hotplug, hotplug_mb)
         if loads:
-            return self.starts.load_mb(guest, domain.current_mb, guest.spec)
-        return self.starts.boot_mb(guest, domain.ram_mb)
+            size_mb = min(domain.current_mb, domain.budgeted_mb)
+            return self.starts.load_mb(guest, size_mb, guest.spec)
+        return self.starts.boot_mb(guest, domain.budgeted_mb)
 
     async def _has_inventory(self) -> bool:
         """A new agent's first listing may be waiting for the very start that asks this."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_INVENTORY_S):
+        with suppress(asyncio.TimeoutError):
+            async with async_timeout.timeout(_INVENTORY_S):
                 await self._host.complete.wait()
         return self._host.complete.is_set()

@@ -108,7 +108,7 @@ class Reservations:
             raise InvalidError(f"{domain.name!r} is said to hold chunks outside its window")
         # QEMU's user may have other numbers here.
         domain = replace(domain, owner=None)
-        async with self.held(guest, Claim(domain.ram_mb, domain.spec), resident=False):
+        async with self.held(guest, Claim(domain.budgeted_mb, domain.spec), resident=False):
             try:
                 await windows.provide(self._host, guest, domain)
                 await guest.call_pool(guest.account.begin_move, _move_deadline(), held)

@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+import async_timeout
+
 from memlego_plugin.core import commitments, windows
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.guest_brick import SpecEdit
@@ -71,11 +73,11 @@ class SpecEditor:
 
     async def _read(self, guest: Guest, timeout_s: float | None = _ANSWER_S) -> _Xml:
         try:
-            async with asyncio.timeout(timeout_s):
+            async with async_timeout.timeout(timeout_s):
                 state = (await guest.call_libvirt(guest.handle.presence)).state
                 definition = await guest.call_libvirt(guest.handle.definition)
                 live = await guest.call_libvirt(guest.handle.xml) if state.active else None
-        except TimeoutError:
+        except asyncio.TimeoutError:
             raise UnavailableError(
                 f"libvirt did not answer for {guest.name!r} in {_ANSWER_S:.0f} s: "
                 "try again if it is starting, or see whether its QEMU hangs"
@@ -204,7 +206,7 @@ def _domain(spec: Spec | None, xml: _Xml) -> Domain:
 
 
 def _commitment(spec: Spec | None, xml: _Xml) -> Commitment:
-    ram_mb = _domain(spec, xml).ram_mb
+    ram_mb = _domain(spec, xml).budgeted_mb
     if not spec:
         return Commitment(ram_mb, None)
     return Commitment(max(ram_mb, domain_xml.parse(xml.definition).ram_mb), spec.min_mb)

@@ -7,6 +7,8 @@ import math
 import time
 from functools import partial
 
+import async_timeout
+
 from memlego_plugin.core import accounting
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.state import HostState
@@ -54,9 +56,9 @@ class StartQueue:
         """A guest that runs on another host loses nothing by a refusal."""
         timeout_s = self._host.settings.make_room_timeout_s
         try:
-            async with asyncio.timeout(timeout_s + _PATIENCE_S):
+            async with async_timeout.timeout(timeout_s + _PATIENCE_S):
                 why = await self._make(guest, size_mb, whole=True)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             why = f"other starts have been ahead of it for {timeout_s} s"
         if why:
             guest.starting_mb = 0

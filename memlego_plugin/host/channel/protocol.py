@@ -10,7 +10,9 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Protocol
+
+from typing_extensions import Self
 
 from memlego_plugin.chunks import CHUNK_MB, MAX_CHUNKS, PAGES_PER_MB
 

@@ -17,6 +17,7 @@ from memlego_plugin.host.libvirt import (
     changes_xml,
     compatibility,
     disk_xml,
+    hugetlb_xml,
     region_xml,
     soft_limit,
 )
@@ -77,6 +78,12 @@ class Domain:
     """What its owner calls it."""
     project: str | None = None
     disks: tuple[disk_xml.Disk, ...] = ()
+    hugetlb_mb: int = 0
+
+    @property
+    def budgeted_mb(self) -> int:
+        """Its RAM, less what comes from static huge pages, which the budget leaves out."""
+        return self.ram_mb - self.hugetlb_mb
 
     @property
     def hotplug_mb(self) -> int:
@@ -115,6 +122,7 @@ def parse(xml: str) -> Domain:
         uuid = str(UUID(root.findtext("uuid", "")))
         ram_mb, vcpus = _ram_kb(root) >> 10, int(root.findtext("vcpu", "1"))
         burst, confinement = burst_xml.read(root), soft_limit.read(root)
+        hugetlb_mb = hugetlb_xml.size_mb(root, ram_mb)
     except (ValueError, KeyError) as error:
         raise InvalidError(f"not a domain as libvirt writes it: {error}") from None
     window = f"devices/shmem[@name='{window_link(uuid).name}']"
@@ -143,6 +151,7 @@ def parse(xml: str) -> Domain:
         networks=_networks(root, spec),
         confinement=confinement,
         disks=disk_xml.read(root),
+        hugetlb_mb=hugetlb_mb,
         window_alias=attribute(root, f"{window}/alias", "name") or None,
         title=root.findtext(f"{_NOVA}/{{*}}name") or root.findtext("title"),
         project=attribute(root, f"{_NOVA}/{{*}}owner/{{*}}project", "uuid") or None,
@@ -180,6 +189,18 @@ def without_region(xml: str) -> str:
         return xml
     region_xml.strip(root)
     return to_text(root)
+
+
+def with_disk_of(xml: str, other: str, target: str) -> str:
+    """The first domain, with that disk as the other has it."""
+    root = from_text(xml)
+    for old, new in zip(_disks_at(root, target), _disks_at(from_text(other), target), strict=True):
+        child(root, "devices").replace(old, new)
+    return to_text(root)
+
+
+def _disks_at(root: etree._Element, target: str) -> list[etree._Element]:
+    return [d for d in root.iterfind("devices/disk") if attribute(d, "target", "dev") == target]
 
 
 def disks(xml: str) -> dict[str, bool]:

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """libvirt's view of one domain. Every call can block for as long as its QEMU hangs."""
 
-import enum
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 import libvirt
 
+from memlego_plugin.enums import StrEnum
 from memlego_plugin.errors import MemLegoError, NotFoundError, UnavailableError, suggest
 from memlego_plugin.host.libvirt import definition, domain_xml, soft_limit, stale_watches
 from memlego_plugin.host.libvirt.connections import Connections, Line, is_out_of_reach
@@ -23,7 +23,7 @@ _STATS_PERIOD_S = 1
 libvirt.registerErrorHandler(lambda _context, _error: None, None)
 
 
-class State(enum.StrEnum):
+class State(StrEnum):
     RUNNING = "running"
     PAUSED = "paused"
     SAVED = "saved"

@@ -17,7 +17,6 @@ LOG = logging.getLogger(__name__)
 
 _PRUNE_S = 3600
 _SAFE_EVENTS = 1000
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _FIELDS = tuple(Span.__annotations__)
 _values = attrgetter(*_FIELDS)
 _ADD_SPAN = f"""
@@ -74,7 +73,8 @@ class Writer:
                 self._fit(database)
         except sqlite3.Error as error:
             self.close()
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
+            # Only a file that is corrupt, or is no database, raises none of its subclasses.
+            if type(error) is sqlite3.DatabaseError:
                 self._set_aside()
             raise MemLegoError(f"{self._path}: {error}") from None
 

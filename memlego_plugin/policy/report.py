@@ -1,16 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
 """What a MemLego host tells the scheduler, in its compute node's stats.
 
-Those are strings, and nova refreshes them only with its periodic update. So they
-name each guest, and the filter can allow for those that have come or gone since.
+Those are strings, and are a few seconds old. So they name each guest, and the filter can allow
+for those that have come or gone since.
 """
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
+from typing_extensions import Self
+
+from memlego_plugin.errors import NoRoomError
+from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Commitment, Load
 
 VERSION = 1
@@ -34,6 +37,28 @@ class Report:
     """Those that are not nova's instances on this host: arriving, leaving or foreign."""
     closed: bool = False
     """It is being drained."""
+
+    def obstacle(self, bricks: Sequence[str]) -> str | None:
+        """Whatever its size. `bricks` is empty for an ordinary instance."""
+        if self.closed:
+            return "it is being drained"
+        if bricks and not self.agent_up:
+            return "its agent does not answer"
+        for brick in bricks:
+            if brick not in self.bricks:
+                return f"it has no {brick} brick"
+        if not self.capacity and self.load.gaps_mb:
+            return "its agent does not answer, so its budget is not known"
+        return None
+
+    def shortfall(self, load: Load) -> str | None:
+        try:
+            if self.capacity:
+                admission.check_backstop(self.capacity, load)
+                admission.check_budget(self.capacity, load)
+        except NoRoomError as error:
+            return str(error)
+        return None
 
     def to_stats(self, instances: Guests) -> dict[str, str]:
         capacity = self.capacity and dict(vars(self.capacity))
