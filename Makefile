@@ -6,13 +6,15 @@ BIN := .venv/bin
 SCRIPTS := .ci/run tools/install-packages etc/libvirt/hooks/qemu.d/memlego \
 	$(addprefix memlego_plugin/sandbox/,emulated-host-init swap-host-start) \
 	$(addprefix agent/install/,bootstrap install memlego-generator memlego-guest module) \
-	$(addprefix tests/openstack/,cloud/devstack guest.sh)
+	$(addprefix tests/openstack/,cloud/devstack cloud/bin/container cloud/bin/mount cloud/bin/sudo guest.sh)
 
-# The test cloud has an environment of its own for each release of nova.
-NOVA ?= 34.0.0
-PREVIOUS_NOVA := 33.0.2
+# The test cloud has an environment for each release of nova. The newest has all other services too.
+NEWEST_NOVA := 34.0.0
+OLDEST_NOVA := 29.4.0
+NOVA ?= $(NEWEST_NOVA)
+# For any but the newest: a version that uv can find or fetch, or a path.
+OLD_PYTHON ?= 3.10
 CLOUD := tests/openstack/cloud
-CONSTRAINTS := $(CLOUD)/constraints-$(NOVA).txt
 CLOUD_VENV := $(CURDIR)/build/openstack-$(NOVA)
 
 # The tests' QEMU and libvirt: those of Debian's backports, from a private root, or the system's.
@@ -20,7 +22,7 @@ STACK ?= backports
 ON_STACK := MEMLEGO_STACK=$(STACK) $(BIN)/python -m tests.stack
 
 .PHONY: help setup demo dist check lint images test test-unit test-guests test-openstack test-long \
-	cloud bench sample-config clean
+	test-tempest cloud bench sample-config clean
 
 help:
 	@echo 'make setup          install the system packages, then $(BIN)/memlego'
@@ -31,8 +33,9 @@ help:
 	@echo '                    with STACK=system, on the installed ones'
 	@echo 'make test-guests    the tests on real guests'
 	@echo 'make test-openstack the tests on a real OpenStack: its own, or that of OS_CLOUD'
-	@echo 'make cloud          keep that OpenStack up, to run tests on again and again'
-	@echo 'make test-long      the slow tests, then the others on STACK=system and on the previous nova'
+	@echo 'make cloud          that OpenStack with MemLego on it, and a shell to try it in'
+	@echo 'make test-tempest   tempest on it, with the stock driver and with ours'
+	@echo 'make test-long      the slow tests, then the others on STACK=system and on the oldest nova'
 	@echo 'make bench B=NAME   a benchmark: burst, cache, demand, density, dirty, filter, fleet, guard,'
 	@echo '                    hostfs, pipe, scale, shift, swap, vault'
 	@echo 'make sample-config  write etc/memlego.conf.sample again'
@@ -45,14 +48,22 @@ setup: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-build/openstack-$(NOVA)/installed: .venv/installed $(CLOUD)/requirements.txt $(CONSTRAINTS)
+# $(call cloud_venv,RELEASE,PYTHON,MORE PACKAGES)
+define cloud_venv
+$(BIN)/uv venv --quiet --clear --python $(2) '$(CURDIR)/$(@D)'
+$(BIN)/uv pip install --quiet --python '$(CURDIR)/$(@D)' --compile-bytecode nova==$(1) $(3) \
+	--requirement $(CLOUD)/requirements.txt --constraint $(CLOUD)/constraints-$(1).txt
+ENABLED_SERVICES=n-cpu UV_CONSTRAINT=$(CLOUD)/constraints-$(1).txt VENV='$(CURDIR)/$(@D)' \
+	$(CLOUD)/devstack phase stack install
+touch $@
+endef
+
+build/openstack-$(NEWEST_NOVA)/installed: .venv/installed $(wildcard $(CLOUD)/*.txt)
 	tools/install-packages openstack
-	$(BIN)/uv venv --quiet --clear --python $(PYTHON) '$(CLOUD_VENV)'
-	$(BIN)/uv pip install --quiet --python '$(CLOUD_VENV)' --compile-bytecode nova==$(NOVA) \
-		--requirement $(CLOUD)/requirements.txt --constraint $(CONSTRAINTS)
-	ENABLED_SERVICES=n-cpu UV_CONSTRAINT=$(CONSTRAINTS) VENV='$(CLOUD_VENV)' \
-		$(CLOUD)/devstack phase stack install
-	touch $@
+	$(call cloud_venv,$(NEWEST_NOVA),$(PYTHON),--requirement $(CLOUD)/services.txt --editable tempest-plugin)
+
+build/openstack-%/installed: $(CLOUD)/constraints-%.txt build/openstack-$(NEWEST_NOVA)/installed
+	$(call cloud_venv,$*,$(OLD_PYTHON))
 
 demo: setup
 	mkdir -p build
@@ -90,12 +101,16 @@ test-openstack: build/openstack-$(NOVA)/installed
 
 test-long: build/openstack-$(NOVA)/installed
 	$(ON_STACK) $(BIN)/pytest -m long
-	OS_CLOUD= $(MAKE) test-openstack ARGS='-m long'
+	OS_CLOUD= $(MAKE) test-openstack ARGS='-m "long and not full"'
+	OS_CLOUD= $(MAKE) test-openstack ARGS='-m full'
 	$(MAKE) test-guests STACK=system
-	OS_CLOUD= $(MAKE) test-openstack STACK=system NOVA=$(PREVIOUS_NOVA)
+	OS_CLOUD= $(MAKE) test-openstack STACK=system NOVA=$(OLDEST_NOVA)
+
+test-tempest: build/openstack-$(NOVA)/installed
+	$(ON_STACK) '$(CLOUD_VENV)/bin/python' -m tests.openstack.compare_drivers $(ARGS)
 
 cloud: build/openstack-$(NOVA)/installed
-	$(ON_STACK) '$(CLOUD_VENV)/bin/python' -m tests.openstack.cloud
+	$(ON_STACK) '$(CLOUD_VENV)/bin/python' -m tests.openstack.cloud $(ARGS)
 
 # The filter's needs nova.
 BENCH_VENV := $(if $(filter filter,$(B)),build/openstack-$(NOVA),.venv)

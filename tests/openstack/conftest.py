@@ -5,6 +5,7 @@ Those that break or rebuild hosts ask for the `cloud` fixture, and are then left
 """
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -27,7 +28,7 @@ def pytest_collection_modifyitems(config, items):
     # Computes start without MemLego, and each change costs a restart of nova-compute.
     items.sort(key=lambda item: ("test_mixed" not in item.nodeid, "stock_nova" in item.name))
     # These download packages, which this thread cannot do once it has joined the cloud.
-    items.sort(key=lambda item: "test_installation" not in item.nodeid)
+    items.sort(key=lambda item: not re.search("test_(installation|trying)", item.nodeid))
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +38,8 @@ def image_files(request):
     for item in request.session.items:
         if "with_compiler" in item.name:
             builders["debian-compiler"] = lambda: images.debian(compiler=True)
+        elif "uefi" in item.name:
+            builders["uefi"] = images.tiny_for_uefi
         elif "test_fio" in item.name:
             builders["fio"] = lambda: images.tiny(with_fio=True)
         elif "test_debian" in item.nodeid:
@@ -46,13 +49,14 @@ def image_files(request):
 
 
 @pytest.fixture(scope="session")
-def own_cloud(image_files):
+def own_cloud(request, image_files):
     if FOREIGN_CLOUD:
         yield None
         return
     with ExitStack() as stack:
         kept = os.environ.get("MEMLEGO_TEST_CLOUD")
-        running = clouds.Cloud(Path(kept)) if kept else stack.enter_context(clouds.running())
+        full = any(item.get_closest_marker("full") for item in request.session.items)
+        running = clouds.Cloud(Path(kept)) if kept else stack.enter_context(clouds.running(full))
         running.join()
         yield running
 

@@ -48,6 +48,32 @@ def tiny(with_fio=False):
     )
 
 
+def tiny_for_uefi():
+    """The same kernel and initramfs, behind GRUB on an EFI system partition."""
+
+    def build(directory):
+        raw, tiny_raw, menu, grub = (directory / n for n in ("raw", "tiny", "menu", "bootx64.efi"))
+        tools.run("qemu-img", "convert", "-O", "raw", tiny(), tiny_raw)
+        for name in ("vmlinuz", "initrd.img"):
+            dump = f"dump /{name} {name}"
+            tools.run("debugfs", "-R", dump, f"tiny?offset={1 << 20}", cwd=directory)
+        menu.write_text(f"linux /vmlinuz {_COMMAND_LINE}\ninitrd /initrd.img\nboot\n")
+        options = "-O", "x86_64-efi", "-p", "/", "-c", menu, "-o", grub
+        tools.run("grub-mkimage", *options, "part_msdos", "fat", "linux", "boot")
+        tools.run("truncate", "--size=64M", raw)
+        tools.run("sfdisk", raw, feed="2048,,U,*\n")
+        partition = "-i", "raw@@1M"
+        tools.run("mformat", *partition, "::", cwd=directory)
+        tools.run("mmd", *partition, "::efi", "::efi/boot", cwd=directory)
+        tools.run("mcopy", *partition, grub, "::efi/boot", cwd=directory)
+        tools.run("mcopy", *partition, "vmlinuz", "initrd.img", "::", cwd=directory)
+        tools.run("qemu-img", "convert", "-O", "qcow2", raw, directory / "image.qcow2")
+        for path in set(directory.iterdir()) - {directory / "image.qcow2"}:
+            path.unlink()
+
+    return cache.built("tiny-uefi", tiny().parent.name, build) / "image.qcow2"
+
+
 def debian(compiler=False):
     """Debian with cloud-init and nothing of MemLego's. /srv/mirror stands in for its network.
 

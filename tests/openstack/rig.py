@@ -84,11 +84,13 @@ class Rig(ExitStack):
         return flavor
 
     def network(self):
-        network = self.tenant.network.create_network(name=_name("network"))
+        network = create_network(self.tenant, _name("network"))
         self.callback(self.tenant.network.delete_network, network)
-        self.tenant.network.create_subnet(
-            network_id=network.id, ip_version=4, cidr=TENANT_NETWORK, is_dhcp_enabled=False
-        )
+        return network
+
+    def shared_network(self):
+        network = create_network(self.admin, _name("network"), is_shared=True)
+        self.callback(self.admin.network.delete_network, network)
         return network
 
     def image(self, kind="tiny", public=False, **properties):
@@ -154,6 +156,14 @@ class Rig(ExitStack):
         return placement.get(
             f"/resource_providers/{provider.id}/{what}", microversion="1.26"
         ).json()[what]
+
+
+def create_network(owner, name, **fields):
+    network = owner.network.create_network(name=name, **fields)
+    owner.network.create_subnet(
+        network_id=network.id, ip_version=4, cidr=TENANT_NETWORK, is_dhcp_enabled=False
+    )
+    return network
 
 
 def _name(kind):

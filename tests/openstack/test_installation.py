@@ -84,6 +84,13 @@ def test_a_controller_filters_weighs_and_validates_with_no_extra(environment, wh
     assert "transport_url" in environment.run("memlego", *words, check=False).stderr
 
 
+def test_installing_it_upgrades_none_of_novas_packages(environment, wheel):
+    install_exactly(environment)
+    before = set(environment.pip("freeze").splitlines())
+    environment.pip("install", f"{wheel}[agent,plots]")
+    assert before < set(environment.pip("freeze").splitlines())
+
+
 @pytest.mark.parametrize("source", ["wheel", "checkout"])
 def test_nova_loads_the_driver_and_works_when_memlego_has_gone(
     environment, wheel, tmp_path, source

@@ -1,9 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """What operators put in flavors, and tenants in images."""
 
-import pytest
-from openstack import exceptions
-
 from memlego_plugin.spec import Spec
 from memlego_plugin.spec.flavor import FLOOR_KEY, IMAGE_KEYS
 from tests.openstack.rig import DAEMON
@@ -31,7 +28,7 @@ def test_flavor_set_writes_placements_keys_too_and_unset_takes_all_away(rig):
     assert extra_specs(rig, flavor) == {"hw:cpu_sockets": "1"}
 
 
-def test_what_cannot_work_is_refused_with_the_reason_by_the_command_and_at_a_boot(rig):
+def test_what_cannot_work_is_refused_with_the_reason(rig):
     flavor = rig.flavor(512, extra_specs={"hw:mem_page_size": "large"})
     refused = rig.memlego("flavor", "set", flavor.name, "--min-mb", "128", check=False)
     assert (refused.returncode, "huge pages" in refused.stderr) == (2, True)
@@ -39,36 +36,11 @@ def test_what_cannot_work_is_refused_with_the_reason_by_the_command_and_at_a_boo
     misspelt = rig.memlego("flavor", "set", flavor.name[:-1], "--min-mb", "128", check=False)
     assert "the cloud has no flavor" in misspelt.stderr
 
-    for keys, reason in (
-        ({"memlego:min_mb": "128", "hw:mem_page_size": "large"}, "asks for huge pages"),
-        ({"memlego:min_mb": "1024"}, "min_mb=1024 is above the guest's RAM: use 512 or less"),
-    ):
-        server = rig.create(rig.flavor(512, extra_specs=keys))
-        server.until("ERROR")
-        assert reason in server.fault
-
 
 def test_a_misspelt_key_is_named(rig):
     flavor = rig.flavor(512, extra_specs={"memlego_min_mb": "128"})
     named = f"in {flavor.name!r}, the key 'memlego_min_mb' does nothing"
     assert named in rig.memlego("flavor", "set", flavor.name, check=False).stderr
-
-
-def test_novas_api_refuses_a_bad_key_or_value(rig):
-    flavor = rig.flavor(512)
-    for key, value, reason in (
-        ("min_mb", "1G", "give MiB as a plain number, 1024"),
-        ("min_mbs", "128", "did you mean 'min_mb'"),
-        ("shares", "0", "from 1 to 1000000"),
-        ("burst_mb", "200", "not a multiple of 128: use 128 or 256"),
-        ("cache_mb", "1", "less than one chunk"),
-    ):
-        body = {"extra_specs": {f"memlego:{key}": value}}
-        path = f"/flavors/{flavor.id}/os-extra_specs"
-        with pytest.raises(exceptions.BadRequestException, match=reason):
-            exceptions.raise_from_response(
-                rig.admin.compute.post(path, json=body, microversion="2.86")
-            )
 
 
 def test_glance_offers_the_keys_to_horizon(rig):

@@ -89,3 +89,24 @@ def test_a_host_with_no_ivshmem_offers_all_but_swap_and_pipes(cloud, rig):
         ballooned.until_bricks("balloon")
         rig.delete_servers()
     until(lambda: offers(*BRICKS), "the trait to come back")
+
+
+@pytest.mark.long
+def test_an_agent_with_kollas_queue_settings_answers_the_others(cloud, rig):
+    compute = cloud.computes[1]
+    config = compute.path("/etc/memlego/memlego.conf")
+    usual = config.read_text()
+    queues = "[oslo_messaging_rabbit]\nuse_queue_manager = true\n"
+    try:
+        config.write_text(f"{usual}{queues}[oslo_concurrency]\nlock_path = /run/lock/memlego\n")
+        compute.restart("memlego-agent")
+        compute.wait_for_agent()
+        until(
+            lambda: not compute.run("memlego", "status", "--all-hosts", check=False).returncode,
+            "it",
+        )
+        assert rig.status(compute.name)["host"]["name"] == compute.name
+    finally:
+        config.write_text(usual)
+        compute.restart("memlego-agent")
+        compute.wait_for_agent()

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Every nova operation works on a managed instance, or is refused with the reason."""
 
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -159,6 +160,25 @@ def test_live_migration_there_and_back_keeps_what_is_swapped(rig, flavor):
     assert server.host == home
     check_data(server, swapping_already=True)
     check_only_on(rig, server, home)
+
+
+@pytest.mark.long
+def test_with_post_copy_permitted_a_busy_instance_is_slowed_until_it_arrives(cloud, rig, flavor):
+    source = cloud.computes[0]
+    server = keeper(rig, flavor, host=source.name)
+    swap_hard(server)
+    start_migration(server)
+    midway(rig, server)
+    # Too little for what it dirties. nova raises the limit only minutes later.
+    source.virsh("migrate-setspeed", server.id, "20")
+
+    def is_slowed():
+        return re.search(r"throttle: +[1-9]", source.virsh("domjobinfo", server.id).stdout)
+
+    until(is_slowed, "auto-converge", context=lambda: source.virsh("domjobinfo", server.id).stdout)
+    finish_migration(server)
+    assert server.host != source.name
+    check_data(server, swapping_already=True)
 
 
 BURSTER = f"""{DAEMON}
@@ -338,21 +358,22 @@ def test_a_migration_that_is_aborted_midway_and_loses_both_agents_loses_no_data(
 
 
 @pytest.mark.long
-def test_a_migration_whose_agents_cannot_agree_is_rolled_back(cloud, rig, flavor):
+def test_a_migration_between_agents_on_separate_brokers_is_refused_up_front(cloud, rig, flavor):
     source, destination = cloud.computes
     server = keeper(rig, flavor, host=source.name)
     config = destination.path("/etc/memlego/memlego.conf")
     working = config.read_text()
     try:
-        # It answers its own nova-compute, so every check before the migration passes.
-        config.write_text(
-            f"{working}[DEFAULT]\ntransport_url = rabbit://{cloud.controller.address}:1/\n"
-        )
+        # As far apart as two brokers, while each agent still answers its own nova-compute.
+        config.write_text(f"{working}[DEFAULT]\ncontrol_exchange = another-cell\n")
         destination.restart("memlego-agent")
         destination.wait_for_agent()
         start_migration(server)
         server.until("ACTIVE")
-        until(lambda: server.migration().status == "failed", "the rollback")
+        assert server.migration().status == "error"
+        assert f"agent of '{source.name}' did not answer" in cloud.controller.log(
+            "n-cond"
+        ) + destination.log("n-cpu")
         server.act("migrate", as_admin=True, host=destination.name)
         server.until_refused(f"agent of '{destination.name}' did not answer")
     finally:

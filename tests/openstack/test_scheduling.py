@@ -14,6 +14,9 @@ from memlego_plugin.api import rpc
 from memlego_plugin.api.client import Client
 from memlego_plugin.spec.flavor import FLOOR_CLASS
 from memlego_plugin.telemetry import alerts
+from tests.openstack.cloud import settings
+from tests.openstack.rig import DAEMON
+from tests.openstack.test_operations import finish_migration, start_migration
 from tests.openstack.waiting import until
 
 OVERHEAD_MB = 100
@@ -46,6 +49,14 @@ def test_ten_concurrent_boots_never_oversubscribe_the_floors(rig):
         assert rig.placement(host, "usages")[FLOOR_CLASS] == 2 * floor_mb
         assert [guest["min_mb"] for guest in rig.status(host)["guests"]] == 2 * [floor_mb]
 
+    def reasons():
+        return json.loads(rig.memlego("why", losers[0].id, "--json").stdout)["hosts"]
+
+    too_small = f"is too small for floors {3 * floor_mb} + "
+    until(lambda: all(too_small in reasons()[host] for host in hosts), "why", context=reasons)
+    told = rig.memlego("why", losers[0].show().name).stdout
+    assert f"nova said: {losers[0].fault.strip()}\n{', '.join(hosts)}: a budget of" in told
+
 
 def test_a_boot_that_an_agent_refuses_goes_to_another_host(cloud, rig):
     full, other = cloud.computes
@@ -66,8 +77,60 @@ def test_a_boot_that_an_agent_refuses_goes_to_another_host(cloud, rig):
     finally:
         rig.admin.compute.remove_host_from_aggregate(group, full.name)
     assert server.host == other.name
+    # nova would shun a host whose build has failed. This report is later than the refusal.
+    until(lambda: not cloud.report(full.name).visitors, "its report", timeout_s=30)
+    assert cloud.stats(full.name)["failed_builds"] == "0"
     assert "is not admitted: a budget of 1100 MiB is too small" in full.log("memlego-agent")
     assert f"{full.name} weighs" in cloud.controller.log("n-sch")
+
+
+def test_the_scheduler_hears_of_a_change_with_no_periodic_update(cloud, rig):
+    """The test cloud has one only every hour."""
+    compute = cloud.computes[0]
+    agent = Client(compute.path("/run/memlego/agent.sock"))
+    with agent.holding("admit", uuid=(uuid := str(uuid4())), ram_mb=100):
+        until(lambda: uuid in cloud.report(compute.name).visitors, "its report")
+    until(lambda: not cloud.report(compute.name).visitors, "its report")
+
+
+@pytest.mark.long
+def test_a_flavor_works_under_unified_limits(cloud, rig):
+    identity, controller = rig.admin.identity, cloud.controller
+    flavor = rig.flavor(192, min_mb=128)
+    nova = identity.find_service("nova")
+    config = controller.path("/etc/nova/nova.conf")
+    usual = config.read_text()
+    with ExitStack() as stack:
+        stack.callback(controller.restart_nova_api)
+        stack.callback(config.write_text, usual)
+        stack.callback(
+            lambda: [*map(identity.delete_registered_limit, identity.registered_limits())]
+        )
+        for name in ("servers", "class:VCPU", "class:MEMORY_MB", "class:DISK_GB"):
+            identity.create_registered_limit(
+                service_id=nova.id, resource_name=name, default_limit=999
+            )
+        (endpoint,) = identity.endpoints(service_id=nova.id)
+        config.write_text(usual + settings.ini(settings.unified_limits(endpoint.id)))
+        controller.restart_nova_api()
+
+        with pytest.raises(AssertionError, match=FLOOR_CLASS):
+            rig.create(flavor)
+        assert "run 'memlego flavor set'" in rig.memlego("doctor", check=False).stdout
+        assert "unified limits" in rig.memlego("flavor", "set", flavor.name).stdout
+        rig.boot(flavor)
+
+
+@pytest.mark.long
+def test_an_instance_that_is_bound_to_a_numa_node_is_managed_and_migrates(rig):
+    flavor = rig.flavor(192, 128, extra_specs={"hw:numa_nodes": "1"}, min_mb=128, swap_mb=64)
+    server = rig.boot(flavor, DAEMON)
+    server.until_bricks("balloon", "demand", "swap")
+    home = server.host
+    start_migration(server)
+    finish_migration(server)
+    assert server.host != home
+    server.until_bricks("balloon", "demand", "swap")
 
 
 def traders(rig, host):

@@ -10,11 +10,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from memlego_plugin import linux
-from memlego_plugin.nova.report import Report
+from memlego_plugin.host import procfs
+from memlego_plugin.policy.report import Report
 from memlego_plugin.sandbox import cache
 from tests import debian
 from tests.openstack import images
-from tests.openstack.cloud import network, settings
+from tests.openstack.cloud import network, openvswitch, settings
 from tests.openstack.cloud.compute import Compute
 from tests.openstack.cloud.controller import Controller
 from tests.openstack.waiting import until
@@ -37,6 +38,13 @@ class Cloud:
         os.environ["OS_CLIENT_CONFIG_FILE"] = str(self.dir / "clouds.yaml")
         os.environ["MEMLEGO_CONF"] = str(self.controller.dir / "etc/memlego/memlego.conf")
 
+    def make_roomy(self):
+        """For instances of any kind, and not for the tests that need a small budget."""
+        for compute in self.computes:
+            compute.environment["MEMLEGO_BUDGET_MB"] = str(min(8192, procfs.ram_mb()))
+            compute.environment["MEMLEGO_POOL_MB"] = "1024"
+            compute.permits_post_copy = False
+
     def set_up(self, *with_memlego):
         """Give each compute MemLego or take it away, and wait until nova can use them."""
         with ThreadPoolExecutor() as pool:
@@ -53,10 +61,13 @@ class Cloud:
             yield
         self.controller.wait_for_broker()
 
-    def report(self, host):
+    def stats(self, host):
         """What the scheduler has from a host."""
         query = f"SELECT stats FROM nova.compute_nodes WHERE host = '{host}'"
-        return Report.from_stats(json.loads(self.controller.sql(query)))
+        return json.loads(self.controller.sql(query))
+
+    def report(self, host):
+        return Report.from_stats(self.stats(host))
 
     def _is_known_as_it_is(self, compute):
         """A test may need all of the budget, which the last test's report would hide."""
@@ -76,8 +87,8 @@ class Cloud:
 
 
 @contextmanager
-def running():
-    """Its logs are kept under build/test-logs."""
+def running(full=False):
+    """A `full` one has Open vSwitch and cinder. The logs are kept under build/test-logs."""
     debian.rabbitmq_server()
     cache.package("openssh-server")
     images.kernel()
@@ -85,6 +96,10 @@ def running():
         # Not /tmp, which may be in RAM.
         directory = stack.enter_context(tempfile.TemporaryDirectory(".memlego", dir="/var/tmp"))
         cloud = Cloud(Path(directory))
+        if full:
+            openvswitch.packages()
+            for name in settings.VOLUME_BACK_ENDS:
+                (cloud.dir / "volumes" / name).mkdir(parents=True)
         shutil.rmtree(KEPT_LOGS, ignore_errors=True)
         for machine in (cloud.controller, *cloud.computes):
             stack.callback(_keep_logs, machine)

@@ -10,7 +10,7 @@ from memlego_plugin import tools
 from memlego_plugin.sandbox import cache, layout
 from tests import stack
 from tests.openstack import images
-from tests.openstack.cloud import network, settings
+from tests.openstack.cloud import containers, network, openvswitch, settings
 from tests.openstack.cloud.machine import Machine
 
 _QEMU = "/usr/bin/qemu-system-x86_64"
@@ -20,6 +20,8 @@ OPERATOR_VENDOR_DATA = "#!/bin/sh\ntouch /run/the-operator-was-here\n"
 
 class Compute(Machine):
     namespaces = (*Machine.namespaces, "--net")
+    permits_post_copy = True
+    """So that the tests show that it is off for a guest with a window. QEMU cannot use it here."""
 
     def __init__(self, cloud_dir, number):
         super().__init__(cloud_dir, f"compute{number}", "n-cpu")
@@ -30,17 +32,25 @@ class Compute(Machine):
             "MEMLEGO_REQUIRE_SWAP": "False",
             # That knob is the real machine's.
             "MEMLEGO_TUNE_KHUGEPAGED": "False",
-            # The second has none, as where libvirt runs in a container of its own.
+            # The second has none, as its libvirt runs in a container.
             "MEMLEGO_LIBVIRT_HOOK": str(number == 1),
         }
 
     def bring_up(self):
         self.power_on()
         network.connect(self)
-        self.write("/run/plug-taps", network.PLUG_TAPS)
-        self.start("taps", "sh /run/plug-taps")
-        for name in ("nova/instances", "libvirt"):
-            self.path(f"/var/lib/{name}").mkdir(parents=True, exist_ok=True)
+        if self.is_full:
+            openvswitch.start(self)
+        else:
+            self.write("/run/plug-taps", network.PLUG_TAPS)
+            self.start("taps", "sh /run/plug-taps")
+        self.run(
+            "mkdir", "-p", "/var/lib/nova/instances", "/var/lib/libvirt", settings.VOLUME_MOUNTS
+        )
+        # nova tells a mount point by its device.
+        self.run("mount", "-t", "tmpfs", "volumes", settings.VOLUME_MOUNTS)
+        if self._number == 2:
+            containers.prepare(self)
         self._start_libvirtd()
         self._start_sshd()
 
@@ -134,7 +144,7 @@ class Compute(Machine):
             f'listen_tls = 0\nlisten_tcp = 1\nlisten_addr = "{self.address}"\n'
             f'host_uuid = "{uuid.uuid5(uuid.NAMESPACE_DNS, self.name)}"\n',
         )
-        library = "/run/tcg_migration.so"
+        library = "/var/cache/tcg_migration.so"
         stack.build_tcg_migration(self.path(library))
         # libvirt passes it on to QEMU.
         self.start("libvirtd", f"env LD_PRELOAD={library} libvirtd --listen")

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""MariaDB, RabbitMQ, keystone, placement, glance, neutron and nova's control plane."""
+"""MariaDB, RabbitMQ, keystone, placement, glance, neutron, cinder and nova's control plane."""
 
 import shlex
 import socket
@@ -12,16 +12,33 @@ import openstack
 
 from tests import debian
 from tests.openstack.cloud import settings
-from tests.openstack.cloud.machine import VENV, Machine
+from tests.openstack.cloud.machine import SERVICES, VENV, Machine
 from tests.openstack.cloud.settings import PORTS, ini, url
 
-_DATABASES = ("keystone", "placement", "glance", "neutron", "nova", "nova_api", "nova_cell0")
+_DATABASES = (
+    "keystone",
+    "placement",
+    "glance",
+    "neutron",
+    "cinder",
+    "nova",
+    "nova_api",
+    "nova_cell0",
+)
 _CATALOG = {
     "placement": ("placement", ""),
     "glance": ("image", ""),
     "neutron": ("network", ""),
     "nova": ("compute", "/v2.1"),
 }
+_VOLUMES = {"cinder": ("block-storage", "/v3")}
+_NOVA_API = """
+try:
+    from nova.wsgi.osapi_compute import application
+except ImportError:
+    from nova.api.openstack.compute.wsgi import init_application
+    application = init_application()
+"""
 _TAP_DRIVER = "[neutron.ml2.mechanism_drivers]\ntap = tap_driver:TapDriver\n"
 _MARIADB = "--no-defaults --user=root --datadir=/var/lib/mysql --innodb-flush-method=nosync"
 
@@ -50,7 +67,7 @@ class Controller(Machine):
         self.write("/etc/keystone/keystone.conf", ini(settings.KEYSTONE))
         self.write("/etc/placement/placement.conf", ini(settings.PLACEMENT))
         self.write("/etc/glance/glance-api.conf", ini(settings.GLANCE))
-        self.write("/etc/neutron/neutron.conf", ini(settings.NEUTRON))
+        self.write("/etc/neutron/neutron.conf", ini(settings.neutron(self)))
         self.write("/etc/neutron/plugins/ml2/ml2_conf.ini", "")
         # Beside the module that gunicorn loads, where neutron finds it as if installed.
         self.write("/run/tap_driver.py", Path(__file__).with_name("tap_driver.py").read_text())
@@ -62,6 +79,7 @@ class Controller(Machine):
         self._start_rabbitmq()
         self._start_mariadb()
         steps = (self._keystone, self._neutron, self._nova, self._placement, self._glance)
+        steps += (self._cinder,) * self.is_full
         with ThreadPoolExecutor(3) as pool:
             for step in [pool.submit(step) for step in steps]:
                 step.result()
@@ -72,6 +90,14 @@ class Controller(Machine):
         # These two give up if Placement is not there.
         self.start("n-cond", "nova-conductor")
         self.start("n-sch", "nova-scheduler")
+        if self.is_full:
+            self.start("q-rpc", "neutron-rpc-server")
+            self.start("c-sch", "cinder-scheduler")
+            self.start("c-vol", f"env PYTHONPATH=/run {SERVICES}/bin/cinder-volume")
+
+    def restart_nova_api(self):
+        self.restart("nova")
+        self.wait_for("nova", lambda: _answers("nova"))
 
     def wait_for_broker(self):
         self.wait_for("rabbit", lambda: listens(self.address, 5672))
@@ -98,16 +124,14 @@ class Controller(Machine):
         script = "".join(f"CREATE DATABASE {name} CHARACTER SET utf8;" for name in _DATABASES)
         self.sql(script)
 
-    def _serve(self, service, module="wsgi.api"):
+    def _serve(self, service, script=None, venv=SERVICES):
         # Through Python, as some of them would read gunicorn's command line as their own.
-        self.write(
-            f"/run/serve_{service}.py",
-            f"import sys\ndel sys.argv[1:]\nfrom {service}.{module} import *\n",
-        )
+        script = script or f"from {service}.wsgi.api import application"
+        self.write(f"/run/serve_{service}.py", f"import sys\ndel sys.argv[1:]\n{script}\n")
         self.start(
             service,
-            f"gunicorn --bind 0.0.0.0:{PORTS[service]} --threads 12 --keep-alive 0 --timeout 600 "
-            f"--chdir /run serve_{service}:application",
+            f"{venv}/bin/gunicorn --bind 0.0.0.0:{PORTS[service]} --threads 12 --keep-alive 0 "
+            f"--timeout 600 --chdir /run serve_{service}:application",
         )
         self.wait_for(service, lambda: _answers(service))
 
@@ -123,7 +147,7 @@ class Controller(Machine):
         )
         self._serve("keystone")
         identity = openstack.connect(auth=settings.ADMIN, load_envvars=False).identity
-        for name, (kind, suffix) in _CATALOG.items():
+        for name, (kind, suffix) in (_CATALOG | (_VOLUMES if self.is_full else {})).items():
             service = identity.create_service(name=name, type=kind)
             identity.create_endpoint(
                 service_id=service.id, interface="public", url=url(name) + suffix
@@ -149,4 +173,13 @@ class Controller(Machine):
         self.run("nova-manage", "cell_v2", "map_cell0")
         self.run("nova-manage", "cell_v2", "create_cell", "--name=cell1")
         self.run("nova-manage", "db", "sync")
-        self._serve("nova", "wsgi.osapi_compute")
+        self._serve("nova", _NOVA_API, VENV)
+
+    def _cinder(self):
+        self.write("/etc/cinder/cinder.conf", ini(settings.cinder(self)))
+        self.write(
+            "/run/volume_driver.py", Path(__file__).with_name("volume_driver.py").read_text()
+        )
+        self.run("mkdir", "-p", "/var/lib/cinder", "/run/cinder")
+        self.run("cinder-manage", "db", "sync")
+        self._serve("cinder")

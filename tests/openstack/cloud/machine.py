@@ -17,9 +17,14 @@ from memlego_plugin.sandbox import inside
 from tests.openstack.waiting import until
 
 VENV = Path(sys.prefix)
+"""It has nova, MemLego and the tests."""
+SERVICES = VENV.with_name(
+    max(Path(__file__).parent.glob("constraints-*")).stem.replace("constraints", "openstack")
+)
+"""The newest release's, which has every other service."""
 DEVSTACK = Path(__file__).with_name("devstack")
 ADDRESSES = {"controller": "10.78.0.1", "compute1": "10.78.0.11", "compute2": "10.78.0.12"}
-PATH = f"{VENV}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"{DEVSTACK.with_name('bin')}:{VENV}/bin:{SERVICES}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PRIVATE = {"etc": "/etc", "lib": "/var/lib", "log": "/var/log", "cache": "/var/cache"}
 
 
@@ -35,9 +40,17 @@ class Machine:
             "HOME": "/var/lib/root",
             "LANG": "C.UTF-8",
             "VENV": str(VENV),
+            "SERVICES": str(SERVICES),
             "ENABLED_SERVICES": services,
         }
+        if checkout := os.environ.get("DEVSTACK"):
+            self.environment["DEVSTACK"] = checkout
         self._pid_file = self.dir / "init.pid"
+
+    @property
+    def is_full(self):
+        """Whether its cloud has Open vSwitch and cinder."""
+        return self.dir.with_name("volumes").exists()
 
     def power_on(self):
         """It lasts until `power_off`, or until this process ends in any way."""
@@ -93,10 +106,12 @@ class Machine:
         path.unlink(missing_ok=True)
         path.write_text(text)
 
+    def command(self, *words):
+        return [tools.find("nsenter"), f"--target={self.pid}", *self.namespaces, *words]
+
     def run(self, *command, check=True, feed=""):
-        enter = [tools.find("nsenter"), f"--target={self.pid}", *self.namespaces]
         result = subprocess.run(
-            [*enter, *command],
+            self.command(*command),
             input=feed,
             capture_output=True,
             text=True,

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The test cloud's wires.
 
-Every port is a tap on one bridge that spans the computes, so there is no isolation between
-networks, no DHCP and no security group.
+One bridge spans the computes. In a full cloud it carries Open vSwitch's VLANs. Otherwise every
+port is a tap on it, with no isolation between networks. There is no DHCP and no security group.
 """
 
 from memlego_plugin import tools
@@ -37,9 +37,10 @@ def connect(machine):
         "link set lo up",
         f"address add {machine.address}/24 dev to-management",
         "link set to-management up",
-        *_bridge("tenants"),
-        "link set to-tenants master tenants up",
+        "link set to-tenants up",
     )
+    if not machine.is_full:
+        inside += (*_bridge("tenants"), "link set to-tenants master tenants")
     machine.run("ip", "-batch", "-", feed="\n".join(inside) + "\n")
 
 
