@@ -101,8 +101,9 @@ test-openstack: build/openstack-$(NOVA)/installed
 
 test-long: build/openstack-$(NOVA)/installed
 	$(ON_STACK) $(BIN)/pytest -m long
-	OS_CLOUD= $(MAKE) test-openstack ARGS='-m "long and not full"'
+	OS_CLOUD= $(MAKE) test-openstack ARGS='-m "long and not full and not cells"'
 	OS_CLOUD= $(MAKE) test-openstack ARGS='-m full'
+	OS_CLOUD= $(MAKE) test-openstack ARGS='-m cells'
 	$(MAKE) test-guests STACK=system
 	OS_CLOUD= $(MAKE) test-openstack STACK=system NOVA=$(OLDEST_NOVA)
 

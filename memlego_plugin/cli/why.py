@@ -30,7 +30,9 @@ def _run(args: argparse.Namespace) -> None:
         if server and server.fault:
             answer["fault"] = server.fault["message"].strip()
         try:
-            demand = Demand.of(flavor, has_root_disk=not server or bool(server.image.id))
+            demand = Demand.of(
+                flavor, has_root_disk=not server or bool(server.image and server.image.id)
+            )
         except InvalidError as error:
             answer["invalid"] = str(error)
         else:

@@ -93,9 +93,12 @@ class Agent:
             yield
 
     def check_arrival(
-        self, uuid: str, ram_mb: int, spec: Spec | None, source: str, host: str
+        self, uuid: str, ram_mb: int, spec: Spec | None, source: str | None, host: str
     ) -> None:
-        """Whether an instance could live-migrate from `source` to here, which nova calls `host`."""
+        """Whether an instance could live-migrate to this host, which nova calls `host`.
+
+        `source` is the host whose agent this one must be able to reach, if any.
+        """
         with _optional(uuid, unless=bool(spec)):
             told = self.capacity()
             if spec and not told["messaging"]:
@@ -104,9 +107,7 @@ class Agent:
                 raise InvalidError(
                     f"the agent is called {told['name']!r}: set [host] name = {host}"
                 )
-            self._patient.call(
-                "check_arrival", source=spec and source, **_claim(uuid, ram_mb, spec)
-            )
+            self._patient.call("check_arrival", source=source, **_claim(uuid, ram_mb, spec))
 
     def check_departure(self, domain: Domain, is_paused: bool) -> None:
         """Changes nothing, as nova may yet find another reason for the instance to stay."""

@@ -26,6 +26,7 @@ from memlego_plugin.nova.agent import Agent
 from memlego_plugin.nova.compat import overrides
 from memlego_plugin.nova.inventory import Inventory
 from memlego_plugin.nova.refusals import Refused, refusing, rolled_back
+from memlego_plugin.policy.report import Report
 
 LOG = logging.getLogger("nova.virt.memlego")
 CONF = options.registered()
@@ -252,13 +253,15 @@ class MemLegoDriver(driver.LibvirtDriver):
 
     @overrides
     def check_can_live_migrate_destination(
-        self, context: Any, instance: Any, *args: Any, **kw: Any
+        self, context: Any, instance: Any, src_compute_info: Any, *args: Any, **kw: Any
     ) -> Any:
         with refusing(exception.MigrationPreCheckError):
-            spec = instances.spec_of(instance)
-            ram_mb = instances.budgeted_mb(instance)
-            self._agent.check_arrival(instance.uuid, ram_mb, spec, instance.host, CONF.host)
-        return super().check_can_live_migrate_destination(context, instance, *args, **kw)
+            spec, ram_mb = instances.spec_of(instance), instances.budgeted_mb(instance)
+            source = instance.host if spec and _hands_over(src_compute_info) else None
+            self._agent.check_arrival(instance.uuid, ram_mb, spec, source, CONF.host)
+        return super().check_can_live_migrate_destination(
+            context, instance, src_compute_info, *args, **kw
+        )
 
     @overrides
     def check_can_live_migrate_source(
@@ -366,6 +369,14 @@ def _report_bad_image(context: Any, instance: Any) -> None:
 def _is_handed_over(domain: Domain) -> bool:
     """A domain keeps its devices for a while after a drain or an unset has taken its spec."""
     return bool(domain.spec or domain.window_mb or domain.hotplug_mb or domain.region)
+
+
+def _hands_over(compute_node: Any) -> bool:
+    """Whether that host's agent takes part in its managed instances' migrations."""
+    with suppress(ValueError):
+        told = Report.from_stats(compute_node.get("stats") or {})
+        return bool(told and told.capacity and not told.closed)
+    return False
 
 
 def _no_balloon() -> str | None:

@@ -3,6 +3,7 @@
 
 import logging
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +31,13 @@ class _Survey:
     """What nova's instances and foreign guests hold beyond their floors in Placement."""
 
 
+@dataclass(frozen=True)
+class _Reported:
+    gist: Mapping[str, Any] | None
+    """Of what the agent told, if it answered."""
+    instances: Set[str]
+
+
 class Inventory:
     def __init__(self, agent: Agent, host: str, no_balloon: str | None) -> None:
         """`no_balloon` is why nova's own settings rule every brick out, if they do."""
@@ -38,24 +46,25 @@ class Inventory:
         self._no_balloon = no_balloon
         self._told: Mapping[str, Any] | None = None
         self._problem: str | None = None
-        self._reported: tuple[object] | None = None
+        self._reported: _Reported | None = None
+        self._is_outdated = False
 
     def stats(self) -> dict[str, str]:
         survey = self._survey()
         stats = survey.report.to_stats(survey.instances)
         told = self._told if survey.report.agent_up else None
-        self._reported = (told and _gist({**told, "has_report": True}),)
+        gist = _gist({**told, "has_report": True}) if told else None
+        self._reported, self._is_outdated = _Reported(gist, survey.instances.keys()), False
         if told:
             self._agent.share_report(stats)
         return stats
 
     def has_news(self) -> bool:
         """Since the last report. There is none before nova has made its first."""
-        try:
+        gist = None
+        with suppress(MemLegoError):
             gist = _gist(self._agent.capacity())
-        except MemLegoError:
-            gist = None
-        return self._reported not in (None, (gist,))
+        return self._reported is not None and (self._is_outdated or gist != self._reported.gist)
 
     def publish(self, tree: Any, node: str, earlier: Mapping[str, Any]) -> None:
         """`earlier` is the node's inventory before nova's own driver replaced it."""
@@ -64,8 +73,13 @@ class Inventory:
         survey = self._survey({key for key, size_mb in allocated.items() if not size_mb})
         capacity, traits = survey.report.capacity, set(map(flavors.trait, BRICKS))
         is_out = self._told and (survey.report.closed or self._told.get("observing"))
+        is_offered = bool(offer or traits & tree.data(node).traits)
         if survey.report.agent_up:
-            self._agent.note_placement(not is_out or bool(offer or traits & tree.data(node).traits))
+            self._agent.note_placement(not is_out or is_offered)
+        # nova calls this for each claim and deletion. A drain waits to hear that the offer is gone.
+        if self._reported and survey.instances.keys() != self._reported.instances:
+            self._is_outdated = True
+        self._is_outdated |= survey.report.closed and is_offered
         # With no word from the agent yet, Placement keeps what it has.
         if is_out:
             tree.remove_traits(node, *traits)

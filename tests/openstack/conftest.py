@@ -55,8 +55,9 @@ def own_cloud(request, image_files):
         return
     with ExitStack() as stack:
         kept = os.environ.get("MEMLEGO_TEST_CLOUD")
-        full = any(item.get_closest_marker("full") for item in request.session.items)
-        running = clouds.Cloud(Path(kept)) if kept else stack.enter_context(clouds.running(full))
+        marks = {mark.name for item in request.session.items for mark in item.iter_markers()}
+        new = clouds.running(full="full" in marks, cells="cells" in marks)
+        running = clouds.Cloud(Path(kept)) if kept else stack.enter_context(new)
         running.join()
         yield running
 

@@ -44,6 +44,8 @@ def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cl
     joins.act("confirmResize")
     assert joins.host == first.name
     joins.until_bricks("balloon", "demand", "swap")
+    # Up to release 31, nova sets neither.
+    assert "autodeflate='on' freePageReporting='on'" in definition(first, joins)
     until(
         lambda: rig.placement(first.name, "inventories")[FLOOR_CLASS]["reserved"] == 192,
         "Placement",

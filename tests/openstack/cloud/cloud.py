@@ -63,7 +63,9 @@ class Cloud:
 
     def stats(self, host):
         """What the scheduler has from a host."""
-        query = f"SELECT stats FROM nova.compute_nodes WHERE host = '{host}'"
+        (compute,) = (each for each in self.computes if each.name == host)
+        cell = "nova_cell2" if compute.is_in_second_cell else "nova"
+        query = f"SELECT stats FROM {cell}.compute_nodes WHERE host = '{host}'"
         return json.loads(self.controller.sql(query))
 
     def report(self, host):
@@ -87,8 +89,11 @@ class Cloud:
 
 
 @contextmanager
-def running(full=False):
-    """A `full` one has Open vSwitch and cinder. The logs are kept under build/test-logs."""
+def running(full=False, cells=False):
+    """A `full` one has Open vSwitch and cinder. With `cells`, each compute is in one of its own.
+
+    The logs are kept under build/test-logs.
+    """
     debian.rabbitmq_server()
     cache.package("openssh-server")
     images.kernel()
@@ -96,6 +101,8 @@ def running(full=False):
         # Not /tmp, which may be in RAM.
         directory = stack.enter_context(tempfile.TemporaryDirectory(".memlego", dir="/var/tmp"))
         cloud = Cloud(Path(directory))
+        if cells:
+            (cloud.dir / "cells").touch()
         if full:
             openvswitch.packages()
             for name in settings.VOLUME_BACK_ENDS:

@@ -51,6 +51,8 @@ class Compute(Machine):
         self.run("mount", "-t", "tmpfs", "volumes", settings.VOLUME_MOUNTS)
         if self._number == 2:
             containers.prepare(self)
+        if self.is_in_second_cell:
+            self.start_rabbitmq()
         self._start_libvirtd()
         self._start_sshd()
 
@@ -70,6 +72,10 @@ class Compute(Machine):
         }
         self.write("/etc/nova/nova.conf", settings.ini(nova_conf))
         self.write("/etc/nova/vd", json.dumps({"cloud-init": OPERATOR_VENDOR_DATA}))
+        if self.is_in_second_cell:
+            self.write("/etc/nova/cell2.conf", settings.ini(settings.SECOND_CELL))
+            files = "--config-file /etc/nova/nova.conf --config-file /etc/nova/cell2.conf"
+            self.start("n-cond", f"nova-conductor {files}")
         if memlego:
             self.environment["MEMLEGO_GUEST_KERNELS"] = str(images.kernel().headers.directory)
             self.devstack("phase", "stack", "post-config")

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """MariaDB, RabbitMQ, keystone, placement, glance, neutron, cinder and nova's control plane."""
 
-import shlex
 import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import openstack
 
-from tests import debian
 from tests.openstack.cloud import settings
 from tests.openstack.cloud.machine import SERVICES, VENV, Machine
 from tests.openstack.cloud.settings import PORTS, ini, url
@@ -76,7 +74,7 @@ class Controller(Machine):
         self.write("/etc/nova/nova.conf", ini(settings.nova_controller(self)))
         self.write("/etc/nova/api-paste.ini", (VENV / "etc/nova/api-paste.ini").read_text())
         self.devstack("phase", "stack", "post-config")
-        self._start_rabbitmq()
+        self.start_rabbitmq()
         self._start_mariadb()
         steps = (self._keystone, self._neutron, self._nova, self._placement, self._glance)
         steps += (self._cinder,) * self.is_full
@@ -105,12 +103,6 @@ class Controller(Machine):
     def sql(self, script):
         client = "mariadb --no-defaults --socket=/run/mysql.sock --raw --skip-column-names"
         return self.run(*client.split(), feed=script).stdout
-
-    def _start_rabbitmq(self):
-        self.write("/etc/rabbitmq/rabbitmq.conf", "loopback_users = none\nlog.console = true\n")
-        self.write("/etc/rabbitmq/rabbitmq-env.conf", "")
-        words = [f"{key}={value}" for key, value in debian.RABBITMQ_ENVIRONMENT.items()]
-        self.start("rabbit", shlex.join(["env", *words, str(debian.rabbitmq_server())]))
 
     def _start_mariadb(self):
         self.run("mariadb-install-db", *_MARIADB.split(), "--skip-test-db")
@@ -173,7 +165,17 @@ class Controller(Machine):
         self.run("nova-manage", "cell_v2", "map_cell0")
         self.run("nova-manage", "cell_v2", "create_cell", "--name=cell1")
         self.run("nova-manage", "db", "sync")
+        if self.dir.with_name("cells").exists():
+            self._add_second_cell()
         self._serve("nova", _NOVA_API, VENV)
+
+    def _add_second_cell(self):
+        self.sql("CREATE DATABASE nova_cell2 CHARACTER SET utf8")
+        self.write("/etc/nova/policy.yaml", '"compute:servers:resize:cross_cell": "@"\n')
+        self.write("/etc/nova/cell2.conf", ini(settings.SECOND_CELL))
+        files = "--config-file=/etc/nova/nova.conf", "--config-file=/etc/nova/cell2.conf"
+        self.run("nova-manage", *files, "db", "sync", "--local_cell")
+        self.run("nova-manage", *files, "cell_v2", "create_cell", "--name=cell2")
 
     def _cinder(self):
         self.write("/etc/cinder/cinder.conf", ini(settings.cinder(self)))

@@ -6,6 +6,7 @@ The controller has the network namespace of the process that made it, and a comp
 
 import os
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from memlego_plugin import linux, tools
 from memlego_plugin.sandbox import inside
+from tests import debian
 from tests.openstack.waiting import until
 
 VENV = Path(sys.prefix)
@@ -51,6 +53,11 @@ class Machine:
     def is_full(self):
         """Whether its cloud has Open vSwitch and cinder."""
         return self.dir.with_name("volumes").exists()
+
+    @property
+    def is_in_second_cell(self):
+        """That cell's broker and conductor run on its only compute."""
+        return self.name == "compute2" and self.dir.with_name("cells").exists()
 
     def power_on(self):
         """It lasts until `power_off`, or until this process ends in any way."""
@@ -128,6 +135,12 @@ class Machine:
     def start(self, service, command):
         self.stop(service)
         self.devstack("run_process", service, command)
+
+    def start_rabbitmq(self):
+        self.write("/etc/rabbitmq/rabbitmq.conf", "loopback_users = none\nlog.console = true\n")
+        self.write("/etc/rabbitmq/rabbitmq-env.conf", "")
+        words = [f"{key}={value}" for key, value in debian.RABBITMQ_ENVIRONMENT.items()]
+        self.start("rabbit", shlex.join(["env", *words, str(debian.rabbitmq_server())]))
 
     def stop(self, service):
         self.devstack("stop_process", service)

@@ -137,10 +137,19 @@ def cinder(controller):
     }
 
 
+_SECOND_BROKER = TRANSPORT_URL.replace(f"{ADDRESSES['controller']}:", f"{ADDRESSES['compute2']}:")
+SECOND_CELL = {
+    "DEFAULT": {"transport_url": _SECOND_BROKER},
+    "api_database": {"connection": database("nova_api")},
+    "database": {"connection": database("nova_cell2")},
+    "conductor": {"workers": 1},
+}
+
+
 def _nova(machine, **defaults):
     return {
         "DEFAULT": {
-            "transport_url": TRANSPORT_URL,
+            "transport_url": _SECOND_BROKER if machine.is_in_second_cell else TRANSPORT_URL,
             "my_ip": machine.address,
             "state_path": "/var/lib/nova",
             "service_down_time": 600,
