@@ -45,6 +45,7 @@ def test_it_installs_an_agent_with_novas_broker_and_changes_nothing_the_second_t
     )
     (tmp_path / "layers").mkdir()
     variables = {"memlego_wheel": str(wheel), "memlego_kolla": True}
+    variables["ansible_python_interpreter"] = "/usr/bin/python3"
     variables["memlego_settings"] = {"host": {"budget_mb": 900}, "pool": {"size_mb": 64}}
     playbook = [Path(sys.executable).with_name("ansible-playbook"), "--inventory=hosts"]
     playbook += [f"--extra-vars={json.dumps(variables)}", "--skip-tags=packages,service"]
