@@ -248,6 +248,7 @@ while wait_for_nudge; do load verify; say verified; done
 """
 
 
+@pytest.mark.long
 def test_beside_a_neighbour_that_cannot_shrink_an_instance_reboots_and_is_rebuilt(rig):
     host = rig.hosts()[0]
     neighbour = rig.boot(rig.flavor(512, min_mb=128), HOARDER, host=host)

@@ -64,6 +64,8 @@ class Compute(Machine):
         """As an operator would, under whatever instances run."""
         if not self.is_on:
             self.bring_up()
+        if self.is_full:
+            openvswitch.start_agent(self)
         if self.path("/run/n-cpu.process").exists() and memlego == self.has_memlego:
             return
         self.stop("n-cpu")

@@ -89,7 +89,6 @@ class Controller(Machine):
         self.start("n-cond", "nova-conductor")
         self.start("n-sch", "nova-scheduler")
         if self.is_full:
-            self.start("q-rpc", "neutron-rpc-server")
             self.start("c-sch", "cinder-scheduler")
             self.start("c-vol", f"env PYTHONPATH=/run {SERVICES}/bin/cinder-volume")
 
@@ -158,6 +157,8 @@ class Controller(Machine):
 
     def _neutron(self):
         self.run("neutron-db-manage", "upgrade", "heads")
+        if self.is_full:
+            self.start("q-rpc", "neutron-rpc-server")
         self._serve("neutron")
 
     def _nova(self):
