@@ -121,6 +121,7 @@ def test_resize_revert_and_cold_migration(rig, flavor):
 
 
 def start_migration(server):
+    """nova 34 leaves the config drive blank on the destination, so a tiny image cannot reboot."""
     server.act("os-migrateLive", as_admin=True, host=None, block_migration="auto")
 
 

@@ -66,7 +66,7 @@ def read(server):
     return server.hear("reads")
 
 
-def test_ports_on_open_vswitch_carry_traffic_through_a_migration_and_a_reboot(cloud, rig, flavor):
+def test_ports_on_open_vswitch_carry_traffic_through_a_reboot_and_a_migration(cloud, rig, flavor):
     network = rig.network()
     script = """ip link set eth0 up; ip address add 10.79.0.{}/24 dev eth0
     while wait_for_nudge; do until ping -c 1 -W 1 10.79.0.{}; do :; done; say answered; done"""
@@ -88,10 +88,10 @@ def test_ports_on_open_vswitch_carry_traffic_through_a_migration_and_a_reboot(cl
         server.hear("answered")
 
     ping()
-    migrate(server)
-    ping()
     server.do("reboot", type="HARD")
     server.hear("up", new_boot=True)
+    ping()
+    migrate(server)
     ping()
     server.until_bricks("balloon", "demand", "swap")
 
@@ -173,12 +173,12 @@ def test_uefi_on_q35_has_its_bricks_and_migrates(rig):
     while wait_for_nudge; do load verify; say verified; done"""
     server = rig.boot(flavor, script, rig.image("uefi", **properties))
     server.hear("loaded")
+    server.do("reboot", type="HARD")
+    server.hear("loaded", new_boot=True)
     server.until_bricks("balloon", "demand", "burst", "swap")
     migrate(server)
     server.nudge()
     server.hear("verified")
-    server.do("reboot", type="HARD")
-    server.hear("loaded", new_boot=True)
     server.until_bricks("balloon", "demand", "burst", "swap")
 
 

@@ -41,9 +41,8 @@ class Compute(Machine):
         network.connect(self)
         if self.is_full:
             openvswitch.start(self)
-        else:
-            self.write("/run/plug-taps", network.PLUG_TAPS)
-            self.start("taps", "sh /run/plug-taps")
+        self.write("/run/plug-taps", network.RAISE_TAPS if self.is_full else network.PLUG_TAPS)
+        self.start("taps", "sh /run/plug-taps")
         self.run(
             "mkdir", "-p", "/var/lib/nova/instances", "/var/lib/libvirt", settings.VOLUME_MOUNTS
         )
@@ -144,6 +143,7 @@ class Compute(Machine):
             f'user = "{layout.QEMU_USER}"\ngroup = "{layout.QEMU_USER}"\n'
             'security_driver = "none"\nremember_owner = 0\nstdio_handler = "file"\n'
             "cgroup_controllers = []\nnamespaces = []\n"
+            f'shared_filesystems = ["{settings.VOLUME_MOUNTS}"]\n'
             f"migration_port_min = {first_port}\nmigration_port_max = {first_port + 99}\n",
         )
         self.write(

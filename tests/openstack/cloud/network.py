@@ -13,6 +13,12 @@ ip -oneline monitor link | while read -r _ name rest; do
     case $name$rest in tap*master*) ;; tap*) ip link set "${name%:}" master tenants ;; esac
 done
 """
+# Open vSwitch's user-space datapath leaves them down.
+RAISE_TAPS = """
+ip -oneline monitor link | while read -r _ name flags _; do
+    case $name$flags in tap*,UP*) ;; tap*) ip link set "${name%:}" up ;; esac
+done
+"""
 
 
 def lay_out(address):

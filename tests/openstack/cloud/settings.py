@@ -222,7 +222,8 @@ def nova_compute(machine):
         },
         "compute": {
             "shutdown_retry_interval": 2,
-            "live_migration_wait_for_vif_plug": machine.is_full,
+            # Until libvirt makes the tap, neutron has nothing to report on the destination.
+            "live_migration_wait_for_vif_plug": False,
         },
         "workarounds": {"disable_libvirt_livesnapshot": machine.name == "compute2"},
         "vnc": {"enabled": False},
