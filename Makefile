@@ -36,8 +36,8 @@ help:
 	@echo 'make cloud          that OpenStack with MemLego on it, and a shell to try it in'
 	@echo 'make test-tempest   tempest on it, with the stock driver and with ours'
 	@echo 'make test-long      the slow tests, then the others on STACK=system and on the oldest nova'
-	@echo 'make bench B=NAME   a benchmark: burst, cache, demand, density, dirty, filter, fleet, guard,'
-	@echo '                    hostfs, pipe, scale, shift, swap, vault'
+	@echo 'make bench B=NAME   a benchmark: burst, cache, cluster, demand, density, dirty, filter, fleet,'
+	@echo '                    guard, hostfs, pipe, scale, shift, swap, vault'
 	@echo 'make sample-config  write etc/memlego.conf.sample again'
 
 setup: .venv/installed

@@ -5,6 +5,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from memlego_plugin.api import rpc
@@ -21,13 +22,14 @@ from memlego_plugin.errors import InvalidError, MemLegoError, NotFoundError, Una
 from memlego_plugin.host.libvirt import domain_xml, hypervisor
 from memlego_plugin.spec import Spec
 from memlego_plugin.spec.values import MAX_MB
-from memlego_plugin.telemetry import status
+from memlego_plugin.telemetry import advice, needs, status
 from memlego_plugin.telemetry.dirty_rates import DirtyRates
 
 LOG = logging.getLogger(__name__)
 
 _MOST_RESERVED_S = 24 * 3600
 _PING_S = 10.0
+_LAST_SECOND = 1 << 40
 
 
 class Handlers:
@@ -49,6 +51,7 @@ class Handlers:
             "status": self._status,
             "capacity": self._capacity,
             "set_spec": self._set_spec,
+            "adopt": self._adopt,
             "unset_spec": self._unset_spec,
             "pause": self._pause,
             "resume": self._resume,
@@ -72,6 +75,7 @@ class Handlers:
         return {
             "status": self._status,
             "survey": self._survey,
+            "advice": self._advice,
             "reserve": self._reserve,
             "receive": self._receive,
             "release": self._release,
@@ -94,7 +98,19 @@ class Handlers:
         self._report = dict(request.pairs("stats"))
 
     async def _survey(self, request: Request) -> object:
-        return {"status": await self._status(request), "report": self._report}
+        status, by_guest = await self._status(request), self._host.needs.of_guests()
+        return {
+            "status": status,
+            "report": self._report,
+            "need": vars(needs.of_host(self._host)),
+            "guest_needs": {key: asdict(need) for key, need in by_guest.items()},
+        }
+
+    async def _advice(self, request: Request) -> object:
+        since, until = (request.number(key, _LAST_SECOND) for key in ("since", "until"))
+        guests, settings = status.describe(self._host)["guests"], self._host.settings
+        found = await asyncio.to_thread(advice.from_journal, settings, since, until, guests)
+        return found.report | {"used": sorted(found.used_mb.items()), "step": found.step}
 
     async def _pause(self, request: Request) -> None:
         await pause.pause(self._host, await self._named_if_any(request))
@@ -124,6 +140,10 @@ class Handlers:
         pairs, options = request.pairs("keys"), {"swap_disk": request.optional_text("swap_disk")}
         guest = await self._named(request)
         return {"needs_restart": await self._editor.set(guest, pairs, options)}
+
+    async def _adopt(self, request: Request) -> None:
+        spec = Spec.adopted(request.number("min_mb", MAX_MB))
+        await self._editor.adopt(await self._named(request), spec)
 
     async def _unset_spec(self, request: Request) -> object:
         return {"needs_restart": await self._editor.unset(await self._named(request))}

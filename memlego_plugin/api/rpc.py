@@ -5,7 +5,9 @@ Versions of the interface:
 
     1.0  announce, hosts, status, reserve, receive and release
     1.1  status takes dirty_rate
-    1.2  survey
+    1.2  survey and advice
+
+nova's driver serves `adopt`, under a topic of its own.
 """
 
 import concurrent.futures
@@ -22,12 +24,15 @@ from memlego_plugin.api.messaging import oslo_messaging
 from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
 
 TOPIC = "memlego"
+COMPUTE_TOPIC = "memlego-compute"
 VERSION = "1.2"
 TIMEOUT_S = 20.0
 # For reaching the broker, beyond the wait for an answer.
 _GRACE_S = 3.0
 _MOST_RECONNECT_S = 3
 _STATUS_S = 10.0
+_ADVICE_S = 120.0
+_ADOPT_S = 60.0
 _MOST_AT_ONCE = 25
 
 
@@ -54,9 +59,12 @@ def in_thread(function: Callable[[], Any]) -> concurrent.futures.Future[Any]:
 
 
 class Caller:
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
+    def __init__(
+        self, conf: cfg.ConfigOpts, url: str | None = None, exchange: str | None = None
+    ) -> None:
+        """The last two are for a process whose configuration is another service's."""
         try:
-            self.transport = oslo_messaging.get_rpc_transport(conf)
+            self.transport = oslo_messaging.get_rpc_transport(conf, url)
         except (oslo_messaging.MessagingException, ValueError) as error:
             raise InvalidError(
                 f"[DEFAULT] transport_url cannot be used ({type(error).__name__}): "
@@ -65,7 +73,7 @@ class Caller:
         # By default it would come back up to half a minute after the broker.
         with suppress(cfg.NoSuchGroupError):
             conf.set_default("rabbit_interval_max", _MOST_RECONNECT_S, "oslo_messaging_rabbit")
-        target = oslo_messaging.Target(topic=TOPIC, version="1.0")
+        target = oslo_messaging.Target(exchange, TOPIC, version="1.0")
         self._client = oslo_messaging.get_rpc_client(self.transport, target, retry=1)
 
     def call(self, host: str | None, method: str, timeout_s: float, /, **params: object) -> Any:
@@ -101,6 +109,29 @@ class Caller:
             return {"result": {"status": self.status_of(host, dirty_rate), "report": {}}}
 
         return self._wait(call, host, 2 * _STATUS_S)
+
+    def advice_of(self, host: str, since: float, until: float) -> Any:
+        client = self._client.prepare(server=host, timeout=_ADVICE_S, version="1.2")
+        period = {"since": max(0, int(since)), "until": max(0, int(until))}
+        return self._wait(lambda: client.call({}, "advice", **period), host, _ADVICE_S)
+
+    def adopt(self, host: str, uuid: str, min_mb: int | None, dry_run: bool) -> int | None:
+        """Asks that host's nova-compute. Returns the floor that the instance had."""
+        client = self._client.prepare(
+            exchange=TOPIC, topic=COMPUTE_TOPIC, server=host, timeout=_ADOPT_S
+        )
+
+        def call() -> Any:
+            try:
+                return client.call({}, "adopt", uuid=uuid, min_mb=min_mb, dry_run=dry_run)
+            except oslo_messaging.MessagingTimeout:
+                raise UnavailableError(
+                    f"nova-compute on {host!r} did not answer in {_ADOPT_S:.0f} s: see that it "
+                    "runs with this release's driver, and repeat the command"
+                ) from None
+
+        before: int | None = self._wait(call, host, _ADOPT_S)
+        return before
 
     def _wait(self, call: Callable[[], Any], host: str | None, timeout_s: float) -> Any:
         future = in_thread(call)

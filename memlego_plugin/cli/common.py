@@ -4,7 +4,8 @@
 import argparse
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +16,13 @@ from rich.table import Table
 
 from memlego_plugin import conf
 from memlego_plugin.api.client import TIMEOUT_S, Client
-from memlego_plugin.errors import InvalidError, needs_extra
+from memlego_plugin.errors import InvalidError, UnavailableError, needs_extra
 
 if TYPE_CHECKING:
     from memlego_plugin.api.rpc import Caller
+
+_MOST_NAMES = 5
+_ANY_WIDTH = 10_000
 
 SPEC_KEYS = {
     "min_mb": "the floor: the guest is never taken below it",
@@ -110,6 +114,12 @@ def agents(args: argparse.Namespace) -> "Caller":
     return rpc.Caller(rpc.configuration(conf.files_read(read)))
 
 
+def check_answers(silent: Mapping[str, str]) -> None:
+    """After the others' answers have been printed."""
+    if silent:
+        raise UnavailableError("; ".join(silent.values()))
+
+
 def command_of(args: argparse.Namespace) -> list[str]:
     if not args.command:
         raise InvalidError("there is no command to run: put one after --")
@@ -122,8 +132,13 @@ def plain(text: str, one_line: bool = False) -> str:
     return "".join(c if c.isprintable() or c == kept else ascii(c)[1:-1] for c in text)
 
 
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
 def say(text: str, one_line: bool = False) -> None:
-    print(plain(text, one_line))
+    print(plain(text, one_line), flush=True)
 
 
 def print_json(document: object) -> None:
@@ -131,7 +146,17 @@ def print_json(document: object) -> None:
 
 
 def console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False)
+    """A pipe or a file takes lines of any length."""
+    width = None if sys.stdout.isatty() else _ANY_WIDTH
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def fits(table: Table) -> bool:
+    """Without folding a cell."""
+    screen = console()
+    return screen.measure(table, options=screen.options.update_width(_ANY_WIDTH)).maximum <= (
+        screen.width
+    )
 
 
 def new_table(*words: str, numbers: Iterable[str]) -> Table:

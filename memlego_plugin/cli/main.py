@@ -14,7 +14,10 @@ from memlego_plugin.errors import InvalidError, MemLegoError, NoRoomError, Unava
 
 _EXIT_STATUS = {InvalidError: 2, NoRoomError: 3, UnavailableError: 4}
 # In the order of the help. Each registers its commands.
-_MODULES = "doctor status top explain why report admin domain group bundle flavor sandbox demo"
+_MODULES = """
+    doctor status top explain why capacity rebalance report admin domain group bundle flavor adopt
+    sandbox demo
+"""
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -3,12 +3,15 @@
 
 import argparse
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from memlego_plugin.cli import times
+from memlego_plugin.api.client import Client
+from memlego_plugin.cli import cloud_report, times
 from memlego_plugin.cli.common import (
     Commands,
+    add_cloud_option,
     configuration,
     new_table,
     plain,
@@ -16,12 +19,11 @@ from memlego_plugin.cli.common import (
     say,
     show,
 )
-from memlego_plugin.errors import InvalidError, NotFoundError, needs_extra
-from memlego_plugin.policy import sizing
-from memlego_plugin.telemetry.journal.reader import reading
+from memlego_plugin.errors import InvalidError, UnavailableError, needs_extra
+from memlego_plugin.telemetry import advice
 
 _WEEK_MINUTES = 7 * 1440
-_MOST_POINTS = 400
+_AGENT_S = 10.0
 _MOST_NAMED = 5
 _COLUMNS = {
     "RAM": "ram_mb",
@@ -37,6 +39,9 @@ def register(commands: Commands) -> None:
     parser = commands.add("report", summary, _run, json=True)
     times.add_period_options(parser, since="14d")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write it with plots")
+    meaning = "sum up the whole cloud, through OpenStack's APIs and the message broker"
+    parser.add_argument("--all-hosts", action="store_true", help=meaning)
+    add_cloud_option(parser)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -46,43 +51,17 @@ def _run(args: argparse.Namespace) -> None:
     if args.html:
         with needs_extra("plots"):
             from memlego_plugin.cli import report_page  # noqa: PLC0415
-    with reading(settings.journal, since, until) as journal:
-        usages = dict(sorted(journal.usages().items(), key=lambda item: item[0].name))
-        if not usages:
-            raise NotFoundError(
-                f"no guest is on record since {times.moment(since)}: "
-                "let the agent run beside some, or give an earlier --since"
-            )
-        advice = {
-            who: sizing.advise_guest(usage.ram_mb, usage.minutes_at, settings.tuning)
-            for who, usage in usages.items()
-        }
-        moments = journal.moments({who: each.floor_mb for who, each in advice.items()})
-        step = 1 + (moments[-1].minute - moments[0].minute) // _MOST_POINTS
-        peaks = journal.peaks(step) if args.html else {}
-    host = sizing.advise_host(moments, [*advice.values()], settings.overhead_mb, settings.tuning)
-    report: dict[str, Any] = {
-        "since": moments[0].minute * 60,
-        "until": min(until, moments[-1].minute * 60 + 60),
-        "minutes": len(moments),
-        "preset": settings.preset,
-        "host": {"name": settings.host_name, "budget_mb": settings.budget_mb, **vars(host)},
-        "guests": [
-            {
-                **vars(who),
-                **vars(advice[who]),
-                "min_mb": usage.min_mb,
-                "minutes": sum(usage.minutes_at.values()),
-                "is_guess": usage.is_guess,
-            }
-            for who, usage in usages.items()
-        ],
-    }
+    if args.all_hosts:
+        cloud_report.run(args, since, until)
+        return
+    present = []
+    with suppress(UnavailableError):
+        present = Client(settings.socket, _AGENT_S).call("status")["guests"]
+    found = advice.from_journal(settings, since, until, present, with_peaks=bool(args.html))
+    report = found.report
     sentences = [*_findings(report), *_caveats(report)]
     if args.html:
-        by_uuid = {who.uuid: series for who, series in peaks.items()}
-        page = report_page.render(report, _COLUMNS, sentences, moments, by_uuid, step=step)
-        args.html.write_text(page, encoding="utf-8")
+        args.html.write_text(report_page.render(found, _COLUMNS, sentences), encoding="utf-8")
     if args.json:
         print_json(report)
         return
@@ -111,8 +90,9 @@ def _findings(report: Mapping[str, Any]) -> Iterator[str]:
         f"and {host['swap_mb']} MiB of swap on the host."
     )
     if host["needed_with_cold_mb"] < host["needed_mb"]:
+        pool = f"a pool of {mb} in it" if (mb := host["pool_with_cold_mb"]) else "no pool"
         yield (
-            f"With the cold brick, {host['needed_with_cold_mb']} MiB and no pool would have held "
+            f"With the cold brick, {host['needed_with_cold_mb']} MiB and {pool} would have held "
             f"all that they used: ram_allocation_ratio = {host['ratio_with_cold']}."
         )
 

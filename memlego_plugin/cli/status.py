@@ -2,7 +2,8 @@
 """memlego status"""
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -11,17 +12,23 @@ from rich.table import Table
 
 from memlego_plugin.cli.common import (
     Commands,
+    add_cloud_option,
     agent,
     agents,
     cache_sentence,
+    check_answers,
+    fits,
     new_table,
     plain,
     print_json,
     say,
     show,
 )
-from memlego_plugin.errors import UnavailableError
+from memlego_plugin.cloud import openstack_api
+from memlego_plugin.errors import MemLegoError
 
+_NOVA_S = 10.0
+_IDENTITY = "UUID", "project"
 _SIZES = {
     "RAM": "ram_mb",
     "floor": "min_mb",
@@ -36,6 +43,7 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--all-hosts", action="store_true", help="ask every agent, through the message broker"
     )
+    add_cloud_option(parser)
     parser.add_argument(
         "--dirty-rate",
         action="store_true",
@@ -59,15 +67,41 @@ def _run_for_all(args: argparse.Namespace) -> None:
     ask = partial(caller.status_of, dirty_rate=args.dirty_rate)
     by_host, silent = caller.ask_each(caller.hosts(), ask)
     answers = [*by_host.values()]
+    others = _other_hosts(args, {*by_host, *silent})
     if args.json:
-        print_json({"hosts": answers, "silent_hosts": silent})
+        print_json({"hosts": answers, "silent_hosts": silent, "other_hosts": others})
     else:
         for status in answers:
             say(f"Host {status['host']['name']}")
-            _show(status, args.dirty_rate)
+            guests = [_by_title(guest) for guest in status["guests"]]
+            _show(status | {"guests": guests}, args.dirty_rate)
             print()
-    if silent:
-        raise UnavailableError("; ".join(silent.values()))
+        if others is None:
+            say("To list the hosts that have no agent too, give OpenStack credentials.")
+        for name in others or ():
+            say(f"Host {name} has no MemLego, or is in another cell.", one_line=True)
+    check_answers(silent)
+
+
+def _other_hosts(args: argparse.Namespace, known: Set[str]) -> list[str] | None:
+    """nova's other compute hosts, if nova can be asked."""
+    if not openstack_api.has_credentials(args.os_cloud):
+        return None
+    try:
+        with openstack_api.connected(args.os_cloud, _NOVA_S) as cloud:
+            return sorted({s.host for s in cloud.compute.services(binary="nova-compute")} - known)
+    except MemLegoError as error:
+        print(plain(f"memlego: hosts with no agent are left out: {error}"), file=sys.stderr)
+        return None
+
+
+def _by_title(guest: Mapping[str, Any]) -> dict[str, Any]:
+    """As its owner calls it, if it is nova's."""
+    if not guest["project"]:
+        return dict(guest)
+    name = plain(guest["title"] or guest["name"], one_line=True)
+    owner = guest.get("project_name") or guest["project"]
+    return {**guest, "name": name, "identity": (guest["uuid"], plain(owner, one_line=True))}
 
 
 def paging_sentence(host: Mapping[str, Any]) -> str | None:
@@ -97,6 +131,8 @@ def notices(host: Mapping[str, Any]) -> Iterator[str]:
         yield f"Its guests were promised {host['promised_mb']} MiB, so it admits no new one."
     if why := host.get("shortfall"):
         yield f"The host is over its budget: {why}."
+    if host.get("starved"):
+        yield f"The host is starved: its guests need {host['need_mb']} MiB of {host['room_mb']}."
     if host.get("contended"):
         yield "The guests use more than the budget holds, so it is divided by shares."
     if host["paused"]:
@@ -126,7 +162,7 @@ def _show(status: Mapping[str, Any], with_dirty_rates: bool) -> None:
     if not status["guests"]:
         print("No domains.")
         return
-    show(_table(status))
+    _show_guests(status)
     for guest in status["guests"]:
         for brick, reason in guest["missing_bricks"].items():
             say(f"{guest['name']} has no {brick}: {reason}")
@@ -174,15 +210,30 @@ def _show_back_end(status: Mapping[str, Any]) -> None:
             say(f"{guest['name']} still has its window on {guest['window']['back_end']}.")
 
 
-def _table(status: Mapping[str, Any]) -> Table:
+def _show_guests(status: Mapping[str, Any]) -> None:
+    """A terminal that is too narrow for one table gets two."""
+    has_identities = any("identity" in guest for guest in status["guests"])
+    if fits(whole := _table(status, has_identities)) or not has_identities:
+        show(whole)
+        return
+    show(_table(status, False))
+    identities = new_table("guest", *_IDENTITY, numbers=())
+    identities.columns[1].no_wrap = True
+    for guest in status["guests"]:
+        identities.add_row(plain(guest["name"]), *guest.get("identity", ()))
+    show(identities)
+
+
+def _table(status: Mapping[str, Any], with_identities: bool) -> Table:
     sizes = columns_for(status["host"], _SIZES)
-    table = new_table("guest", "state", numbers=sizes)
+    table = new_table("guest", *_IDENTITY * with_identities, "state", numbers=sizes)
     table.add_column("pressure")
     table.add_column("bricks")
     for guest in status["guests"]:
         unmanaged = guest["min_mb"] is None
         table.add_row(
             plain(guest["name"]),
+            *guest.get("identity", (guest["uuid"], "-")) * with_identities,
             guest["state"],
             *("-" if guest.get(key) is None else str(guest[key]) for key in sizes.values()),
             guest["pressure"] or "-",

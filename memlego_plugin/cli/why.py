@@ -6,12 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from memlego_plugin.cli.common import Commands, add_cloud_option, agents, print_json, say
-from memlego_plugin.cloud import hosts, openstack_api
-from memlego_plugin.cloud.demand import Demand
+from memlego_plugin.cli.common import Commands, add_cloud_option, agents, listed, print_json, say
+from memlego_plugin.cloud import hosts, openstack_api, placement, requests
 from memlego_plugin.errors import InvalidError
-
-_MOST_NAMES = 5
 
 
 def register(commands: Commands) -> None:
@@ -26,20 +23,23 @@ def _run(args: argparse.Namespace) -> None:
     answer: dict[str, Any] = {"fault": None, "invalid": None, "hosts": {}}
     with openstack_api.connected(args.os_cloud) as cloud:
         server = args.server and openstack_api.find_server(cloud, args.server.strip())
-        flavor = server.flavor if server else openstack_api.find_flavor(cloud, args.flavor)
+        flavor = None if server else openstack_api.find_flavor(cloud, args.flavor.strip())
         if server and server.fault:
             answer["fault"] = server.fault["message"].strip()
+        found = {host.name: host for host in hosts.survey(cloud, agents(args))}
         try:
-            demand = Demand.of(
-                flavor, has_root_disk=not server or bool(server.image and server.image.id)
-            )
+            if home := found.pop(server and server.compute_host, None):
+                request = requests.for_move(server, home.guests.get(server.id, {}).get("min_mb"))
+            else:
+                has_disk = not server or requests.has_root_disk(server)
+                request = requests.for_new(flavor or server.flavor, has_disk)
         except InvalidError as error:
             answer["invalid"] = str(error)
         else:
-            offered = hosts.candidates(cloud, demand.query())
-            for host in hosts.survey(cloud, agents(args)):
-                if not server or host.name != server.compute_host:
-                    answer["hosts"][host.name] = demand.obstacle(host, host.provider in offered)
+            offered = placement.summaries(cloud, dict(request.resources)).keys()
+            for name, host in found.items():
+                count, reason = host.room_for(request, offered)
+                answer["hosts"][name] = None if count else reason
     if args.json:
         print_json(answer)
     else:
@@ -56,15 +56,10 @@ def _show(answer: Mapping[str, Any]) -> None:
         by_reason[reason].append(name)
     with_room = by_reason.pop(None, [])
     for reason, names in by_reason.items():
-        say(f"{_listed(names)}: {reason}.", one_line=True)
+        say(f"{listed(names)}: {reason}.", one_line=True)
     if with_room:
-        say(f"{_listed(with_room)}: there is room now.", one_line=True)
+        say(f"{listed(with_room)}: there is room now.", one_line=True)
         say(
             "If nova refuses it still, the cause is its zone, server group, image or NUMA "
             "topology. nova-scheduler's log names the filter."
         )
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

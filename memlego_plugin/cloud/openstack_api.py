@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """OpenStack's APIs, reached with the user's own credentials."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,10 @@ from memlego_plugin.errors import (
 from memlego_plugin.spec.flavor import Flavor
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def has_credentials(cloud: str | None) -> bool:
+    return bool(cloud or os.environ.get("OS_CLOUD") or os.environ.get("OS_AUTH_URL"))
 
 
 @contextmanager
@@ -72,6 +77,21 @@ def find_server(cloud: Any, name: str) -> Any:
         ids = ", ".join(each.id for each in found[:10])
         raise InvalidError(f"{len(found)} servers are called {name[:80]!r}: use one of {ids}")
     return found[0]
+
+
+def find_project(cloud: Any, name: str) -> Any:
+    known = list(cloud.identity.projects())
+    found = [each for each in known if each.id == name] or [p for p in known if p.name == name]
+    if not found:
+        raise NotFoundError(f"the cloud has no project {name[:80]!r}: see 'openstack project list'")
+    if len(found) > 1:
+        ids = ", ".join(each.id for each in found[:10])
+        raise InvalidError(f"{len(found)} projects are called {name[:80]!r}: use one of {ids}")
+    return found[0]
+
+
+def servers_on(cloud: Any, host: str) -> list[Any]:
+    return list(cloud.compute.servers(all_projects=True, compute_host=host))
 
 
 def flavor_of(found: Any) -> Flavor:

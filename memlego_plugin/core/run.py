@@ -11,6 +11,7 @@ from memlego_plugin.host.channel.protocol import Report
 from memlego_plugin.policy.confinement import Standing
 from memlego_plugin.policy.history import History
 from memlego_plugin.policy.model import Grade
+from memlego_plugin.policy.needs import Starvation
 
 RESPONSIVE_S = 3.0
 # For a daemon that sends no hints, and so never slows down.
@@ -31,6 +32,8 @@ class Run:
     """The same by its cgroup, with what zswap holds of it. Known only while the host pages."""
     paged_mb: int = 0
     """What the host has paged out of it then."""
+    active_mb: int | None = None
+    """What it would hold then if all that it uses were in RAM, and all that is cold were not."""
     paging_stall: float = 0.0
     """The part of its time that it waits for that to come back."""
     fair_mb: int | None = None
@@ -64,6 +67,7 @@ class Run:
     """What the host has swapped out of QEMU. Known only while the guest is flagged."""
     unconfined_for: str | None = None
     """Why no soft limit could be set."""
+    starvation: Starvation = field(default_factory=Starvation)
     short_for: str | None = None
     """Why its working set does not fit, as the journal was last told."""
 

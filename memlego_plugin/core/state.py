@@ -14,6 +14,7 @@ from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.tasks import Worker
 from memlego_plugin.errors import InvalidError, NoRoomError
 from memlego_plugin.host.libvirt.hypervisor import DomainHandle, Qemu
+from memlego_plugin.policy.needs import Needs
 from memlego_plugin.pool.ledger import Entry
 from memlego_plugin.pool.pool import Pool
 
@@ -71,6 +72,7 @@ class HostState:
         self.admissions = asyncio.Lock()
         self.starved: tuple[str, ...] = ()
         """The guests that the donors could not cover, at the last decision."""
+        self.needs = Needs()
         self.events = EventLog()
         self.health = Health()
         self._admin_file = settings.state_dir / "orders.json"

@@ -25,6 +25,9 @@ def check(status: Mapping[str, Any], settings: Settings) -> Iterator[Finding]:
     if why := host.get("shortfall"):
         fix = "let those guests run or shrink, move one away, or raise budget_mb"
         yield warning("budget", f"the host is over it: {why}", fix)
+    if host.get("starved"):
+        text = f"the host is starved: its guests need {host['need_mb']} MiB of {host['room_mb']}"
+        yield warning("budget", text, "move a guest away, as 'memlego rebalance' plans")
     if host["paused"]:
         yield warning("agent", "all resizing is paused", "memlego resume")
     if host["draining"]:

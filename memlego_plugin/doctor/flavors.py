@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """The cloud's flavors, if the user has given credentials for it."""
 
-import os
 from collections.abc import Iterator
 
 from memlego_plugin.cloud import limits, openstack_api
@@ -13,7 +12,7 @@ _ANSWER_S = 10.0
 
 
 def check(os_cloud: str | None) -> Iterator[Finding]:
-    if not (os_cloud or os.environ.get("OS_CLOUD") or os.environ.get("OS_AUTH_URL")):
+    if not openstack_api.has_credentials(os_cloud):
         yield ok("flavors", "not checked, as that takes --os-cloud or the OS_* variables")
         return
     try:

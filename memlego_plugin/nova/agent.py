@@ -139,6 +139,17 @@ class Agent:
         self._patient.call("reserve", host=host, for_s=_COLD_MIGRATION_S, **claim)
         return True
 
+    def adopt(self, uuid: str, ram_mb: int, spec: Spec | None) -> None:
+        """With no `spec`, it gets all of its RAM back, if there is room for that."""
+        if spec:
+            self._patient.call("adopt", name=uuid, min_mb=spec.min_mb)
+            return
+        with ExitStack() as stack:
+            # A drain has its own plan for the room. Otherwise even a stopped instance needs some.
+            if not self.capacity()["draining"]:
+                stack.enter_context(self._quick.holding("admit", **_claim(uuid, ram_mb, None)))
+            self._patient.call("unset_spec", name=uuid)
+
     def hand_over(self, uuid: str, host: str) -> None:
         self._patient.call("hand_over", uuid=uuid, host=host)
 

@@ -21,7 +21,16 @@ from nova.virt.libvirt import driver
 from memlego_plugin.errors import InvalidError, MemLegoError
 from memlego_plugin.host.libvirt import domain_xml, hypervisor
 from memlego_plugin.host.libvirt.domain_xml import Domain
-from memlego_plugin.nova import compat, groups, instances, manager, numa, options, postcopy
+from memlego_plugin.nova import (
+    adoption,
+    compat,
+    groups,
+    instances,
+    manager,
+    numa,
+    options,
+    postcopy,
+)
 from memlego_plugin.nova.agent import Agent
 from memlego_plugin.nova.compat import overrides
 from memlego_plugin.nova.inventory import Inventory
@@ -52,6 +61,7 @@ class MemLegoDriver(driver.LibvirtDriver):
         super().init_host(host)
         manager.count_no_refusals(self.virtapi._compute)
         manager.keep_reporting(self.virtapi._compute, self._inventory.has_news)
+        adoption.Endpoint(self._agent, host).serve()
 
     # What the host offers
 

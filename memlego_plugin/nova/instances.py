@@ -12,10 +12,13 @@ from memlego_plugin.policy.admission import Commitment
 from memlego_plugin.spec import GuestAgent, Spec
 from memlego_plugin.spec import flavor as flavors
 from memlego_plugin.spec.flavor import Flavor
+from memlego_plugin.spec.model import LEAST_FLOOR_MB
 
 LOG = logging.getLogger(__name__)
 
 IMAGE_PREFIX = "image_"
+ADOPTED = "memlego_adopted"
+"""In system metadata, which tenants cannot write: FLOOR/RAM, in MiB, as they were at adoption."""
 
 
 def flavor_of(flavor: Any) -> Flavor:
@@ -24,8 +27,24 @@ def flavor_of(flavor: Any) -> Flavor:
 
 def checked_spec(instance: Any, flavor: Any = None) -> Spec | None:
     """Raises InvalidError for a flavor or an image that cannot work."""
-    ceiling = flavor_of(flavor or instance.flavor).ceiling()
-    return ceiling and flavors.resolve(ceiling, image_properties(instance))
+    flavor = flavor or instance.flavor
+    if ceiling := flavor_of(flavor).ceiling():
+        return flavors.resolve(ceiling, image_properties(instance))
+    return adopted_spec(instance, flavor)
+
+
+def adopted_spec(instance: Any, flavor: Any) -> Spec | None:
+    """Its floor is the same part of whatever flavor it has, if a balloon can work with that."""
+    if not (stored := instance.system_metadata.get(ADOPTED)) or _ceiling(flavor):
+        return None
+    try:
+        flavors.check_movable({**flavor.extra_specs, **image_properties(instance)})
+        min_mb, ram_mb = map(int, stored.split("/"))
+        spec = Spec.adopted(max(LEAST_FLOOR_MB, min_mb * flavor.memory_mb // ram_mb))
+        spec.check_ram(flavor.memory_mb)
+    except (InvalidError, ValueError, ZeroDivisionError):
+        return None
+    return spec
 
 
 def image_properties(instance: Any) -> dict[str, str]:
@@ -52,11 +71,13 @@ def budgeted_mb(instance: Any) -> int:
     return commitment_of(instance.flavor, instance.numa_topology).ram_mb
 
 
-def commitment_of(flavor: Any, numa_topology: Any = None) -> Commitment:
+def commitment_of(
+    flavor: Any, numa_topology: Any = None, adopted: Spec | None = None
+) -> Commitment:
     """Huge pages are not part of the budget."""
     if numa.has_huge_pages(numa_topology):
         return Commitment(0, None)
-    ceiling = _ceiling(flavor)
+    ceiling = _ceiling(flavor) or adopted
     return Commitment(flavor.memory_mb, ceiling.min_mb if ceiling else None)
 
 

@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nova import context, objects
+from nova.compute import vm_states
 
 from memlego_plugin.errors import MemLegoError
 from memlego_plugin.nova import floors, instances
 from memlego_plugin.nova.agent import Agent
+from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Commitment, Load
+from memlego_plugin.policy.needs import HostNeed
 from memlego_plugin.policy.report import Report
 from memlego_plugin.spec import flavor as flavors
 from memlego_plugin.spec.model import BRICKS
@@ -21,6 +24,8 @@ LOG = logging.getLogger("nova.virt.memlego")
 
 _OVERHEAD_STEP_MB = 8
 _STEPS = 4
+# A change in the guests' needs of this part of the room is news.
+_NEWS_PART = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class _Reported:
     gist: Mapping[str, Any] | None
     """Of what the agent told, if it answered."""
     instances: Set[str]
+    need: HostNeed | None
 
 
 class Inventory:
@@ -54,17 +60,21 @@ class Inventory:
         stats = survey.report.to_stats(survey.instances)
         told = self._told if survey.report.agent_up else None
         gist = _gist({**told, "has_report": True}) if told else None
-        self._reported, self._is_outdated = _Reported(gist, survey.instances.keys()), False
+        self._reported = _Reported(gist, survey.instances.keys(), survey.report.need)
+        self._is_outdated = False
         if told:
             self._agent.share_report(stats)
         return stats
 
     def has_news(self) -> bool:
         """Since the last report. There is none before nova has made its first."""
-        gist = None
+        if not (reported := self._reported):
+            return False
+        gist = need = None
         with suppress(MemLegoError):
-            gist = _gist(self._agent.capacity())
-        return self._reported is not None and (self._is_outdated or gist != self._reported.gist)
+            told = self._agent.capacity()
+            gist, need = _gist(told), _need(told)
+        return self._is_outdated or gist != reported.gist or _has_moved(reported.need, need)
 
     def publish(self, tree: Any, node: str, earlier: Mapping[str, Any]) -> None:
         """`earlier` is the node's inventory before nova's own driver replaced it."""
@@ -91,7 +101,7 @@ class Inventory:
             total_mb = capacity.budget_mb - capacity.pool_mb
             offer = {
                 "total": total_mb,
-                "reserved": min(survey.unallocated_mb, total_mb),
+                "reserved": _reserved_mb(survey, capacity, total_mb - sum(allocated.values())),
                 "min_unit": 1,
                 "max_unit": total_mb,
                 "step_size": 1,
@@ -108,10 +118,17 @@ class Inventory:
         agent_up = self._ask_agent()
         told = self._told
         # Stopped instances count as well, as nova starts them without asking the scheduler.
-        here = objects.InstanceList.get_by_host(
-            context.get_admin_context(), self._host, expected_attrs=["flavor", "numa_topology"]
+        attributes = ["flavor", "numa_topology", "system_metadata"]
+        listed = objects.InstanceList.get_by_host(
+            context.get_admin_context(), self._host, attributes
         )
-        own = {each.uuid: instances.commitment_of(each.flavor, each.numa_topology) for each in here}
+        here = [each for each in listed if each.vm_state != vm_states.DELETED]
+        own = {
+            each.uuid: instances.commitment_of(
+                each.flavor, each.numa_topology, instances.adopted_spec(each, each.flavor)
+            )
+            for each in here
+        }
         allocated = {
             each.uuid: _allocated_mb(each.flavor) for each in here if each.uuid not in drained
         }
@@ -140,6 +157,7 @@ class Inventory:
             load=Load().plus([*own.values(), *visitors.values()]),
             visitors=visitors,
             closed=told.get("draining", False),
+            need=_need(told) if agent_up else None,
         )
         # A managed visitor is a migration, which has its floor allocated.
         held = own | {key: p for key, p in visitors.items() if p.min_mb is None}
@@ -162,10 +180,34 @@ class Inventory:
         return not problem
 
 
+def _reserved_mb(survey: _Survey, capacity: Capacity, unused_mb: int) -> int:
+    """So that what Placement shows as free is the largest floor that the next instance could have.
+
+    Never more than is unused, as Placement lets no instance leave a provider that is overdrawn.
+    """
+    report = survey.report
+    load = replace(report.load, count=report.load.count + 1, floors_mb=0, unmanaged_mb=0)
+    wanted_mb = survey.unallocated_mb + admission.needed_mb(capacity, load) - capacity.pool_mb
+    is_starved = report.need and report.need.is_starved
+    return max(0, unused_mb if is_starved else min(wanted_mb, unused_mb))
+
+
+def _need(told: Mapping[str, Any]) -> HostNeed | None:
+    return HostNeed(**told["need"]) if "need" in told and not told["observing"] else None
+
+
+def _has_moved(before: HostNeed | None, now: HostNeed | None) -> bool:
+    if not (before and now):
+        return before != now
+    moved_mb = max(abs(now.need_mb - before.need_mb), abs(now.peak_mb - before.peak_mb))
+    return now.is_starved != before.is_starved or moved_mb > now.room_mb * _NEWS_PART
+
+
 def _gist(told: Mapping[str, Any]) -> dict[str, Any]:
     """With the figures that always drift in coarse steps."""
     return {
         **told,
+        "need": None,
         "has_report": told.get("has_report", True),
         "overhead_mb": told["overhead_mb"] // _OVERHEAD_STEP_MB,
         "pressure": round(told["pressure"] * _STEPS),

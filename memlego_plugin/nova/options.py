@@ -20,7 +20,7 @@ OPTIONS: list[cfg.Opt] = [
     cfg.FloatOpt(
         "weight_multiplier",
         default=1.0,
-        help="For nova-scheduler: how much low pressure and pool headroom count, "
+        help="For nova-scheduler: how much unused RAM, low pressure and room in the pool count, "
         "beside the other weighers.",
     ),
     cfg.FloatOpt(

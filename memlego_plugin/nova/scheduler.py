@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nova import exception
+from nova import context, exception, objects
 from nova.scheduler import filters, utils, weights
 
 from memlego_plugin.errors import InvalidError
@@ -21,6 +21,8 @@ LOG = logging.getLogger("nova.scheduler.memlego")
 CONF = options.registered()
 
 _MOST_REASONS_LOGGED = 10
+# Beside 1 each for low pressure and for room in the pool.
+_HEADROOM_WEIGHT = 6
 # Beyond this, the next member is better off elsewhere than near its group.
 _MOST_PRESSURE = 0.5
 _PINNING_PROPERTIES = ("hw_locked_memory", "hw_mem_encryption")
@@ -41,8 +43,10 @@ class MemLegoFilter(filters.BaseHostFilter):
             LOG.info("Instance %s cannot work on any host: %s", request.instance_uuid, error)
             raise exception.NoValidHost(reason=f"MemLego: {error}") from None
 
-        uuid, bricks = request.instance_uuid, ceiling.bricks if ceiling else ()
-        wanted = instances.commitment_of(request.flavor, request.numa_topology)
+        adopted = None if ceiling else _adopted_spec(request)
+        uuid, spec = request.instance_uuid, ceiling or adopted
+        bricks = spec.bricks if spec else ()
+        wanted = instances.commitment_of(request.flavor, request.numa_topology, adopted)
         refusals = []
         for host in hosts:
             if reason := _obstacle(host, request, wanted, bricks):
@@ -59,8 +63,9 @@ class MemLegoFilter(filters.BaseHostFilter):
 
 
 class MemLegoWeigher(weights.BaseHostWeigher):
-    """Prefers hosts whose guests are not short of memory, whose pool has room, and that run
-    the instance's trust group.
+    """Prefers hosts whose guests leave the most RAM unused, now and at their last day's peak.
+
+    Then come low pressure and a pool with room. The instance's trust group outweighs them all.
     """
 
     minval = 0.0
@@ -85,12 +90,24 @@ class MemLegoWeigher(weights.BaseHostWeigher):
         if not told:
             # Nothing there competes for the instance's memory.
             return self.maxval
-        weight = (1 - told.pressure + told.pool_free) / 2
+        headroom = _headroom(host, told, request)
+        weight = (_HEADROOM_WEIGHT * headroom + 1 - told.pressure + told.pool_free) / (
+            _HEADROOM_WEIGHT + 2
+        )
         LOG.debug(
-            "%s weighs %.2f for instance %s: pressure %.2f, %.0f%% of its pool free",
-            *(host.host, weight, request.instance_uuid, told.pressure, told.pool_free * 100),
+            "%s weighs %.2f for instance %s: headroom %.2f, pressure %.2f, pool free %.2f",
+            *(host.host, weight, request.instance_uuid, headroom, told.pressure, told.pool_free),
         )
         return weight
+
+
+def _headroom(host: Any, told: Report, request: Any) -> float:
+    """The part of its room that would be left. What has not been measured yet counts whole."""
+    if not (need := told.need):
+        return 1 - told.pressure
+    unmeasured = 1 + max(0, host.num_instances - told.load.count + len(told.visitors))
+    used_mb = (need.need_mb + need.peak_mb) / 2 + unmeasured * request.flavor.memory_mb
+    return max(0.0, 1 - used_mb / max(need.room_mb, 1))
 
 
 def _near_its_group(hosts: list[Any], request: Any) -> set[str]:
@@ -149,9 +166,24 @@ def _ceiling(request: Any) -> Spec | None:
 
 
 def _is_boot(request: Any) -> bool:
-    """nova names the cell of an instance that moves."""
+    return not _is_move(request) and not utils.request_is_rebuild(request)
+
+
+def _is_move(request: Any) -> bool:
+    """nova names the cell of an instance that moves, unless it may leave that."""
     place = request.requested_destination if "requested_destination" in request else None
-    return not (place and "cell" in place and place.cell) and not utils.request_is_rebuild(request)
+    return bool(place and (("cell" in place and place.cell) or place.allow_cross_cell_move))
+
+
+def _adopted_spec(request: Any) -> Spec | None:
+    """A request does not have the instance's metadata, so each move costs two queries."""
+    if not _is_move(request):
+        return None
+    admin, uuid = context.get_admin_context(), request.instance_uuid
+    cell = objects.InstanceMapping.get_by_instance_uuid(admin, uuid).cell_mapping
+    with context.target_cell(admin, cell) as in_cell:
+        instance = objects.Instance.get_by_uuid(in_cell, uuid, ["system_metadata"])
+    return instances.adopted_spec(instance, request.flavor)
 
 
 def _obstacle(host: Any, request: Any, wanted: Commitment, bricks: tuple[str, ...]) -> str | None:

@@ -15,6 +15,7 @@ from typing_extensions import Self
 from memlego_plugin.errors import NoRoomError
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Commitment, Load
+from memlego_plugin.policy.needs import HostNeed
 
 VERSION = 1
 _HOST, _INSTANCES, _SIZES = "memlego", "memlego_instances", "memlego_sizes"
@@ -37,11 +38,15 @@ class Report:
     """Those that are not nova's instances on this host: arriving, leaving or foreign."""
     closed: bool = False
     """It is being drained."""
+    need: HostNeed | None = None
+    """None if its agent is down, only observes, or is of release 0.1."""
 
     def obstacle(self, bricks: Sequence[str]) -> str | None:
         """Whatever its size. `bricks` is empty for an ordinary instance."""
         if self.closed:
             return "it is being drained"
+        if self.need and self.need.is_starved:
+            return "its guests are short of memory"
         if bricks and not self.agent_up:
             return "its agent does not answer"
         for brick in bricks:
@@ -69,6 +74,7 @@ class Report:
             "pages": bool(capacity and capacity.pop("pages")),
             "capacity": capacity,
             "load": vars(self.load),
+            "need": self.need and vars(self.need),
             "visitors": {key: [p.ram_mb, p.min_mb] for key, p in self.visitors.items()},
         }
         uuids = sorted(instances)  # so that nova does not save a report that says nothing new
@@ -94,6 +100,7 @@ class Report:
                 load=Load(**host["load"]),
                 visitors={key: Commitment(*pair) for key, pair in host["visitors"].items()},
                 closed=host.get("closed", False),
+                need=host.get("need") and HostNeed(**host["need"]),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(repr(error)) from None

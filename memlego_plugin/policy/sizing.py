@@ -3,7 +3,8 @@
 
 A guest needs what it uses and the policy's cushion. Its floor covers its usual need, and the
 host covers the greater of the admission rule and the highest need of all its guests at once.
-A host with the cold brick needs no cushions, no room to boot and no pool, but a headroom.
+A host with the cold brick needs no cushions, no room to boot, and no pool but for the swap and
+burst bricks. It needs a headroom.
 """
 
 import math
@@ -39,6 +40,8 @@ class Moment:
     ram_mb: int
     used_mb: int
     floors_mb: int
+    pooled_mb: int = 0
+    """What they had of the pool as swap and burst."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class HostAdvice:
     needed_with_cold_mb: int
     """The budget at which the cold brick would have had to page out only what was not in use."""
     ratio_with_cold: float
+    pool_with_cold_mb: int
 
 
 def advise_guest(ram_mb: int, minutes_at: Mapping[int, int], tuning: Tuning) -> GuestAdvice:
@@ -74,8 +78,13 @@ def advise_guest(ram_mb: int, minutes_at: Mapping[int, int], tuning: Tuning) -> 
 
 
 def advise_host(
-    moments: Sequence[Moment], guests: Sequence[GuestAdvice], overhead_mb: int, tuning: Tuning
+    moments: Sequence[Moment],
+    guests: Sequence[GuestAdvice],
+    overhead_mb: int,
+    tuning: Tuning,
+    ceiling_mb: int = 0,
 ) -> HostAdvice:
+    """`ceiling_mb` is the most swap and burst that any one guest may have."""
     boot_mb = max(guest.ram_mb - guest.floor_mb for guest in guests)
 
     def guests_need_mb(moment: Moment) -> int:
@@ -92,18 +101,21 @@ def advise_host(
     plain_mb = max(moment.ram_mb + moment.guests * overhead_mb for moment in moments)
     most_pool_mb = min(need_mb * _MOST_POOL_PART, plain_mb - need_mb) // STEP_MB * STEP_MB
     pool_mb = min(_rounded_up(max([1, *rises])), int(most_pool_mb))
+    least_pool_mb = _rounded_up(max(ceiling_mb, *(moment.pooled_mb for moment in moments)))
+    pool_mb = max(pool_mb, least_pool_mb)
     ram_mb = max(moment.ram_mb for moment in moments)
     held_mb = max(
         min(max(moment.floors_mb, moment.used_mb), moment.ram_mb) + moment.guests * overhead_mb
         for moment in moments
     )
-    cold_mb = min(held_mb + cold.headroom_mb(held_mb), plain_mb)
+    cold_mb = min(held_mb + cold.headroom_mb(held_mb), plain_mb) + least_pool_mb
     return HostAdvice(
         ram_mb=ram_mb,
         peak_mb=max(moment.used_mb for moment in moments),
         needed_mb=need_mb + pool_mb,
-        spare_mb=plain_mb - need_mb - pool_mb,
+        spare_mb=max(0, plain_mb - need_mb - pool_mb),
         pool_mb=pool_mb,
+        pool_with_cold_mb=least_pool_mb,
         swap_mb=max(0, *(moment.ram_mb - moment.floors_mb for moment in moments)),
         ratio=_ratio(ram_mb, need_mb + pool_mb),
         needed_with_cold_mb=cold_mb,

@@ -109,6 +109,11 @@ class Spec:
             )
         return spec
 
+    @classmethod
+    def adopted(cls, min_mb: int) -> Self:
+        """For an instance whose owner has not asked for MemLego, and gets no software of ours."""
+        return cls(parse_number("min_mb", str(min_mb), LEAST_FLOOR_MB), agent=GuestAgent.NONE)
+
     def to_keys(self) -> dict[str, str]:
         keys = {key: str(value).lower() for key, value in vars(self).items() if key in KEYS}
         for key in ("burst_mb", "cache_mb", "pipe"):

@@ -33,6 +33,8 @@ _METRICS = (
     Metric.of_size("used", "used_mb", "The part of the budget that is charged."),
     Metric.of_size("resident", "resident_mb", "What QEMUs and the pool hold in the host's RAM."),
     Metric.of_size("promised", "promised_mb", "The part that the admission rule needs."),
+    Metric.of_size("need", "need_mb", "What the guests need in RAM to run at full speed."),
+    Metric("starved", "Whether guests have gone short for a while.", lambda h: h["starved"]),
     Metric.of_size("pool_size", "pool_mb", "The pool's size."),
     Metric.of_size("pool_granted", "pool_granted_mb", "The part of the pool that guests hold."),
     Metric("libvirt_up", "Whether libvirt is in reach.", lambda h: h["libvirt"] == "up"),

@@ -14,6 +14,7 @@ from memlego_plugin.core.state import HostState
 from memlego_plugin.core.tasks import Worker
 from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy.model import Grade
+from memlego_plugin.telemetry import needs
 from memlego_plugin.telemetry.journal.schema import Identity, Span
 from memlego_plugin.telemetry.journal.writer import Writer
 
@@ -67,6 +68,7 @@ class Recorder:
             for guest in self._host.guests.values():
                 if guest.run and guest.state is State.RUNNING:
                     self._sample(guest, guest.run, now, minute, seconds)
+            needs.sample(self._host, now, seconds)
 
     async def keep_writing(self) -> None:
         """What cannot be written is lost, and nothing else waits for the disk."""

@@ -14,10 +14,11 @@ from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.pool.window import Window
-from memlego_plugin.telemetry import recorder
+from memlego_plugin.telemetry import needs, recorder
 
 _VERSION = version("memlego")
 _PRESSURE = {Grade.WARN: 0.5, Grade.CRITICAL: 1.0}
+_CEILINGS = "burst_mb", "swap_mb", "cache_mb"
 _TMPFS_CAVEATS = (
     "a grant can fail when the host is short of memory",
     "a save or a migration takes some memory for a moment",
@@ -27,7 +28,7 @@ _TMPFS_CAVEATS = (
 def describe(host: HostState) -> dict[str, Any]:
     settings, reserve, health = host.settings, host.pool.reserve, host.health
     guests = sorted((g for g in host.guests.values() if g.domain), key=lambda g: g.name)
-    made = [*commitments.by_guest(host).values()]
+    made, need = [*commitments.by_guest(host).values()], needs.of_host(host)
     status = {
         "host": {
             "name": settings.host_name,
@@ -35,6 +36,10 @@ def describe(host: HostState) -> dict[str, Any]:
             "used_mb": accounting.used_mb(host),
             "resident_mb": sum(map(accounting.resident_mb, guests))
             + accounting.pool_charge_mb(host),
+            "room_mb": need.room_mb,
+            "need_mb": need.need_mb,
+            "peak_need_mb": need.peak_mb,
+            "starved": need.is_starved,
             "promised_mb": admission.needed_mb(commitments.capacity(host), made),
             "shortfall": start_queue.deficit(host),
             "pool_mb": host.pool_mb,
@@ -84,6 +89,7 @@ def describe_capacity(host: HostState) -> dict[str, Any]:
         "messaging": bool(host.settings.transport_url),
         "pool_granted_mb": accounting.pool_charge_mb(host),
         "pressure": sum(_PRESSURE.get(grade, 0.0) for grade in grades) / max(len(grades), 1),
+        "need": vars(needs.of_host(host)),
         "promises": {key: [p.ram_mb, p.min_mb] for key, p in commitments.by_guest(host).items()},
     }
 
@@ -102,13 +108,16 @@ def _describe_guest(guest: Guest, host: HostState) -> dict[str, Any]:
         "uuid": guest.uuid,
         "title": domain.title,
         "project": domain.project,
+        "project_name": domain.project_name,
         "state": guest.state if guest.state and (run or not guest.starting_mb) else "starting",
         "ram_mb": domain.ram_mb,
         "min_mb": spec.min_mb if spec else None,
         "shares": spec.shares if spec else None,
+        "ceilings": spec and {key: getattr(spec, key) for key in _CEILINGS},
         "current_mb": run.current_mb if run else 0,
         "charged_mb": accounting.charge_mb(host, guest),
         "resident_mb": accounting.resident_mb(guest),
+        "need_mb": host.needs.now_mb.get(guest.uuid, 0),
         "used_mb": shortfall and shortfall.used_mb,
         "unmet_mb": shortfall and shortfall.unmet_mb,
         "stalled_percent": shortfall and round(shortfall.stalled * 100),

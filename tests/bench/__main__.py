@@ -19,6 +19,7 @@ from tests.bench import trace
 BENCHMARKS = (
     "burst",
     "cache",
+    "cluster",
     "demand",
     "density",
     "dirty",
@@ -32,8 +33,8 @@ BENCHMARKS = (
     "swap",
     "vault",
 )
-WITHOUT_GUESTS = ("filter", "fleet", "scale")
-WITH_TRACE = ("density", "fleet")
+WITHOUT_GUESTS = ("cluster", "filter", "fleet", "scale")
+WITH_TRACE = ("cluster", "density", "fleet")
 
 
 def main():
@@ -41,7 +42,7 @@ def main():
     parser.add_argument("name", type=lambda text: text.strip().lower(), choices=BENCHMARKS)
     parser.add_argument("--accel", choices=ACCELERATORS, default="auto")
     parser.add_argument("--kernel", choices=kernels.SERIES, default=kernels.default_series())
-    meaning = f"for {' and '.join(WITH_TRACE)}: a real trace's folder, in place of the stand-in"
+    meaning = f"for {', '.join(WITH_TRACE)}: a real trace's folder, in place of the stand-in"
     parser.add_argument("--trace", type=Path, metavar="DIR", help=meaning)
     args = parser.parse_args()
     if args.trace and args.name not in WITH_TRACE:

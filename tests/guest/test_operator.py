@@ -58,6 +58,9 @@ def after_decisions(rig, count):
 def test_a_tenant_sees_its_floor_size_and_bricks(rig, prometheus):
     told = json.loads(rig.run("db", "memlego-guest status --json"))
     assert (told["ram_mb"], told["min_mb"], told["bricks"]) == (RAM_MB, FLOOR_MB, ALL_BRICKS)
+    ceilings = {key: told.get(f"max_{key}", 0) for key in ("burst_mb", "swap_mb", "cache_mb")}
+    assert ceilings == rig.guest("db")["ceilings"]
+    assert f"pool, of {ceilings['swap_mb']} at most\n" in rig.run("db", "memlego-guest status")
     script = "setpriv --reuid=65534 memlego-guest status"
     rig.until(lambda: f"{rig.guest('web')['current_mb']} MiB now" in rig.run("web", script))
     assert "bricks  balloon, demand, pipe\n" in rig.run("web", script)

@@ -15,6 +15,7 @@ import openstack
 
 from memlego_plugin import conf
 from memlego_plugin.api import rpc
+from memlego_plugin.spec.flavor import FLOOR_CLASS
 from tests.openstack import images
 from tests.openstack.server import Server
 from tests.openstack.waiting import until
@@ -53,11 +54,19 @@ class Rig(ExitStack):
         )
         self._placer = self.enter_context(self.admin.connect_as(project_id=project.id))
 
+    def command(self, *words):
+        return [Path(sys.executable).with_name("memlego"), "--config-file", self.config, *words]
+
     def memlego(self, *words, check=True):
-        command = [Path(sys.executable).with_name("memlego"), "--config-file", self.config, *words]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        result = subprocess.run(self.command(*words), capture_output=True, text=True, check=False)
         assert not (check and result.returncode), result.stderr
         return result
+
+    def ask(self, *words):
+        """What a command prints as JSON, even if it then fails."""
+        result = self.memlego(*words, "--json", check=False)
+        assert result.stdout, result.stderr
+        return json.loads(result.stdout)
 
     def status(self, host):
         return self._agents.call(host, "status", 30)
@@ -144,6 +153,9 @@ class Rig(ExitStack):
 
         looks = itertools.count()
         until(all_gone, "the servers to go", 240, pause_s=0.5)
+
+    def reserved_mb(self, host):
+        return self.placement(host, "inventories")[FLOOR_CLASS]["reserved"]
 
     def placement(self, host, what):
         placement = self.admin.placement

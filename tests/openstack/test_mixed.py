@@ -36,9 +36,14 @@ def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cl
         server.hear("alive")
         assert server.guest()["min_mb"] is None
     floors = rig.placement(first.name, "inventories")[FLOOR_CLASS]
-    assert (floors["total"], floors["reserved"]) == (1100 - 128, 2 * 192)
+    # With the overhead of their QEMUs, and of the next one.
+    assert (floors["total"], floors["reserved"]) == (1100 - 128, 2 * 192 + 3 * 100)
     assert {trait("balloon"), trait("swap")} <= set(rig.placement(first.name, "traits"))
     assert FLOOR_CLASS not in rig.placement(second.name, "inventories")
+
+    told = rig.memlego("status", "--all-hosts").stdout
+    assert re.search(f"{stays.show().name} +{stays.id} +{rig.project.name} +running +192 ", told)
+    assert f"Host {second.name} has no MemLego" in told
 
     joins.do("resize", "VERIFY_RESIZE", flavorRef=managed.id)
     joins.act("confirmResize")
@@ -46,10 +51,8 @@ def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cl
     joins.until_bricks("balloon", "demand", "swap")
     # Up to release 31, nova sets neither.
     assert "autodeflate='on' freePageReporting='on'" in definition(first, joins)
-    until(
-        lambda: rig.placement(first.name, "inventories")[FLOOR_CLASS]["reserved"] == 192,
-        "Placement",
-    )
+    to_boot_mb = 192 - 128
+    until(lambda: rig.reserved_mb(first.name) == 192 + 3 * 100 + to_boot_mb, "Placement")
     assert rig.placement(first.name, "usages")[FLOOR_CLASS] == 128
 
     stays.do("reboot", type="HARD")

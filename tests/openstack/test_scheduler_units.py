@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 from nova import exception, objects
 from nova.scheduler import weights
 
-from memlego_plugin.nova import groups, instances
+from memlego_plugin.nova import groups, instances, scheduler
 from memlego_plugin.nova.scheduler import MemLegoFilter, MemLegoWeigher
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Commitment
+from memlego_plugin.policy.needs import HostNeed
 from tests.openstack.hosts import arrive, flavor, host, request
 
 MANAGED, ORDINARY = flavor(400, min_mb=100), flavor(400)
+HUGE_PAGES = {"hw:mem_page_size": "large"}
 FLAVORS = st.builds(
     lambda ram, floor: flavor(ram, min_mb=min(ram, floor)) if floor else flavor(ram),
     st.integers(64, 900),
@@ -115,7 +117,46 @@ def test_the_weigher_prefers_low_pressure_and_pool_headroom():
     ]
     handler = weights.HostWeightHandler()
     ranked = handler.get_weighed_objects([MemLegoWeigher()], hosts, request(MANAGED))
-    assert [each.obj.host for each in ranked] == ["idle", "pressed", "pool", "both"]
+    assert [each.obj.host for each in ranked] == ["idle", "pool", "pressed", "both"]
+
+
+def test_the_weigher_goes_by_use_and_peaks_and_counts_what_it_has_just_placed():
+    def ranking():
+        ranked = weights.HostWeightHandler().get_weighed_objects([MemLegoWeigher()], hosts, wanted)
+        return [each.obj.host for each in ranked]
+
+    wanted = request(MANAGED)
+    hosts = [
+        host("busy", [MANAGED], 9000, need=HostNeed(9000, 6000, 6000)),
+        host("peaky", [MANAGED], 9000, need=HostNeed(9000, 2000, 6000)),
+        host("sold out but idle", [MANAGED] * 20, 9000, need=HostNeed(9000, 3000, 3000)),
+    ]
+    assert ranking() == ["sold out but idle", "peaky", "busy"]
+    hosts[2].num_instances += 3
+    assert ranking() == ["peaky", "sold out but idle", "busy"]
+
+
+@pytest.mark.parametrize("wanted", [MANAGED, ORDINARY])
+def test_a_starved_host_is_passed_over_whatever_its_floors_allow(wanted):
+    assert not passes(host("h", [], 9000, need=HostNeed(9000, 9500, 9500, True, True)), wanted)
+    assert passes(host("h", [], 9000, need=HostNeed(9000, 100, 9500, False, True)), wanted)
+
+
+@pytest.mark.parametrize(
+    ("stored", "now", "floor_mb"),
+    [
+        ("100/400", ORDINARY, 100),
+        ("100/400", flavor(800), 200),
+        ("100/400", flavor(64), 32),
+        ("100/400", flavor(800, min_mb=50), None),
+        ("100/400", objects.Flavor(memory_mb=400, swap=0, extra_specs=HUGE_PAGES), None),
+        ("100/0", ORDINARY, None),
+    ],
+)
+def test_an_adopted_floor_is_the_same_part_of_any_flavor_that_can_have_one(stored, now, floor_mb):
+    instance = objects.Instance(system_metadata={instances.ADOPTED: stored})
+    spec = instances.adopted_spec(instance, now)
+    assert (spec and spec.min_mb) == floor_mb
 
 
 def test_a_group_outweighs_spreading_but_not_pressure_and_counts_its_own_request(monkeypatch):
@@ -139,12 +180,14 @@ def test_a_group_outweighs_spreading_but_not_pressure_and_counts_its_own_request
     assert best(several) == "fellow"
 
 
-def test_a_misspelt_key_is_refused_at_a_boot_and_does_not_tie_an_instance_down():
+def test_a_misspelt_key_is_refused_at_a_boot_and_does_not_tie_an_instance_down(monkeypatch):
+    monkeypatch.setattr(scheduler, "_adopted_spec", lambda _: None)
     boot, move = (request(flavor(400, minmb=100)) for _ in range(2))
     with pytest.raises(exception.NoValidHost, match="did you mean 'memlego:min_mb'"):
         MemLegoFilter().host_passes(host("h"), boot)
-    move.requested_destination = objects.Destination(cell=objects.CellMapping())
-    assert MemLegoFilter().host_passes(host("h"), move)
+    for place in ({"cell": objects.CellMapping()}, {"cell": None, "allow_cross_cell_move": True}):
+        move.requested_destination = objects.Destination(**place)
+        assert MemLegoFilter().host_passes(host("h"), move)
 
 
 def test_the_filter_opens_no_connection(monkeypatch):

@@ -38,7 +38,12 @@ def boot_ten(rig, flavor):
 def test_ten_concurrent_boots_never_oversubscribe_the_floors(rig):
     hosts = rig.hosts()
     floor_mb = room_for_two_mb(rig, hosts[0]) // 2 - 32
-    winners, losers = boot_ten(rig, rig.flavor(floor_mb + 16, min_mb=floor_mb))
+    flavor = rig.flavor(floor_mb + 16, min_mb=floor_mb)
+    assert [host["fits"] for host in rig.ask("capacity", "--flavor", flavor.name)["hosts"]] == [
+        2,
+        2,
+    ]
+    winners, losers = boot_ten(rig, flavor)
 
     assert sorted(server.host for server in winners) == sorted(2 * hosts)
     for server in losers:
@@ -50,12 +55,15 @@ def test_ten_concurrent_boots_never_oversubscribe_the_floors(rig):
         assert [guest["min_mb"] for guest in rig.status(host)["guests"]] == 2 * [floor_mb]
 
     def reasons():
-        return json.loads(rig.memlego("why", losers[0].id, "--json").stdout)["hosts"]
+        return rig.ask("why", losers[0].id)["hosts"]
 
     too_small = f"is too small for floors {3 * floor_mb} + "
     until(lambda: all(too_small in reasons()[host] for host in hosts), "why", context=reasons)
     told = rig.memlego("why", losers[0].show().name).stdout
     assert f"nova said: {losers[0].fault.strip()}\n{', '.join(hosts)}: a budget of" in told
+    cloud = rig.ask("capacity", "--flavor", flavor.name)["cloud"]
+    assert (cloud["fits"], cloud["sold_mb"]) == (0, 4 * flavor.ram)
+    assert 0 < cloud["resident_mb"] < cloud["sold_mb"] + 4 * OVERHEAD_MB
 
 
 def test_a_boot_that_an_agent_refuses_goes_to_another_host(cloud, rig):

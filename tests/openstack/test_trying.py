@@ -25,5 +25,5 @@ def test_the_manuals_commands_work_as_written_in_its_shell():
         check=False,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"instance-\w+ .* 4096 +1024 ", result.stdout), result.stdout
+    assert re.search(r"first .* 4096 +1024 ", result.stdout), result.stdout
     assert "there is room now" in result.stdout

@@ -89,7 +89,7 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 		.free_mb = terms->low_percent,
 		.available_mb = terms->spare_percent,
 		.swap_free_mb = terms->min_mb,
-		.hot_anon_mb = 2,
+		.hot_anon_mb = terms->burst_mb,
 		.hot_file_mb = 3,
 		.cold_anon_mb = 4,
 		.refault_kb_s = 5,

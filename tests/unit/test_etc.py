@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The files under etc/, each judged by the program that reads it."""
 
+import re
 import subprocess
 
 import yaml
@@ -73,7 +74,7 @@ def test_each_alert_fires_for_its_trouble_and_not_for_less(tmp_path):
 
 def test_systemd_accepts_the_units(tmp_path):
     for unit in (ETC / "systemd").iterdir():
-        text = unit.read_text().replace("ExecStart=memlego-agent", "ExecStart=true")
+        text = re.sub("ExecStart=memlego[-a-z]*", "ExecStart=true", unit.read_text())
         (tmp_path / unit.name).write_text(text)
     command = [
         tools.find("systemd-analyze"),

@@ -10,10 +10,12 @@ from datetime import datetime
 import pytest
 from lxml import html
 
+from memlego_plugin import conf
 from memlego_plugin.cli import times
 from memlego_plugin.cli.main import main
 from memlego_plugin.core.event import Event
 from memlego_plugin.errors import InvalidError, MemLegoError
+from memlego_plugin.telemetry import advice
 from memlego_plugin.telemetry.journal.reader import reading
 from memlego_plugin.telemetry.journal.schema import Identity, Span
 from memlego_plugin.telemetry.journal.writer import Writer
@@ -115,8 +117,8 @@ def test_guests_that_peak_at_different_times_share_a_budget(path, memlego, tmp_p
     write(path, spans)
     report = json.loads(memlego("report", "--json", "--html", tmp_path / "r.html"))
     for guest in report["guests"]:
-        advice = [guest[key] for key in ("usual_mb", "peak_mb", "spare_mb", "floor_mb")]
-        assert advice == [1000, 6000, 8192 - 7500, 1280]
+        sizes = [guest[key] for key in ("usual_mb", "peak_mb", "spare_mb", "floor_mb")]
+        assert sizes == [1000, 6000, 8192 - 7500, 1280]
     # The floors, room to boot and QEMU; then a quarter of that as the pool.
     need_mb = 2 * 1280 + 8192 - 1280 + 2 * 64
     host = report["host"]
@@ -130,6 +132,20 @@ def test_guests_that_peak_at_different_times_share_a_budget(path, memlego, tmp_p
     assert "Only" not in text
     assert "\x1b" not in text
     assert "Only 61 min" in memlego("report", "--since", times.moment(NOW - 3600))
+
+
+def test_the_advised_pool_holds_what_guests_have_swapped_and_any_ones_ceiling(path, tmp_path):
+    def pools(*present):
+        host = advice.from_journal(settings, 0, NOW * 2, present).report["host"]
+        return host["pool_mb"], host["pool_with_cold_mb"]
+
+    (tmp_path / "conf").write_text(f"[host]\nstate_dir = {tmp_path}\nbudget_mb = 512\n")
+    settings = conf.load([tmp_path / "conf"])
+    write(path, [(DAY, span(MINUTE - 1, 8000))])
+    assert pools({"ceilings": None}) == (0, 0)
+    assert pools({"ceilings": {"swap_mb": 100, "burst_mb": 128}}) == (256, 256)
+    write(path, [(who, span(MINUTE, 8000, swap_mb=300)) for who in (DAY, NIGHT)])
+    assert pools() == (640, 640)
 
 
 def test_explain_finds_a_guest_by_any_name_and_says_what_is_wrong_with_a_question(path, memlego):

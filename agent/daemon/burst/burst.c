@@ -28,8 +28,10 @@ static bool burst_receive(const struct message *message)
 
 static struct brick_status burst_status(struct status *status)
 {
-	status_add(status->text, "burst   %u MiB beyond that\n", guest.pressure.movable_mb);
+	status_add(status->text, "burst   %u MiB beyond that", guest.pressure.movable_mb);
 	status_add(status->json, "\"burst_mb\": %u, ", guest.pressure.movable_mb);
+	status_add_ceiling(status, "burst", guest.terms.burst_mb);
+	status_add(status->text, "\n");
 	return (struct brick_status){
 		guest.terms.flags & MEMLEGO_TERMS_BURST,
 		guest.can_burst ? NULL : "virtio_mem is not loaded, or memory cannot be hot-plugged",

@@ -197,16 +197,20 @@ static struct brick_status cache_status(struct status *status)
 {
 	const struct memlego_cache_state *state = &cache.report.state;
 	uint32_t mb = state->chunks << (MEMLEGO_CHUNK_SHIFT - 20);
+	uint32_t most_mb = cache.offer.fields.most_chunks << (MEMLEGO_CHUNK_SHIFT - 20);
 
 	/* 'memlego-guest cache' asks for the status when it has changed them. */
 	check_choices();
+	if (cache.disks.count || most_mb)
+		status_add(status->text, "cache   %u MiB of it", mb);
+	status_add_ceiling(status, "cache", most_mb);
 	if (cache.disks.count) {
-		status_add(status->text, "cache   %u MiB of it, with %llu hits and %llu misses, for ",
-			   mb, state->hits, state->misses);
+		status_add(status->text, ", with %llu hits and %llu misses, for ",
+			   state->hits, state->misses);
 		add_disk_names(status->text, "");
 		status_add(status->text, "\n");
-	} else if (cache.offer.fields.most_chunks) {
-		status_add(status->text, "cache   unused: name a disk with 'memlego-guest cache add DISK'\n");
+	} else if (most_mb) {
+		status_add(status->text, ": name a disk with 'memlego-guest cache add DISK'\n");
 	}
 	status_add(status->json, "\"cache_mb\": %u, \"cache_hits\": %llu, \"cache_misses\": %llu, "
 		   "\"cached_disks\": [", mb, state->hits, state->misses);

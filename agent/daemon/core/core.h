@@ -65,6 +65,8 @@ void status_watch(void);
 void status_answer(const struct brick *const *bricks);
 __attribute__((format(printf, 2, 3)))
 void status_add(char to[STATUS_BYTES], const char *format, ...);
+/* Continues a brick's line with the most that its flavor allows, unless that is nothing. */
+void status_add_ceiling(struct status *status, const char *brick, uint32_t most_mb);
 /* The command: asks the daemon that is running, and prints its answer. */
 void status_show(bool as_json);
 

@@ -56,6 +56,14 @@ void status_add(char to[STATUS_BYTES], const char *format, ...)
 	va_end(arguments);
 }
 
+void status_add_ceiling(struct status *status, const char *brick, uint32_t most_mb)
+{
+	if (!most_mb)
+		return;
+	status_add(status->text, ", of %u at most", most_mb);
+	status_add(status->json, "\"max_%s_mb\": %u, ", brick, most_mb);
+}
+
 static void describe(struct status *status, const struct brick *const *bricks)
 {
 	struct status working = { 0 }, missing = { 0 };

@@ -86,6 +86,7 @@ struct memlego_terms {
 	uint16_t low_percent;	/* of its size: with less to spare, a growing guest asks */
 	uint16_t spare_percent;	/* of its size: what swap-in must leave free */
 	uint32_t min_mb;	/* its floor, for its users to see; earlier hosts end before this */
+	uint32_t burst_mb;	/* its ceiling, likewise; earlier hosts end before this too */
 };
 
 enum memlego_pressure_flag {

@@ -38,6 +38,12 @@ class Ages:
         """The generations of a kernel that uses the classic LRU are all empty."""
         return any(each.anonymous_mb for lru in self.lrus for each in lru.generations)
 
+    @property
+    def unused_mb(self) -> int:
+        """What is resident, and was not in use when the guest was last aged."""
+        older = (each for lru in self.lrus for each in lru.generations[:-PROTECTED_GENERATIONS])
+        return sum(each.anonymous_mb for each in older)
+
     def oldest(self) -> Oldest | None:
         found = (
             Oldest(held[1].age_s, lru, held[0].number)

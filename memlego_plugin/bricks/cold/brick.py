@@ -122,15 +122,17 @@ class Cold(Brick[GuestCold]):
         self._state, paging.headroom_mb = decision.state, decision.headroom_mb
         self._is_taking = bool(decision.takes_mb)
         for own in running:
-            self._publish(own.guest, decision)
+            self._publish(own, decision, now)
         takes = ((own, decision.takes_mb.get(own.guest.uuid, 0)) for own in running)
         await asyncio.gather(*(self._take(own, size_mb) for own, size_mb in takes if size_mb))
         self._journal(running, now, free_mb, paging.headroom_mb)
         return self._is_taking and free_mb < paging.headroom_mb // 2
 
-    def _publish(self, guest: Guest, decision: cold.Decision) -> None:
+    def _publish(self, own: GuestCold, decision: cold.Decision, now: float) -> None:
+        guest = own.guest
         if not (run := guest.run):
             return
+        run.active_mb = own.active_mb(own.usage, now) if own.usage else None
         before, share_mb = run.fair_mb, decision.shares_mb.get(guest.uuid)
         run.fair_mb = share_mb and share_mb - self.host.settings.overhead_mb
         run.paging_stall = decision.state.pressures[guest.uuid]

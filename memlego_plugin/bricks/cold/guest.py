@@ -22,6 +22,9 @@ class GuestCold(GuestBrick):
     extra_overhead_mb = taken_mb = 0
     rests_until = -math.inf
     """The kernel has found nothing to take, and looking is costly."""
+    _missed_mb = 0.0
+    """About what it has read back within the time that memory takes to go cold."""
+    _missed_since: tuple[float, float] | None = None
 
     def __init__(self, host: HostState, guest: Guest) -> None:
         super().__init__(host, guest)
@@ -39,6 +42,16 @@ class GuestCold(GuestBrick):
     def idle_s(self) -> float | None:
         oldest = self.ages.oldest()
         return oldest.idle_s if oldest else 0.0 if self.ages.are_known else None
+
+    def active_mb(self, usage: Usage, now: float) -> int:
+        """No reclaim takes it below its protection."""
+        before_at, before_mb = self._missed_since or (now, usage.refaulted_mb)
+        kept = math.exp((before_at - now) / max(self.host.settings.tuning.cold_s, 1))
+        self._missed_mb = self._missed_mb * kept + usage.refaulted_mb - before_mb
+        self._missed_since = now, usage.refaulted_mb
+        warm_mb = usage.held_mb - usage.compressed_mb - self.ages.unused_mb
+        warm_mb += min(round(self._missed_mb), usage.paged_mb)
+        return max(warm_mb, min(usage.held_mb, self.protected_mb()))
 
     def holder(self, usage: Usage, now: float) -> Holder:
         guest = self.guest

@@ -78,6 +78,7 @@ class GuestDemand(GuestBrick):
             low_percent=round(settings.tuning.critical_free * 100),
             spare_percent=round(settings.tuning.cushion_free * 100),
             min_mb=spec.min_mb if spec else ram_mb,
+            burst_mb=guest.most_hotplug_mb,
         )
         if ram_mb and terms != self._terms:
             self._terms = terms

@@ -12,7 +12,7 @@ from memlego_plugin.host.channel.protocol import frame, unpack
 
 TERMS = 4
 
-_TERMS = struct.Struct("<IIIHHI")
+_TERMS = struct.Struct("<IIIHHII")
 _PRESSURE = struct.Struct("<15I")
 
 
@@ -33,6 +33,7 @@ class Terms:
     low_percent: int
     spare_percent: int
     min_mb: int = 0
+    burst_mb: int = 0
 
     def encode(self) -> bytes:
         return frame(TERMS, _TERMS.pack(*vars(self).values()))

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Setting and removing a domain's spec on a plain libvirt host."""
+"""Setting and removing the spec of a domain that is defined already."""
 
 import asyncio
 import logging
@@ -49,7 +49,13 @@ class SpecEditor:
         self._host.check_open()
         async with _turn(guest):
             before = await self._read(guest)
-            old = domain_xml.parse(before.definition).spec
+            domain = domain_xml.parse(before.definition)
+            if domain.is_instance:
+                raise InvalidError(
+                    f"{guest.name!r} is nova's, which would not count its floor and would forget "
+                    "it: use 'memlego adopt', or resize it to a MemLego flavor"
+                )
+            old = domain.spec
             spec = edit.edited(old, pairs)
             await self._host.complete.wait()
             for brick in guest.bricks.values():
@@ -57,6 +63,13 @@ class SpecEditor:
             after = await self._write(guest, spec, before, is_new=True)
         running = after.live or after.definition
         return domain_xml.devices(running) != domain_xml.devices(after.definition)
+
+    async def adopt(self, guest: Guest, spec: Spec) -> None:
+        """For nova's driver, which keeps the floor."""
+        self._host.check_manages("adopt an instance")
+        self._host.check_open()
+        async with _turn(guest):
+            await self._write(guest, spec, await self._read(guest), is_new=True)
 
     async def unset(self, guest: Guest) -> bool:
         self._host.check_manages("give a guest its RAM back")

@@ -77,6 +77,9 @@ class Domain:
     title: str | None = None
     """What its owner calls it."""
     project: str | None = None
+    project_name: str | None = None
+    is_instance: bool = False
+    """It is nova's, which writes its definition anew at each hard reboot."""
     disks: tuple[disk_xml.Disk, ...] = ()
     hugetlb_mb: int = 0
 
@@ -155,6 +158,8 @@ def parse(xml: str) -> Domain:
         window_alias=attribute(root, f"{window}/alias", "name") or None,
         title=root.findtext(f"{_NOVA}/{{*}}name") or root.findtext("title"),
         project=attribute(root, f"{_NOVA}/{{*}}owner/{{*}}project", "uuid") or None,
+        project_name=root.findtext(f"{_NOVA}/{{*}}owner/{{*}}project"),
+        is_instance=root.find(_NOVA) is not None,
     )
 
 

@@ -115,7 +115,7 @@ class Reader:
         self._connection.executemany("INSERT INTO floors VALUES (?, ?)", rows)
         sums = self._ask(
             f"""SELECT minute, count(*), sum(ram_mb), sum(min(used_mb, ram_mb)),
-                sum(min(floor_mb, ram_mb))
+                sum(min(floor_mb, ram_mb)), sum(swap_mb + burst_mb)
             FROM minutes CROSS JOIN floors USING (guest) WHERE {_WITHIN} GROUP BY 1"""
         ).fetchall()
         self._connection.execute("DROP TABLE floors")

@@ -76,7 +76,7 @@ class Cloud:
         report = self.report(compute.name)
         if not compute.has_memlego:
             return not report
-        return report and report.agent_up and not report.visitors
+        return report and report.agent_up and not report.visitors and not report.need.is_starved
 
     def _bring_up(self):
         linux.enter_network_namespace()

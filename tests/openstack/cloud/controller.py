@@ -115,7 +115,7 @@ class Controller(Machine):
         script = "".join(f"CREATE DATABASE {name} CHARACTER SET utf8;" for name in _DATABASES)
         self.sql(script)
 
-    def _serve(self, service, script=None, venv=SERVICES):
+    def serve(self, service, script=None, venv=SERVICES):
         # Through Python, as some of them would read gunicorn's command line as their own.
         script = script or f"from {service}.wsgi.api import application"
         self.write(f"/run/serve_{service}.py", f"import sys\ndel sys.argv[1:]\n{script}\n")
@@ -136,7 +136,7 @@ class Controller(Machine):
             f"--bootstrap-password={settings.PASSWORD}",
             f"--bootstrap-public-url={url('keystone')}/v3",
         )
-        self._serve("keystone")
+        self.serve("keystone")
         identity = openstack.connect(auth=settings.ADMIN, load_envvars=False).identity
         for name, (kind, suffix) in (_CATALOG | (_VOLUMES if self.is_full else {})).items():
             service = identity.create_service(name=name, type=kind)
@@ -148,18 +148,18 @@ class Controller(Machine):
 
     def _placement(self):
         self.run("placement-manage", "db", "sync")
-        self._serve("placement")
+        self.serve("placement")
 
     def _glance(self):
         self.run("glance-manage", "db", "sync")
         self.devstack("phase", "stack", "extra")
-        self._serve("glance")
+        self.serve("glance")
 
     def _neutron(self):
         self.run("neutron-db-manage", "upgrade", "heads")
         if self.is_full:
             self.start("q-rpc", "neutron-rpc-server")
-        self._serve("neutron")
+        self.serve("neutron")
 
     def _nova(self):
         self.run("nova-manage", "api_db", "sync")
@@ -168,7 +168,7 @@ class Controller(Machine):
         self.run("nova-manage", "db", "sync")
         if self.dir.with_name("cells").exists():
             self._add_second_cell()
-        self._serve("nova", _NOVA_API, VENV)
+        self.serve("nova", _NOVA_API, VENV)
 
     def _add_second_cell(self):
         self.sql("CREATE DATABASE nova_cell2 CHARACTER SET utf8")
@@ -185,4 +185,4 @@ class Controller(Machine):
         )
         self.run("mkdir", "-p", "/var/lib/cinder", "/run/cinder")
         self.run("cinder-manage", "db", "sync")
-        self._serve("cinder")
+        self.serve("cinder")

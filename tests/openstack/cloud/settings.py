@@ -11,6 +11,7 @@ PORTS = {
     "neutron": 9696,
     "nova": 8774,
     "cinder": 8776,
+    "watcher": 9322,
 }
 VOLUME_BACK_ENDS = "first", "second"
 VOLUME_MOUNTS = "/var/lib/nova/mnt"
@@ -71,6 +72,15 @@ GLANCE = {
         "flavor": "keystone",
         "config_file": SERVICES / "etc/glance/glance-api-paste.ini",
     },
+    **_TOKENS,
+}
+WATCHER = {
+    "DEFAULT": {"transport_url": TRANSPORT_URL, "control_exchange": "watcher"},
+    "database": {"connection": database("watcher")},
+    "collector": {"collector_plugins": "compute"},
+    "watcher_clients_auth": {"auth_type": "password", **ADMIN},
+    **dict.fromkeys(("nova", "placement", "keystone"), _LOGIN),
+    **_RABBIT,
     **_TOKENS,
 }
 _NEUTRON = {"oslo_concurrency": {"lock_path": "/run/neutron"}, **_RABBIT}
@@ -176,7 +186,7 @@ def nova_controller(machine):
         "api_database": {"connection": database("nova_api")},
         "database": {"connection": database("nova")},
         "conductor": {"workers": 1},
-        "scheduler": {"workers": 1},
+        "scheduler": {"workers": 1, "enable_isolated_aggregate_filtering": True},
     }
 
 
