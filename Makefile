@@ -37,7 +37,7 @@ help:
 	@echo 'make test-tempest   tempest on it, with the stock driver and with ours'
 	@echo 'make test-long      the slow tests, then the others on STACK=system and on the oldest nova'
 	@echo 'make bench B=NAME   a benchmark: burst, cache, cluster, demand, density, dirty, filter, fleet,'
-	@echo '                    guard, hostfs, pipe, scale, shift, swap, vault'
+	@echo '                    guard, hostfs, pipe, scale, shift, swap, vault, wireguard'
 	@echo 'make sample-config  write etc/memlego.conf.sample again'
 
 setup: .venv/installed

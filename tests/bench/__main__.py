@@ -32,6 +32,7 @@ BENCHMARKS = (
     "shift",
     "swap",
     "vault",
+    "wireguard",
 )
 WITHOUT_GUESTS = ("cluster", "filter", "fleet", "scale")
 WITH_TRACE = ("cluster", "density", "fleet")

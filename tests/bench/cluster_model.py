@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """A model of a cloud whose hosts page, with the real admission rule, record of needs and planner.
 
-A guest needs its working set, or its floor if that is more. It is short while the division of the
-budget by shares gives it less. The planner runs once in each row of the trace, and knows nothing
-of the rows to come.
+A guest needs its working set, or its floor if that is more. When those do not fit a host, the cold
+policy takes from whichever guest feels it least, and so from each in turn: all that need more than
+their floors are short. The planner runs once in each row of the trace, and knows nothing of the
+rows to come.
 """
 
 import functools
@@ -14,13 +15,13 @@ from dataclasses import dataclass
 import numpy
 
 from memlego_plugin.conf.options import DEFAULT_OVERHEAD_MB
-from memlego_plugin.policy import cold, rebalance, shares
+from memlego_plugin.policy import cold, rebalance
 from memlego_plugin.policy.admission import Capacity, Commitment, Load
 from memlego_plugin.policy.needs import DAY_S, STARVED_AFTER_S, Needs
 from memlego_plugin.policy.offer import Offer, Request
 from memlego_plugin.policy.report import Report
 from memlego_plugin.spec.flavor import FLOOR_CLASS
-from memlego_plugin.spec.model import DEFAULT_SHARES, LEAST_FLOOR_MB
+from memlego_plugin.spec.model import LEAST_FLOOR_MB
 from tests.bench.trace import ROW_S
 
 HOST_MB = 128 << 10
@@ -79,6 +80,7 @@ class Cluster:
         """With the first `count` guests. Each goes to the host that has sold the least."""
         self._requests, self._rows = guests.requests[:count], guests.needs_mb[:, :count]
         self._ids = [*map(str, range(count))]
+        self._least_mb = [each.commitment.min_mb + DEFAULT_OVERHEAD_MB for each in self._requests]
         self._members, sold_mb = [[] for _ in range(hosts)], [0] * hosts
         for index, request in enumerate(self._requests):
             host = sold_mb.index(min(sold_mb))
@@ -107,10 +109,7 @@ class Cluster:
         """How many of a host's guests."""
         if sum(map(needs_mb.__getitem__, members)) <= _ROOM_MB:
             return 0
-        least_mb = {n: self._requests[n].commitment.min_mb + DEFAULT_OVERHEAD_MB for n in members}
-        claims = {n: shares.Claim(0, needs_mb[n] - least_mb[n], DEFAULT_SHARES) for n in members}
-        given_mb = shares.split(_ROOM_MB - sum(least_mb.values()), claims)
-        return sum(given_mb[n] < claims[n].most for n in members)
+        return sum(needs_mb[n] > self._least_mb[n] for n in members)
 
     def _rebalance(self, now, needs_mb, shorts):
         """Returns how much of the row's short time that saves."""

@@ -2,7 +2,7 @@
 """Pipes against virtio-net on a bridge, in the same two guests."""
 
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from statistics import median
 
 from memlego_plugin import tools
@@ -12,6 +12,7 @@ from memlego_plugin.sandbox.meter import Meter
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
+from tests import wireguard
 from tests.bench import hands
 from tests.bench.results import Results
 
@@ -26,6 +27,7 @@ SIZES = (64, 512, 4096, 16384, 65536)
 FILE_MB = 64
 
 PIPE, STATIC, LOOPBACK = "pipe", "pipe with full rings", "loopback"
+TUNNEL = "WireGuard over "
 BUSY_POLLING = "virtio-net, busy polling"
 # Each is run without the module, and the best counts.
 NICS = {
@@ -49,7 +51,7 @@ echo $(($(date +%s%N) - began))
 """
 
 
-class _Pair:
+class Pair:
     def __init__(self, results, sandbox):
         self._results, self._sandbox = results, sandbox
         self._has_module = True
@@ -92,6 +94,8 @@ class _Pair:
 
     def _run(self, script, arm, to="server"):
         address = "127.0.0.1" if arm == LOOPBACK else layout.guest_address(GUESTS.index(to))
+        if arm.startswith(TUNNEL):
+            address = wireguard.tunnel_address(GUESTS.index(to))
         return self._sandbox.run("client", script.format(address))
 
     def _turn(self, work, arm, per_second):
@@ -101,8 +105,9 @@ class _Pair:
         self._results.add(work, arm, rate, meter.peak_mb)
 
 
-def run(scratch, accel, kernel, rounds=ROUNDS):
-    results, sandbox = Results(BUDGET_MB), Sandbox(scratch / "pipe")
+@contextmanager
+def running(scratch, accel, kernel):
+    sandbox = Sandbox(scratch / "pipe")
     keys = f"ram_mb={RAM_MB},kernel={kernel}"
     guests = [f"{name}:{keys},min_mb={RAM_MB},pipe=true,trust_group=g" for name in GUESTS[:2]]
     with ExitStack() as stack:
@@ -111,7 +116,13 @@ def run(scratch, accel, kernel, rounds=ROUNDS):
         _allow_large_frames(sandbox)
         for name in GUESTS:
             sandbox.run(name, _SERVERS)
-        pair, dice = _Pair(results, sandbox), random.Random(0)
+        yield sandbox
+
+
+def run(scratch, accel, kernel, rounds=ROUNDS):
+    results = Results(BUDGET_MB)
+    with running(scratch, accel, kernel) as sandbox:
+        pair, dice = Pair(results, sandbox), random.Random(0)
         for index in range(rounds):
             # Arms that have the module go together, as it takes seconds to load.
             sets = [dice.sample([PIPE, STATIC], 2), dice.sample(list(NICS), len(NICS))]

@@ -95,6 +95,14 @@ def regions_mapped(rig, name):
     return {line.split("memlego.")[1].split()[0] for line in lines if "memfd:memlego." in line}
 
 
+def read_region(rig, name):
+    """As any member could."""
+    process = Path(f"/proc/{rig.qemu(name)}")
+    maps = (process / "maps").read_text().splitlines()
+    (span,) = (line.split()[0] for line in maps if "memfd:memlego." in line)
+    return (process / "map_files" / span).read_bytes()
+
+
 class Stream:
     """One TCP connection whose every byte is checked."""
 

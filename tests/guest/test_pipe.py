@@ -12,6 +12,7 @@ import pytest
 
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.meter import Meter
+from tests import wireguard
 from tests.guest import members
 from tests.guest.debug_kernel import DEBUG_KERNEL, SANITIZERS_ARE_ON
 from tests.guest.members import (
@@ -97,6 +98,31 @@ def test_the_guests_own_firewalls_see_it_all(rig):
     assert not is_piped(rig)
     rig.run("a", "tc qdisc del dev eth0 clsact")
     assert is_piped(rig)
+
+
+def test_with_wireguard_the_traffic_is_piped_and_the_region_holds_none_of_its_text(rig):
+    def is_seen(to):
+        """At any time while 24 MiB of it go from b to a."""
+        script = f"for _ in 1 2 3 4 5 6; do wget -q -O - http://{to}/file | cmp - /run/file; done"
+        with ThreadPoolExecutor(1) as thread:
+            before, seen = member(rig, "a")["rx_bytes"], False
+            download = thread.submit(nic_bytes, rig, "a", script)
+            while not download.done():
+                seen |= secret.encode() in members.read_region(rig, "a")
+        assert download.result() < CHATTER
+        rig.until(lambda: member(rig, "a")["rx_bytes"] > before + 24 * MB)
+        return seen
+
+    secret = "for these two alone"
+    wireguard.connect(rig, {name: address(name) for name in "ab"})
+    for name in "ab":
+        rig.run(name, f"yes {secret} | head -c 4M >/run/file")
+    rig.run("b", "httpd -h /run")
+    try:
+        assert (is_seen(wireguard.tunnel_address(1)), is_seen(B)) == (False, True)
+    finally:
+        for name in "ab":
+            rig.run(name, "wg-quick down group; rm /run/file; pkill -x httpd || true")
 
 
 def test_an_outsider_maps_none_of_it_and_a_region_ends_with_its_last_member(rig):

@@ -50,10 +50,11 @@ class SpecEditor:
         async with _turn(guest):
             before = await self._read(guest)
             domain = domain_xml.parse(before.definition)
-            if domain.is_instance:
+            is_of_group = domain.spec and {key for key, _ in pairs} == {"trust_group"}
+            if domain.is_instance and not is_of_group:
                 raise InvalidError(
-                    f"{guest.name!r} is nova's, which would not count its floor and would forget "
-                    "it: use 'memlego adopt', or resize it to a MemLego flavor"
+                    f"{guest.name!r} is nova's, which would not count these settings and would "
+                    "forget them: use 'memlego adopt', or resize it to a MemLego flavor"
                 )
             old = domain.spec
             spec = edit.edited(old, pairs)
