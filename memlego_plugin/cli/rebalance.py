@@ -59,7 +59,7 @@ def _run(args: argparse.Namespace) -> None:
     if args.json:
         print_json({"moves": entries, "unrelieved": unrelieved})
     elif not entries and not unrelieved:
-        say("No host needs relief.")
+        say("Nothing needs to move.")
     elif entries and not args.apply:
         say("Nothing has moved. To carry this out, add --apply.")
     if left := {h: why for h, why in unrelieved.items() if h not in situation.waiting}:

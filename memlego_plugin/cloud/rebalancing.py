@@ -4,8 +4,9 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from memlego_plugin.cloud import hosts, migrations, openstack_api, requests
@@ -49,27 +50,34 @@ def survey(cloud: Any, agents: "Caller") -> Situation:
     history = migrations.since(cloud, at - rebalance.REST_S)
     busy = {name for each in history.under_way for name in (each.source, each.destination)}
     zones = {s.host: s.availability_zone for s in cloud.compute.services(binary="nova-compute")}
-    found, waiting, sources = [], {}, {}
+    reader, found, waiting = _Reader(cloud, history), [], {}
     for host in hosts.survey(cloud, agents):
         if not host.need or not host.status or host.status["host"]["mode"] != "manage":
             continue
         is_source = rebalance.needs_relief(host.need)
-        if host.name in busy:
-            if is_source:
-                waiting[host.name] = "a migration to or from it is under way"
-            continue
-        if is_source:
-            sources[host.name] = host
-        offer = None if host.outage or host.silence else host.offer
-        found.append(rebalance.Host(host.name, host.need, offer, zone=zones.get(host.name)))
+        if host.name not in busy:
+            offer = None if host.outage or host.silence else host.offer
+            guests = reader.guests_of(host) if is_source else ()
+            found.append(rebalance.Host(host.name, host.need, offer, guests, zones.get(host.name)))
+        elif is_source:
+            waiting[host.name] = "a migration to or from it is under way"
+    return Situation(_with_dirty_rates(found, agents), reader.names, waiting, history, at)
 
-    rated, _ = agents.ask_each(sources, partial(agents.status_of, dirty_rate=True))
-    reader = _Reader(cloud, history) if sources else None
-    for index, each in enumerate(found):
-        if reader and (source := sources.get(each.name)):
-            source.status = rated.get(each.name, source.status)
-            found[index] = replace(each, guests=reader.guests_of(source))
-    return Situation(found, reader.names if reader else {}, waiting, history, at)
+
+def _with_dirty_rates(found: Sequence[rebalance.Host], agents: "Caller") -> list[rebalance.Host]:
+    """Measuring slows guests, so it is done only on hosts that some guest will leave."""
+    sources = {move.source for move in rebalance.plan(found).moves}
+    answers, _ = agents.ask_each(sources, partial(agents.status_of, dirty_rate=True))
+    rates = {
+        guest["uuid"]: guest["dirty_rate"]["mb_per_second"] or 0
+        for status in answers.values()
+        for guest in status["guests"]
+        if guest["dirty_rate"]
+    }
+    return [
+        replace(host, guests=[replace(g, dirty_mb_s=rates.get(g.id, 0)) for g in host.guests])
+        for host in found
+    ]
 
 
 class _Reader:
@@ -77,20 +85,22 @@ class _Reader:
         self.names: dict[str, str] = {}
         self._cloud = cloud
         self._moved, self._failures = history.moved, history.failures
-        groups = cloud.compute.server_groups(all_projects=True)
-        self._groups = {key: group for group in groups for key in group.member_ids}
         self._hosts_of_groups: dict[str, set[str]] = defaultdict(set)
+
+    @cached_property
+    def _groups(self) -> dict[str, Any]:
+        """By each member's ID."""
+        groups = self._cloud.compute.server_groups(all_projects=True)
+        return {key: group for group in groups for key in group.member_ids}
 
     def guests_of(self, host: hosts.Host) -> list[rebalance.Guest]:
         told, guests = host.guests, []
         for server in openstack_api.servers_on(self._cloud, host.name):
-            if need := host.guest_needs.get(server.id):
+            if (need := host.guest_needs.get(server.id)) and server.id in told:
                 self.names[server.id] = server.name
-                try:
+                # No host would take one whose flavor cannot work.
+                with suppress(InvalidError):
                     guests.append(self._guest(server, told[server.id], need))
-                except (InvalidError, KeyError):
-                    # Its flavor cannot work, so no host would take it. Or it has just gone.
-                    continue
         return guests
 
     def _guest(self, server: Any, told: Mapping[str, Any], need: GuestNeed) -> rebalance.Guest:
@@ -103,7 +113,6 @@ class _Reader:
             request=requests.for_move(server, told["min_mb"]),
             need=need,
             held_mb=told["resident_mb"] + told["cold_mb"] + told["swap_mb"] + told["burst_mb"],
-            dirty_mb_s=(told.get("dirty_rate") or {}).get("mb_per_second") or 0,
             group=together or (group.id if group and policy == "soft-affinity" else None),
             rivals=rivals.id if rivals else None,
             barred=frozenset(self._hosts_of(rivals) if rivals else ()),

@@ -72,7 +72,7 @@ class Move:
 class Plan:
     moves: list[Move] = field(default_factory=list)
     unrelieved: dict[str, str] = field(default_factory=dict)
-    """The hosts that will still need relief, and why."""
+    """The hosts that will still be starved, and why."""
 
 
 def needs_relief(need: HostNeed) -> bool:
@@ -210,7 +210,7 @@ def _relieve(host: Host, destinations: _Destinations, result: Plan) -> None:
         else:
             break
     has_moved = len(units) < len(groups)
-    if excess_mb > (host.need.room_mb - _full_mb(host.need)) * has_moved:
+    if _is_urgent(host.need) and excess_mb > (host.need.room_mb - _full_mb(host.need)) * has_moved:
         result.unrelieved[host.name] = _why_not(units, excess_mb)
 
 

@@ -4,15 +4,19 @@
 import json
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from lxml import html
 
+from memlego_plugin import tools
 from tests.openstack.cloud import watcher
 from tests.openstack.test_scheduling import room_for_two_mb
 from tests.openstack.waiting import until
 
 pytestmark = pytest.mark.long
+
+WITH_PLOTS = Path(__file__).parents[2] / ".venv/bin/memlego"
 
 
 def starve(rig, host):
@@ -54,7 +58,8 @@ def test_apply_ends_starvation_though_it_is_refused_interrupted_and_repeated(clo
     assert (told["cloud"]["starved_hosts"], told["hosts"][0]["fits"]) == ([home.name], 0)
     rig.create(rig.flavor(32), host=home.name).until("ERROR")
     assert f"{home.name}: its guests are short of memory" in cloud.controller.log("n-sch")
-    printed = rig.memlego("report", "--all-hosts", "--html", tmp_path / "cloud.html").stdout
+    _, *words = rig.command("report", "--all-hosts", "--html", tmp_path / "cloud.html")
+    printed = tools.run(WITH_PLOTS, *words)
     assert f"Starved, and taking no instance: {home.name}" in printed
     assert len(html.parse(tmp_path / "cloud.html").xpath("//img")) >= 3
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from memlego_plugin.cli.main import main
 from memlego_plugin.cloud import requests
 from memlego_plugin.cloud.hosts import Host
 from memlego_plugin.policy.admission import Capacity, Load
@@ -70,3 +71,19 @@ def test_each_limit_is_counted_and_named(wanted, where, count, reason):
 
 def test_a_host_that_placement_does_not_offer_takes_none():
     assert host(PLAIN).room_for(request(), set())[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("adopt --fraction 0.25", "say which instances"),
+        ("adopt web --all --undo", "say which instances"),
+        ("adopt --all --fraction 25", "write 0.25 or 25%"),
+        ("adopt --all --fraction nan", "write 0.25 or 25%"),
+        ("adopt --all --observed --least-record soon", "'soon' is not a time"),
+        ("rebalance --at-once 0", "use a number from 1 to 100"),
+    ],
+)
+def test_a_bad_option_is_refused_before_anything_is_asked(capsys, words, message):
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err
