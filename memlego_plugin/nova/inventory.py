@@ -2,6 +2,7 @@
 """What a compute node publishes: traits and floors in Placement, and the scheduler's report."""
 
 import logging
+import threading
 from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -54,8 +55,10 @@ class Inventory:
         self._problem: str | None = None
         self._reported: _Reported | None = None
         self._is_outdated = False
+        self._thread = threading.local()
 
     def stats(self) -> dict[str, str]:
+        self._thread.is_for_updates = True
         survey = self._survey()
         stats = survey.report.to_stats(survey.instances)
         told = self._told if survey.report.agent_up else None
@@ -99,9 +102,16 @@ class Inventory:
                 offer = None
         elif capacity:
             total_mb = capacity.budget_mb - capacity.pool_mb
+            reserved_mb = _reserved_mb(survey, capacity, total_mb - sum(allocated.values()))
+            is_claim = not getattr(self._thread, "is_for_updates", False)
+            if offer and reserved_mb > offer["reserved"] and is_claim:
+                # A claim would fail if this lost a race with the scheduler, so it waits.
+                reserved_mb, self._is_outdated = offer["reserved"], True
+            if offer and reserved_mb != offer["reserved"]:
+                floors.refresh_generation(provider)
             offer = {
                 "total": total_mb,
-                "reserved": _reserved_mb(survey, capacity, total_mb - sum(allocated.values())),
+                "reserved": min(reserved_mb, total_mb),
                 "min_unit": 1,
                 "max_unit": total_mb,
                 "step_size": 1,

@@ -80,8 +80,11 @@ def test_an_observed_floor_survives_each_operation_and_the_filter_counts_it(clou
     server.hear("loaded", new_boot=True)
     # It fits there only by its floor: 128 + 128, room to boot 384, and two QEMUs.
     rig.boot(rig.flavor(384, min_mb=128), host=other.name)
+    # Running, it would use post-copy, for which the test cloud's QEMU has no userfaultfd.
+    server.do("pause", "PAUSED")
     start_migration(server)
-    finish_migration(server)
+    finish_migration(server, "PAUSED")
+    server.do("unpause")
     has_floor(server, 128)
     server.nudge()
     server.hear("verified")

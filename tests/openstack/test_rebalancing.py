@@ -25,7 +25,8 @@ def starve(rig, host):
     script = f"""wait_for_nudge; load resize {room_mb * 7 // 16}; say loaded
     until load touch 1; nudged; do sleep 1; done
     load verify; say verified"""
-    flavor = rig.flavor(room_mb * 2 // 3, 512, min_mb=128)
+    # With a window, for which post-copy is off: the test cloud's QEMU has no userfaultfd.
+    flavor = rig.flavor(room_mb * 2 // 3, 512, min_mb=128, swap_mb=2)
     servers = [rig.boot(flavor, script, host=host) for _ in range(2)]
     for server in servers:
         server.hear("up")
