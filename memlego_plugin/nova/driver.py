@@ -36,6 +36,7 @@ from memlego_plugin.nova.compat import overrides
 from memlego_plugin.nova.inventory import Inventory
 from memlego_plugin.nova.refusals import Refused, refusing, rolled_back
 from memlego_plugin.policy.report import Report
+from memlego_plugin.spec.flavor import FLOOR_CLASS
 
 LOG = logging.getLogger("nova.virt.memlego")
 CONF = options.registered()
@@ -72,6 +73,9 @@ class MemLegoDriver(driver.LibvirtDriver):
         earlier = provider_tree.data(nodename).inventory
         super().update_provider_tree(provider_tree, nodename, *args, **kw)
         self._inventory.publish(provider_tree, nodename, earlier)
+        node = provider_tree.data(nodename)
+        if earlier and node.inventory.get(FLOOR_CLASS) != earlier.get(FLOOR_CLASS):
+            manager.refresh_generation(self.virtapi._compute, node.uuid)
 
     @overrides
     def get_available_resource(self, nodename: str) -> Any:

@@ -18,11 +18,6 @@ def allocated(provider: str) -> dict[str, int]:
     return {key: held["resources"].get(FLOOR_CLASS, 0) for key, held in found.allocations.items()}
 
 
-def refresh_generation(provider: str) -> None:
-    """Each allocation outdates nova's copy, and nova would log an error before it tried again."""
-    _client()._refresh_and_get_inventory(context.get_admin_context(), provider)
-
-
 def give_back(provider: str, floors: dict[str, int]) -> bool:
     """Returns whether all are gone. A nova without our driver could not update that provider."""
     all_gone = True

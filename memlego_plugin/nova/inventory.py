@@ -107,8 +107,6 @@ class Inventory:
             if offer and reserved_mb > offer["reserved"] and is_claim:
                 # A claim would fail if this lost a race with the scheduler, so it waits.
                 reserved_mb, self._is_outdated = offer["reserved"], True
-            if offer and reserved_mb != offer["reserved"]:
-                floors.refresh_generation(provider)
             offer = {
                 "total": total_mb,
                 "reserved": min(reserved_mb, total_mb),

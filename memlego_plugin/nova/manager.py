@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The two things that the driver needs of nova's compute manager, and that VirtAPI lacks."""
+"""What the driver needs of nova's compute manager, and that VirtAPI lacks."""
 
 import logging
 import threading
@@ -35,6 +35,11 @@ def keep_reporting(manager: Any, has_news: Callable[[], bool]) -> None:
             time.sleep(_POLL_S + (time.monotonic() - began) * _REST_FACTOR)
 
     threading.Thread(target=run, name="memlego-report", daemon=True).start()
+
+
+def refresh_generation(manager: Any, provider: str) -> None:
+    """Each allocation outdates nova's copy. It would log an error before it tried again."""
+    manager.reportclient._refresh_and_get_inventory(context.get_admin_context(), provider)
 
 
 def count_no_refusals(manager: Any) -> None:
