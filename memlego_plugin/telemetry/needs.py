@@ -9,6 +9,7 @@ from memlego_plugin.core import accounting
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.run import Run
 from memlego_plugin.core.state import HostState
+from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import cold
 from memlego_plugin.policy.model import Grade
 from memlego_plugin.policy.needs import HostNeed
@@ -19,7 +20,7 @@ def sample(host: HostState, now: float, seconds: float) -> None:
     for key in () if host.admin.paused else host.starved:
         if (guest := host.guests.get(key)) and guest.run:
             guest.run.starvation.add(now, seconds)
-    needs_mb = {key: _need_mb(host, g, g.run) for key, g in host.guests.items() if g.run}
+    needs_mb = {key: _need_mb(host, g, g.run, now) for key, g in host.guests.items() if g.run}
     host.needs.note(now, needs_mb, bool(starved(host, now)))
 
 
@@ -33,11 +34,12 @@ def of_host(host: HostState) -> HostNeed:
     return host.needs.of_host(now, room_mb, bool(starved(host, now)))
 
 
-def _need_mb(host: HostState, guest: Guest, run: Run) -> int:
+def _need_mb(host: HostState, guest: Guest, run: Run, now: float) -> int:
     if host.paging and run.active_mb is not None:
         return run.active_mb + guest.account.entry.swap_chunks * CHUNK_MB
     spec, past = guest.spec, run.history
-    if not (spec and guest.domain and past) or run.grade is Grade.SILENT:
+    can_give = guest.state is State.RUNNING and run.grade is not Grade.SILENT and not run.flagged
+    if not (spec and guest.domain and past and can_give) or now < past.stuck_until:
         return accounting.charge_mb(host, guest)
     size_mb = math.ceil(past.hot_mb / (1 - host.settings.tuning.cushion_free))
     return min(max(size_mb, spec.min_mb), guest.domain.ram_mb) + host.settings.overhead_mb

@@ -43,6 +43,7 @@ def test_what_does_not_fit_is_paged_out_and_the_guest_keeps_its_size(rig, load):
     assert guest["cold_mb"] >= 16
     assert guest["cold"]["idle_s"] is not None
     assert guest["resident_mb"] >= FLOOR_MB + OVERHEAD_MB
+    assert FLOOR_MB + OVERHEAD_MB <= guest["need_mb"] <= RAM_MB + OVERHEAD_MB
     assert knob_mb(rig, "min", "g") == knob_mb(rig, "min") == FLOOR_MB + OVERHEAD_MB
 
 

@@ -16,6 +16,7 @@ from memlego_plugin.core.state import Paging
 from memlego_plugin.doctor import paging
 from memlego_plugin.errors import NoRoomError
 from memlego_plugin.host import cgroups, procfs
+from memlego_plugin.host.lru_gen import Generation, Lru
 from memlego_plugin.policy import pool
 from memlego_plugin.policy.admission import Capacity, Commitment, Load, needed_mb
 from memlego_plugin.policy.cache import CacheRequest
@@ -162,6 +163,28 @@ def test_a_daemon_rests_while_its_guest_is_whole_and_trims_before_the_host_pages
     terms = guest.bricks["demand"]._terms
     assert terms.flags & (TermsFlag.REST | TermsFlag.TRIM) == flags
     assert terms.scan_ms == (150_000 if flags else 10_000)
+
+
+def test_a_guest_needs_what_is_warm_and_what_it_keeps_reading_back(host):
+    def need_mb(now, refaulted_mb=0, stall=0.0):
+        return own.active_mb(cgroups.Usage(700, 100, 0, 400, refaulted_mb, 0, 0), stall, now)
+
+    def aged(*sizes_mb):
+        return [Lru(1, 0, tuple(Generation(n, 0, mb) for n, mb in enumerate(sizes_mb)))]
+
+    own = start(define(host, "g", 1000, 100), 1000).bricks["cold"]
+    own.ages.lrus = aged(500, 50, 20, 10)
+    assert need_mb(0) == own.protected_mb() == 150
+    own.ages.lrus = aged(200, 50, 20, 310)
+    assert (need_mb(1), need_mb(2, 90), need_mb(2, 90, stall=0.5)) == (350, 440, 790)
+    assert (need_mb(3, 9000, stall=0.5), need_mb(999, 9000)) == (1100, 350)
+
+
+@pytest.mark.parametrize(("vcpus", "limit_mb"), [(1, 990), (4, 984), (64, 969)])
+def test_the_limit_leaves_each_vcpu_a_huge_page_within_half_the_headroom(host, vcpus, limit_mb):
+    guest = start(define(host, "g", 800, 100), 800)
+    guest.domain = replace(guest.domain, vcpus=vcpus)
+    assert limits.Limits(host, None)._terms([guest.bricks["cold"]])[1] == limit_mb
 
 
 def test_sizes_may_pass_the_budget_only_by_the_hosts_swap(host):

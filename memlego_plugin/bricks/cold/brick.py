@@ -132,10 +132,10 @@ class Cold(Brick[GuestCold]):
         guest = own.guest
         if not (run := guest.run):
             return
-        run.active_mb = own.active_mb(own.usage, now) if own.usage else None
         before, share_mb = run.fair_mb, decision.shares_mb.get(guest.uuid)
         run.fair_mb = share_mb and share_mb - self.host.settings.overhead_mb
         run.paging_stall = decision.state.pressures[guest.uuid]
+        run.active_mb = own.active_mb(own.usage, run.paging_stall, now) if own.usage else None
         if (before is None) != (run.fair_mb is None):
             guest.wake.set()
             self.host.note_change()

@@ -43,14 +43,15 @@ class GuestCold(GuestBrick):
         oldest = self.ages.oldest()
         return oldest.idle_s if oldest else 0.0 if self.ages.are_known else None
 
-    def active_mb(self, usage: Usage, now: float) -> int:
-        """No reclaim takes it below its protection."""
+    def active_mb(self, usage: Usage, stall: float, now: float) -> int:
+        """One that stalls needs all that it holds. No reclaim takes any below its protection."""
         before_at, before_mb = self._missed_since or (now, usage.refaulted_mb)
         kept = math.exp((before_at - now) / max(self.host.settings.tuning.cold_s, 1))
         self._missed_mb = self._missed_mb * kept + usage.refaulted_mb - before_mb
         self._missed_since = now, usage.refaulted_mb
-        warm_mb = usage.held_mb - usage.compressed_mb - self.ages.unused_mb
-        warm_mb += min(round(self._missed_mb), usage.paged_mb)
+        warm_mb = usage.held_mb + min(round(self._missed_mb), usage.paged_mb)
+        if stall <= self.host.settings.tuning.stall_target:
+            warm_mb -= usage.compressed_mb + self.ages.unused_mb
         return max(warm_mb, min(usage.held_mb, self.protected_mb()))
 
     def holder(self, usage: Usage, now: float) -> Holder:
