@@ -23,6 +23,8 @@ MODULES = (
 PATTERN = rf"^tempest\.api\.compute\.({'|'.join(map(re.escape, MODULES))})"
 # Every brick that adds a device.
 KEYS = {"min_mb": 128, "swap_mb": 32, "burst_mb": 128, "cache_mb": 16, "pipe": "true"}
+# It copies the flavor's keys but not its swap disk, and MemLego refuses swap_mb without one.
+WITHOUT_SWAP = "test_resize_server_revert_deleted_flavor"
 
 
 def regressions(stock, ours):
@@ -31,6 +33,12 @@ def regressions(stock, ours):
     return sorted(
         name for name, (status, _) in stock.items() if status == "success" and name not in passed
     )
+
+
+def _run(image, directory, keys, pattern):
+    with Rig({"tiny": image}) as rig:
+        flavors = [rig.flavor(ram_mb, 64, **keys) for ram_mb in (192, 256)]
+        return tempest_runner.run(rig, directory, flavors, pattern, 3, True)
 
 
 def main(pattern=PATTERN):
@@ -42,9 +50,10 @@ def main(pattern=PATTERN):
         cloud.make_roomy()
         for driver, keys in (("stock", {}), ("memlego", KEYS)):
             cloud.set_up(bool(keys), bool(keys))
-            with Rig({"tiny": tiny}) as rig:
-                flavors = [rig.flavor(ram_mb, 64, **keys) for ram_mb in (192, 256)]
-                run = tempest_runner.run(rig, RESULTS / driver, flavors, pattern, 3, True)
+            run = _run(tiny, RESULTS / driver, keys, f"^(?!.*{WITHOUT_SWAP}).*?(?:{pattern})")
+            if pattern == PATTERN or WITHOUT_SWAP in pattern:
+                others = {key: value for key, value in keys.items() if key != "swap_mb"}
+                run |= _run(tiny, RESULTS / f"{driver}-without-swap", others, WITHOUT_SWAP)
             results[driver] = run
             (RESULTS / "results.json").write_text(json.dumps(results, indent=1))
             print(driver, dict(Counter(status for status, _ in run.values())), flush=True)

@@ -39,10 +39,12 @@ def test_ten_concurrent_boots_never_oversubscribe_the_floors(rig):
     hosts = rig.hosts()
     floor_mb = room_for_two_mb(rig, hosts[0]) // 2 - 32
     flavor = rig.flavor(floor_mb + 16, min_mb=floor_mb)
-    assert [host["fits"] for host in rig.ask("capacity", "--flavor", flavor.name)["hosts"]] == [
-        2,
-        2,
-    ]
+
+    def fits():
+        return [host["fits"] for host in rig.ask("capacity", "--flavor", flavor.name)["hosts"]]
+
+    # The last test's instances are in the hosts' reports for a few seconds more.
+    until(lambda: fits() == [2, 2], "room", context=fits)
     winners, losers = boot_ten(rig, flavor)
 
     assert sorted(server.host for server in winners) == sorted(2 * hosts)
