@@ -30,6 +30,8 @@ def connect(sandbox, addresses):
             "PEER_TUNNEL_ADDRESS": tunnel_address(1 - index),
         }
         text = re.sub("|".join(blanks), lambda found, blanks=blanks: blanks[found[0]], template)
-        write = f"umask 077; cat >/etc/wireguard/group.conf <<'END'\n{text}END"
+        write = f"umask 077; cat >/etc/wireguard/members.conf <<'END'\n{text}END"
         # A sandbox's guests have no udev, which makes the link.
-        sandbox.run(name, f"{write}\n[ -e /dev/fd ] || ln -s /proc/self/fd /dev; wg-quick up group")
+        sandbox.run(
+            name, f"{write}\n[ -e /dev/fd ] || ln -s /proc/self/fd /dev; wg-quick up members"
+        )

@@ -122,7 +122,7 @@ def test_with_wireguard_the_traffic_is_piped_and_the_region_holds_none_of_its_te
         assert (is_seen(wireguard.tunnel_address(1)), is_seen(B)) == (False, True)
     finally:
         for name in "ab":
-            rig.run(name, "wg-quick down group; rm /run/file; pkill -x httpd || true")
+            rig.run(name, "wg-quick down members; rm /run/file; pkill -x httpd || true")
 
 
 def test_an_outsider_maps_none_of_it_and_a_region_ends_with_its_last_member(rig):

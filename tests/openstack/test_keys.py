@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """What operators put in flavors, and tenants in images."""
 
+import pytest
+
 from memlego_plugin.spec import Spec
 from memlego_plugin.spec.flavor import FLOOR_KEY, IMAGE_KEYS
 from tests.openstack.rig import DAEMON
@@ -55,6 +57,7 @@ def test_glance_offers_the_keys_to_horizon(rig):
     assert offered("MemLego::Image", "OS::Glance::Image") == set(IMAGE_KEYS)
 
 
+@pytest.mark.long
 def test_an_images_properties_only_take_away_and_a_bad_one_shows_in_the_fault(rig):
     flavor = rig.flavor(192, 128, min_mb=128, swap_mb=64)
     greedy = rig.create(flavor, image=rig.image(memlego_swap_mb="4096"))

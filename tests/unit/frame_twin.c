@@ -90,7 +90,7 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 		.available_mb = terms->spare_percent,
 		.swap_free_mb = terms->min_mb,
 		.hot_anon_mb = terms->burst_mb,
-		.hot_file_mb = 3,
+		.hot_file_mb = terms->swap_mb,
 		.cold_anon_mb = 4,
 		.refault_kb_s = 5,
 		.swap_out_kb_s = 6,

@@ -160,14 +160,14 @@ def test_the_daemon_finds_its_place_after_a_torn_frame(twin, offer, cut, noise):
 
 
 def test_c_and_python_agree_on_terms_and_pressure_and_allow_for_more_fields(twin):
-    terms = Terms(TermsFlag(9), 70_000, 3000, 15, 20, 1, 2).encode()
-    earlier = protocol.frame(TERMS, terms[wire.HEADER_BYTES : -8])
+    terms = Terms(TermsFlag(9), 70_000, 3000, 15, 20, 1, 2, 3).encode()
+    earlier = protocol.frame(TERMS, terms[wire.HEADER_BYTES : -12])
     later = protocol.frame(TERMS, terms[wire.HEADER_BYTES :] + b"more")
     expected = Pressure(PressureFlag(9), 70_000, 3000, 15, 20, *range(1, 11))
     assert through(twin, terms + later + earlier) == [
         expected,
         expected,
-        replace(expected, swap_free_mb=0, hot_anon_mb=0),
+        replace(expected, swap_free_mb=0, hot_anon_mb=0, hot_file_mb=0),
     ]
     longer = protocol.frame(Pressure.KIND, b"\x01\x00\x00\x80" + bytes(60))
     assert list(wire.decoder().feed(longer)) == [Pressure(PressureFlag.HAS_TERMS)]

@@ -209,7 +209,7 @@ static struct brick_status swap_status(struct status *status)
 		held_mb += isset(swap.state.held, chunk) ? 1 << (MEMLEGO_CHUNK_SHIFT - 20) : 0;
 	status_add(status->text, "swap    %u MiB of the host's pool", held_mb);
 	status_add(status->json, "\"swap_mb\": %u, ", held_mb);
-	status_add_ceiling(status, "swap", swap.offer.swap_chunks << (MEMLEGO_CHUNK_SHIFT - 20));
+	status_add_ceiling(status, "swap", guest.terms.swap_mb);
 	status_add(status->text, "\n");
 	return (struct brick_status){ swap.offer.swap_chunks, reason };
 }

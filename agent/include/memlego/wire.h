@@ -86,7 +86,8 @@ struct memlego_terms {
 	uint16_t low_percent;	/* of its size: with less to spare, a growing guest asks */
 	uint16_t spare_percent;	/* of its size: what swap-in must leave free */
 	uint32_t min_mb;	/* its floor, for its users to see; earlier hosts end before this */
-	uint32_t burst_mb;	/* its ceiling, likewise; earlier hosts end before this too */
+	uint32_t burst_mb;	/* its ceilings, likewise; earlier hosts end before these too */
+	uint32_t swap_mb;
 };
 
 enum memlego_pressure_flag {

@@ -79,6 +79,7 @@ class GuestDemand(GuestBrick):
             spare_percent=round(settings.tuning.cushion_free * 100),
             min_mb=spec.min_mb if spec else ram_mb,
             burst_mb=guest.most_hotplug_mb,
+            swap_mb=spec.swap_mb if spec else 0,
         )
         if ram_mb and terms != self._terms:
             self._terms = terms

@@ -12,7 +12,7 @@ from memlego_plugin.host.channel.protocol import frame, unpack
 
 TERMS = 4
 
-_TERMS = struct.Struct("<IIIHHII")
+_TERMS = struct.Struct("<IIIHHIII")
 _PRESSURE = struct.Struct("<15I")
 
 
@@ -34,6 +34,7 @@ class Terms:
     spare_percent: int
     min_mb: int = 0
     burst_mb: int = 0
+    swap_mb: int = 0
 
     def encode(self) -> bytes:
         return frame(TERMS, _TERMS.pack(*vars(self).values()))
