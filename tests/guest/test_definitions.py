@@ -340,7 +340,7 @@ def test_what_a_balloon_cannot_free_is_refused_but_one_that_has_it_already_start
     with host.defined(xml_of(top=hot_plug, devices=BALLOON + own)) as domain:
         with pytest.raises(InvalidError, match="a virtio-mem device of its own"):
             host.set(min_mb=64)
-        assert host.rig.guest("d")["ram_mb"] == 256 + 64
+        host.rig.until(lambda: [g["ram_mb"] for g in host.rig.status()["guests"]] == [256 + 64])
         spec, kind = "<spec version='1' min_mb='64'/>", libvirt.VIR_DOMAIN_METADATA_ELEMENT
         domain.setMetadata(kind, spec, domain_xml.PREFIX, domain_xml.NAMESPACE, CONFIG)
         domain.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
