@@ -91,7 +91,7 @@ def test_installing_it_upgrades_none_of_novas_packages(environment, wheel):
     assert before < set(environment.pip("freeze").splitlines())
 
 
-@pytest.mark.parametrize("source", ["wheel", "checkout"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("checkout", marks=pytest.mark.long)])
 def test_nova_loads_the_driver_and_works_when_memlego_has_gone(
     environment, wheel, tmp_path, source
 ):

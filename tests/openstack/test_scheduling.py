@@ -233,6 +233,7 @@ def test_an_agent_of_the_first_rpc_version_is_asked_without_dirty_rates(rig):
         caller.transport.cleanup()
 
 
+@pytest.mark.long
 def test_the_operator_hears_of_a_guest_that_stops_cooperating(rig):
     script = "wait_for_nudge; head -c 20000 /dev/zero >$(ls /dev/vport*)"
     server = rig.boot(rig.flavor(192, min_mb=128), script)

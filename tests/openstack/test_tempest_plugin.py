@@ -6,9 +6,8 @@ import pytest
 from tests.openstack import tempest_runner
 
 
-@pytest.mark.parametrize(
-    ("module", "count"), [("test_keys", 5), pytest.param("test_floors", 3, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("module", "count"), [("test_keys", 5), ("test_floors", 3)])
 def test_its_tests_pass(cloud, rig, tmp_path, module, count):
     flavors = 2 * [rig.flavor(192)]
     results = tempest_runner.run(rig, tmp_path, flavors, f"^memlego_tempest_plugin.{module}", 1)
