@@ -16,7 +16,7 @@ from rich.table import Table
 
 from memlego_plugin import conf
 from memlego_plugin.api.client import TIMEOUT_S, Client
-from memlego_plugin.errors import InvalidError, UnavailableError, needs_extra
+from memlego_plugin.errors import InvalidError, needs_extra
 
 if TYPE_CHECKING:
     from memlego_plugin.api.rpc import Caller
@@ -112,12 +112,6 @@ def agents(args: argparse.Namespace) -> "Caller":
     # The error that we raise says it once, and shorter.
     logging.disable()
     return rpc.Caller(rpc.configuration(conf.files_read(read)))
-
-
-def check_answers(silent: Mapping[str, str]) -> None:
-    """After the others' answers have been printed."""
-    if silent:
-        raise UnavailableError("; ".join(silent.values()))
 
 
 def command_of(args: argparse.Namespace) -> list[str]:

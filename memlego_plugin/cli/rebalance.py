@@ -9,7 +9,7 @@ from memlego_plugin.cli.common import Commands, add_cloud_option, agents, print_
 from memlego_plugin.cloud import moving, openstack_api, rebalancing
 from memlego_plugin.cloud.moving import Result
 from memlego_plugin.errors import NoRoomError
-from memlego_plugin.policy.rebalance import Move
+from memlego_plugin.policy.rebalance import Guest, Move
 from memlego_plugin.spec.values import parse_number
 
 _MOST_AT_ONCE = 100
@@ -38,7 +38,7 @@ def _run(args: argparse.Namespace) -> None:
             situation = rebalancing.survey(cloud, caller)
             plan = situation.plan(barred)
             planned = {
-                guest.id: _entry(move, guest.id, situation.names[guest.id])
+                guest.id: _entry(move, guest, situation.names[guest.id])
                 for move in plan.moves
                 for guest in move.guests
             }
@@ -68,10 +68,9 @@ def _run(args: argparse.Namespace) -> None:
         say(f"{host} has to wait: {why}.", one_line=True)
 
 
-def _entry(move: Move, uuid: str, name: str) -> dict[str, Any]:
-    (guest,) = (each for each in move.guests if each.id == uuid)
+def _entry(move: Move, guest: Guest, name: str) -> dict[str, Any]:
     return {
-        "uuid": uuid,
+        "uuid": guest.id,
         "name": name,
         "source": move.source,
         "destination": move.destination,

@@ -16,7 +16,6 @@ from memlego_plugin.cli.common import (
     agent,
     agents,
     cache_sentence,
-    check_answers,
     fits,
     new_table,
     plain,
@@ -25,7 +24,7 @@ from memlego_plugin.cli.common import (
     show,
 )
 from memlego_plugin.cloud import openstack_api
-from memlego_plugin.errors import MemLegoError
+from memlego_plugin.errors import MemLegoError, UnavailableError
 
 _NOVA_S = 10.0
 _IDENTITY = "UUID", "project"
@@ -80,7 +79,8 @@ def _run_for_all(args: argparse.Namespace) -> None:
             say("To list the hosts that have no agent too, give OpenStack credentials.")
         for name in others or ():
             say(f"Host {name} has no MemLego, or is in another cell.", one_line=True)
-    check_answers(silent)
+    if silent:
+        raise UnavailableError("; ".join(silent.values()))
 
 
 def _other_hosts(args: argparse.Namespace, known: Set[str]) -> list[str] | None:
@@ -213,7 +213,8 @@ def _show_back_end(status: Mapping[str, Any]) -> None:
 def _show_guests(status: Mapping[str, Any]) -> None:
     """A terminal that is too narrow for one table gets two."""
     has_identities = any("identity" in guest for guest in status["guests"])
-    if fits(whole := _table(status, has_identities)) or not has_identities:
+    whole = _table(status, has_identities)
+    if not has_identities or fits(whole):
         show(whole)
         return
     show(_table(status, False))

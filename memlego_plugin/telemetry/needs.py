@@ -21,17 +21,17 @@ def sample(host: HostState, now: float, seconds: float) -> None:
         if (guest := host.guests.get(key)) and guest.run:
             guest.run.starvation.add(now, seconds)
     needs_mb = {key: _need_mb(host, g, g.run, now) for key, g in host.guests.items() if g.run}
-    host.needs.note(now, needs_mb, bool(starved(host, now)))
+    host.needs.note(now, needs_mb, _is_starved(host, now))
 
 
-def starved(host: HostState, now: float) -> list[Guest]:
-    return [g for g in host.guests.values() if g.run and g.run.starvation.lasts(now)]
+def _is_starved(host: HostState, now: float) -> bool:
+    return any(g.run and g.run.starvation.lasts(now) for g in host.guests.values())
 
 
 def of_host(host: HostState) -> HostNeed:
     now, budget_mb = time.monotonic(), host.settings.budget_mb
     room_mb = budget_mb - (cold.headroom_mb(budget_mb) if host.paging else host.pool_mb)
-    return host.needs.of_host(now, room_mb, bool(starved(host, now)))
+    return host.needs.of_host(now, room_mb, _is_starved(host, now))
 
 
 def _need_mb(host: HostState, guest: Guest, run: Run, now: float) -> int:
