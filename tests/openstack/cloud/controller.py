@@ -119,9 +119,11 @@ class Controller(Machine):
         # Through Python, as some of them would read gunicorn's command line as their own.
         script = script or f"from {service}.wsgi.api import application"
         self.write(f"/run/serve_{service}.py", f"import sys\ndel sys.argv[1:]\n{script}\n")
+        # An older nova turns threads into eventlet's as it loads, and then they never run.
+        parallel = "--threads 12" if venv == SERVICES else "--workers 2"
         self.start(
             service,
-            f"{venv}/bin/gunicorn --bind 0.0.0.0:{PORTS[service]} --threads 12 --keep-alive 0 "
+            f"{venv}/bin/gunicorn --bind 0.0.0.0:{PORTS[service]} {parallel} --keep-alive 0 "
             f"--timeout 600 --chdir /run serve_{service}:application",
         )
         self.wait_for(service, lambda: _answers(service))
