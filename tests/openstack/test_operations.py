@@ -366,8 +366,8 @@ def test_a_migration_between_agents_on_separate_brokers_is_refused_up_front(clou
     config = destination.path("/etc/memlego/memlego.conf")
     working = config.read_text()
     try:
-        # As far apart as two brokers, while each agent still answers its own nova-compute.
-        config.write_text(f"{working}[DEFAULT]\ncontrol_exchange = another-cell\n")
+        # oslo's broker inside the process, while the agent still answers its own nova-compute.
+        config.write_text(re.sub("transport_url .*", "transport_url = fake://", working))
         destination.restart("memlego-agent")
         destination.wait_for_agent()
         start_migration(server)

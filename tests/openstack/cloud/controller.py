@@ -12,6 +12,7 @@ import openstack
 from tests.openstack.cloud import settings
 from tests.openstack.cloud.machine import SERVICES, VENV, Machine
 from tests.openstack.cloud.settings import PORTS, ini, url
+from tests.openstack.waiting import until
 
 _DATABASES = (
     "keystone",
@@ -93,7 +94,8 @@ class Controller(Machine):
             self.start("c-vol", f"env PYTHONPATH=/run {SERVICES}/bin/cinder-volume")
 
     def restart_nova_api(self):
-        self.restart("nova")
+        with self.without("nova"):
+            until(lambda: not listens(self.address, PORTS["nova"]), "its worker to end")
         self.wait_for("nova", lambda: _answers("nova"))
 
     def wait_for_broker(self):
