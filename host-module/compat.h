@@ -1,28 +1,50 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* What differs between Linux 6.1 and 6.12. */
+/* What differs between kernels from 6.1 on. Older ones get the newer names. See probes.c. */
 #ifndef MEMLEGOFS_COMPAT_H
 #define MEMLEGOFS_COMPAT_H
 
 #include <linux/fs.h>
 #include <linux/mm.h>
-#include <linux/version.h>
 
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 3, 0)
+#include "features.h"
+
+#ifdef HAVE_BROKEN_PROBES
+#error "the compiler gave up on probes.c"
+#endif
+
+#ifndef HAVE_MNT_IDMAP
 #define mnt_idmap user_namespace
+#endif
 
-static inline void vm_flags_set(struct vm_area_struct *vma, vm_flags_t flags)
+#ifndef HAVE_VM_FLAGS_SET
+#define vm_flags_set(vma, flags) ((vma)->vm_flags |= (flags))
+#endif
+
+#ifndef HAVE_INIT_TS
+static inline void simple_inode_init_ts(struct inode *inode)
 {
-	vma->vm_flags |= flags;
+#ifdef HAVE_INODE_SET_CTIME
+	inode->i_atime = inode->i_mtime = inode_set_ctime_current(inode);
+#else
+	inode->i_atime = inode->i_mtime = inode->i_ctime = current_time(inode);
+#endif
 }
 #endif
 
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 7, 0)
-static inline void memlegofs_init_times(struct inode *inode)
-{
-	inode->i_atime = inode->i_mtime = inode->i_ctime = current_time(inode);
-}
+#ifndef HAVE_JUST_DROP
+#define inode_just_drop generic_delete_inode
+#endif
+
+#ifdef HAVE_PERSISTENT_DENTRIES
+#define memlegofs_kill_super kill_anon_super
 #else
-#define memlegofs_init_times simple_inode_init_ts
+#define memlegofs_kill_super kill_litter_super
+
+static inline void d_make_persistent(struct dentry *dentry, struct inode *inode)
+{
+	d_instantiate(dentry, inode);
+	dget(dentry);
+}
 #endif
 
 #endif

@@ -15,23 +15,34 @@ static int dir_add(struct mnt_idmap *idmap, struct inode *dir, struct dentry *de
 		return -ENOMEM;
 	if (S_ISDIR(mode))
 		inc_nlink(dir);
-	d_instantiate(dentry, inode);
-	/* Until it is unlinked. */
-	dget(dentry);
+	d_make_persistent(dentry, inode);
 	return 0;
 }
 
+#ifdef HAVE_CREATE_WITHOUT_EXCL
+static int dir_create(struct mnt_idmap *idmap, struct inode *dir, struct dentry *dentry,
+		      umode_t mode)
+#else
 static int dir_create(struct mnt_idmap *idmap, struct inode *dir, struct dentry *dentry,
 		      umode_t mode, bool exclusive)
+#endif
 {
 	return dir_add(idmap, dir, dentry, mode | S_IFREG);
 }
 
+#ifdef HAVE_MKDIR_DENTRY
+static struct dentry *dir_mkdir(struct mnt_idmap *idmap, struct inode *dir, struct dentry *dentry,
+				umode_t mode)
+{
+	return ERR_PTR(dir_add(idmap, dir, dentry, mode | S_IFDIR));
+}
+#else
 static int dir_mkdir(struct mnt_idmap *idmap, struct inode *dir, struct dentry *dentry,
 		     umode_t mode)
 {
 	return dir_add(idmap, dir, dentry, mode | S_IFDIR);
 }
+#endif
 
 static const struct inode_operations dir_iops = {
 	.lookup = simple_lookup,
@@ -52,7 +63,7 @@ struct inode *memlegofs_new_inode(struct super_block *sb, struct mnt_idmap *idma
 	inode->i_mode = mode;
 	if (dir)
 		inode_init_owner(idmap, inode, dir, mode);
-	memlegofs_init_times(inode);
+	simple_inode_init_ts(inode);
 	if (S_ISDIR(mode)) {
 		inode->i_op = &dir_iops;
 		inode->i_fop = &simple_dir_operations;

@@ -51,7 +51,7 @@ static void super_evict_inode(struct inode *inode)
 static const struct super_operations super_ops = {
 	.statfs = super_statfs,
 	.show_options = super_show_options,
-	.drop_inode = generic_delete_inode,
+	.drop_inode = inode_just_drop,
 	.evict_inode = super_evict_inode,
 };
 
@@ -91,7 +91,7 @@ static void super_kill(struct super_block *sb)
 {
 	struct memlegofs_reserve *reserve = sb->s_fs_info;
 
-	kill_litter_super(sb);
+	memlegofs_kill_super(sb);
 	if (reserve)
 		memlegofs_reserve_destroy(reserve);
 }

@@ -83,14 +83,19 @@ def enter_network_namespace(existing: Path | None = None) -> None:
         call("unshare", _CLONE_NEWNET)
 
 
-def write_durably(path: Path, text: str) -> None:
-    """It is on disk when this returns; if this fails, the old file still is."""
+def write_whole(path: Path, text: str) -> None:
+    """Whatever fails, the power included, the file has either the old text or the new."""
     draft = path.with_suffix(".new")
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
-        os.fsync(file.fileno())
+        os.fdatasync(file.fileno())
     draft.replace(path)
+
+
+def write_durably(path: Path, text: str) -> None:
+    """The same, and it has the new one for good when this returns."""
+    write_whole(path, text)
     directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(directory)

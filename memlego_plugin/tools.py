@@ -14,7 +14,7 @@ _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 def find(program: str) -> str:
     path = shutil.which(program) or shutil.which(program, path=_SYSTEM_PATH)
     if not path:
-        raise MemLegoError(f"{program} is not installed: install it, as 'make setup' does")
+        raise MemLegoError(f"{program} is not installed: install the package that has it")
     return path
 
 

@@ -14,3 +14,7 @@ def rabbitmq_server():
     return next(
         cache.package("rabbitmq-server").glob("usr/lib/rabbitmq/lib/*/sbin/rabbitmq-server")
     )
+
+
+def memcached():
+    return cache.package("memcached") / "usr/bin/memcached"

@@ -27,10 +27,12 @@ static long control_ioctl(struct file *file, unsigned int cmd, unsigned long arg
 	case MEMLEGO_CACHE_RESIZE:
 	case MEMLEGO_CACHE_SET_DISKS:
 	case MEMLEGO_GET_CACHE:
+	case MEMLEGO_REMOTE_OPEN:
+	case MEMLEGO_GET_REMOTE:
 		return memlego_cache_ioctl(cmd, user);
 	case MEMLEGO_SET_PEER_TABLE:
 	case MEMLEGO_GET_TRAFFIC:
-		return memlego_pipe_ioctl(cmd, user);
+		return IS_ENABLED(CONFIG_NETFILTER_EGRESS) ? memlego_pipe_ioctl(cmd, user) : -EOPNOTSUPP;
 	default:
 		return -ENOTTY;
 	}

@@ -18,10 +18,12 @@ static const struct {
 	{ memlego_core_init, memlego_core_exit },
 	{ memlego_cache_init, memlego_cache_exit },
 	{ memlego_swap_init, memlego_swap_exit },
+#ifdef CONFIG_NETFILTER_EGRESS
 	{ memlego_pipe_init, memlego_pipe_exit },
 	{ memlego_shm_init, memlego_shm_exit },
 	/* After its users, as it may find a device at once. */
 	{ memlego_region_init, memlego_region_exit },
+#endif
 	/* Last, as the daemon takes /dev/memlego to mean that all is ready. */
 	{ memlego_control_init, memlego_control_exit },
 };

@@ -176,8 +176,11 @@ class Handlers:
             await self._reservations.release(guest)
 
     async def _hand_over(self, request: Request) -> None:
-        guest, host = self._known(request), request.text("host")
-        timeout_s = self._room_timeout_s()
+        with request.taking_long():
+            await self._send(self._known(request), request.text("host"))
+
+    async def _send(self, guest: Guest, host: str) -> None:
+        timeout_s = self._room_timeout_s(guest.domain.ram_mb if guest.domain else 0)
         # This finds a silent agent soon.
         await self._ask(host, "release", rpc.TIMEOUT_S, uuid=guest.uuid)
         if guest.region_mb or guest.account.entry.cache_chunks:
@@ -222,18 +225,21 @@ class Handlers:
 
     def _here_or_there(self, method: str) -> Handler:
         async def handle(request: Request) -> object:
-            host = request.optional_text("host")
-            if host is None or host == self._host.settings.host_name:
-                return await self.remote()[method](request)
-            params = {key: value for key, value in request.params.items() if key != "host"}
-            timeout_s = self._room_timeout_s() if request.flag("arriving") else rpc.TIMEOUT_S
-            return await self._ask(host, method, timeout_s, **params)
+            with request.taking_long():
+                host = request.optional_text("host")
+                if host is None or host == self._host.settings.host_name:
+                    return await self.remote()[method](request)
+                params = {key: value for key, value in request.params.items() if key != "host"}
+                timeout_s = rpc.TIMEOUT_S
+                if request.flag("arriving"):
+                    timeout_s = self._room_timeout_s(_claim(request).ram_mb)
+                return await self._ask(host, method, timeout_s, **params)
 
         return handle
 
-    def _room_timeout_s(self) -> float:
+    def _room_timeout_s(self, ram_mb: int) -> float:
         """For a call in which the other agent makes room."""
-        return rpc.TIMEOUT_S + self._host.settings.make_room_timeout_s
+        return rpc.TIMEOUT_S + self._host.settings.room_timeout_s(ram_mb)
 
     async def _ask(self, host: str, method: str, timeout_s: float, /, **params: object) -> Any:
         if not self._peers:

@@ -14,6 +14,7 @@ from oslo_config import cfg
 
 from memlego_plugin.api import rpc, server
 from memlego_plugin.api.messaging import oslo_messaging
+from memlego_plugin.core.announcements import Announcements
 
 LOG = logging.getLogger(__name__)
 
@@ -24,11 +25,13 @@ _RETRY_S = 2.0
 
 
 class Peers:
-    def __init__(self, conf: cfg.ConfigOpts, host: str) -> None:
+    def __init__(self, conf: cfg.ConfigOpts, host: str, announcements: Announcements) -> None:
         self._host = host
+        self._announcements = announcements
         self._caller = rpc.Caller(conf)
         self._heard_at: dict[str, float] = {}
         self._greet = threading.Event()
+        announcements.send_soon = self._greet.set
 
     def start(self, handlers: Mapping[str, server.Handler]) -> None:
         """`handlers` run on the caller's event loop."""
@@ -48,6 +51,10 @@ class Peers:
         if is_new:
             self._greet.set()
 
+    def hear_bricks(self, host: str, entries: Mapping[str, object]) -> None:
+        if host != self._host:
+            self._announcements.hear(host, entries)
+
     def _serve(self, endpoint: "_Endpoint") -> None:
         target = oslo_messaging.Target(topic=rpc.TOPIC, server=self._host)
         rpc_server, is_new = None, True
@@ -60,7 +67,9 @@ class Peers:
                     starting.start()
                     rpc_server = starting
                     LOG.info("Answering other agents as %r", self._host)
-                self._caller.tell_all("announce", host=self._host, is_new=is_new)
+                self._caller.announce(self._host, is_new)
+                if entries := self._announcements.own:
+                    self._caller.announce_bricks(self._host, entries)
             except Exception as error:
                 LOG.warning("No message broker, trying again: %s", error)
                 time.sleep(_RETRY_S)
@@ -86,6 +95,9 @@ class _Endpoint:
 
     def announce(self, _: object, host: str, is_new: bool) -> None:
         self._peers.hear(str(host), is_new)
+
+    def announce_bricks(self, _: object, host: str, entries: Mapping[str, object]) -> None:
+        self._peers.hear_bricks(str(host), entries)
 
     def hosts(self, _: object) -> object:
         return {"result": self._peers.hosts()}

@@ -6,13 +6,14 @@ Versions of the interface:
     1.0  announce, hosts, status, reserve, receive and release
     1.1  status takes dirty_rate
     1.2  survey and advice
+    1.3  announce_bricks
 
 nova's driver serves `adopt`, under a topic of its own.
 """
 
 import concurrent.futures
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from memlego_plugin.errors import InvalidError, MemLegoError, UnavailableError
 
 TOPIC = "memlego"
 COMPUTE_TOPIC = "memlego-compute"
-VERSION = "1.2"
+VERSION = "1.3"
 TIMEOUT_S = 20.0
 # For reaching the broker, beyond the wait for an answer.
 _GRACE_S = 3.0
@@ -171,5 +172,9 @@ class Caller:
                 silent[host] = str(error)
         return answers, silent
 
-    def tell_all(self, method: str, /, **params: object) -> None:
-        self._client.prepare(fanout=True).cast({}, method, **params)
+    def announce(self, host: str, is_new: bool) -> None:
+        self._client.prepare(fanout=True).cast({}, "announce", host=host, is_new=is_new)
+
+    def announce_bricks(self, host: str, entries: Mapping[str, object]) -> None:
+        client = self._client.prepare(fanout=True, version="1.3")
+        client.cast({}, "announce_bricks", host=host, entries=entries)

@@ -33,7 +33,8 @@ def module_files(module: Module = BRICKS) -> list[Path]:
     """Relative to SOURCES. What a build in place has left there is not among them."""
     own = SOURCES / module.directory
     files = [own / "Kbuild", *own.rglob("*.[ch]"), *own.parent.glob("include/*/*.h")]
-    return sorted(file.relative_to(SOURCES) for file in files if ".mod." not in file.name)
+    sources = (file for file in files if ".mod." not in file.name and file.name != "features.h")
+    return sorted(file.relative_to(SOURCES) for file in sources)
 
 
 def module_id() -> str:
@@ -117,13 +118,16 @@ class Headers:
         makefile = (self.directory / "Makefile").read_text(errors="replace")[:1000]
         common = re.search(r"/(linux-headers-[^/\s]+-common[^/\s]*)/", makefile)
         tree = self.directory.with_name(common[1]) if common else self.directory
-        tools.run(
+        where = f"--directory={tree}", *[f"O={self.directory}"] * bool(common)
+        tools.run(*self.make_command(directory, *where), *make_arguments)
+
+    @staticmethod
+    def make_command(module: Path, *where: str) -> tuple[str, ...]:
+        return (
             "make",
-            f"--directory={tree}",
-            *[f"O={self.directory}"] * bool(common),
-            f"M={directory}",
+            *where,
+            f"M={module}",
             "CONFIG_DEBUG_INFO_BTF_MODULES=",
-            *make_arguments,
             "--jobs=2",
             "modules",
         )

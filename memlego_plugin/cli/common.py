@@ -171,6 +171,17 @@ def cache_sentence(guest: Mapping[str, Any]) -> str | None:
     return (
         f"{guest['name']} caches in {guest['cache_mb']} MiB: {cache['hits']} hits, "
         f"{cache['misses']} misses, {guest['totals']['cache_revoked_mb']} MiB taken back."
+    ) + _remote_sentence(guest.get("remote_cache"))
+
+
+def _remote_sentence(remote: Mapping[str, Any] | None) -> str:
+    if not remote:
+        return ""
+    if not remote["lender"]:
+        return f" It has no remote cache, as {remote['missing_because']}."
+    return (
+        f" It has {remote['stored_mb']} MiB on {remote['lender']}: {remote['hits']} hits, "
+        f"at {remote['latency_us']} µs."
     )
 
 

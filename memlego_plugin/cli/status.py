@@ -135,6 +135,10 @@ def notices(host: Mapping[str, Any]) -> Iterator[str]:
         yield f"The host is starved: its guests need {host['need_mb']} MiB of {host['room_mb']}."
     if host.get("contended"):
         yield "The guests use more than the budget holds, so it is divided by shares."
+    if lent_mb := host.get("lent_mb"):
+        yield f"It lends up to {lent_mb} MiB of idle RAM to other hosts' guests."
+    if error := host.get("lending_error"):
+        yield f"It lends no memory: {error}"
     if host["paused"]:
         yield "All sizes are held still, until 'memlego resume'."
     if host["draining"]:

@@ -13,6 +13,7 @@ DEFAULT_GROUP_MB = 32
 DEFAULT_JOURNAL_DAYS = 14
 DEFAULT_JOURNAL_MB = 256
 DEFAULT_METRICS_PORT = 9753
+DEFAULT_LEND_PORT = 9754
 DEFAULT_SOCKET = "/run/memlego/agent.sock"
 FREE_LEVELS = {
     "critical": "With less of its size free, a guest is served before all others.",
@@ -91,8 +92,9 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             default=120,
             min=1,
             max=3600,
-            help="How long a guest waits for donors, once it has its turn. After that a start goes "
-            "ahead over the budget, and a live migration to this host is refused.",
+            help="How long a guest waits for donors, once it has its turn, and a second more for "
+            "each 256 MiB that it needs. After that a start goes ahead over the budget, and a "
+            "live migration to this host is refused.",
         ),
         cfg.BoolOpt(
             "tune_huge_pages",
@@ -139,6 +141,26 @@ GROUPS: dict[str, list[cfg.Opt]] = {
             default=True,
             help="Where the host has swap and cgroup v2, page guests' cold memory out to keep the "
             "budget. Otherwise balloons keep the sum of the guests' sizes within it.",
+        ),
+    ],
+    "remote_cache": [
+        cfg.IntOpt(
+            "lend_mb",
+            default=0,
+            min=0,
+            max=MAX_MB,
+            help="The most idle RAM to lend to other hosts' guests, as disk cache. It needs "
+            "memcached, an address and transport_url. 0 lends none.",
+        ),
+        cfg.StrOpt("address", help="This host's IP address, at which the others reach it."),
+        cfg.PortOpt("port", default=DEFAULT_LEND_PORT, min=1024, help="The TCP port for that."),
+        cfg.IntOpt(
+            "borrow_ratio",
+            default=0,
+            min=0,
+            max=64,
+            help="How many times its cache_mb each guest of this host may cache on another. "
+            "It needs transport_url. 0 borrows none.",
         ),
     ],
     "policy": [

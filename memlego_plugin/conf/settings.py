@@ -21,7 +21,7 @@ from memlego_plugin.conf.lint import lint
 from memlego_plugin.conf.options import DEFAULT_GROUP_MB, DEFAULTS, GROUPS
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.host import procfs
-from memlego_plugin.policy import presets
+from memlego_plugin.policy import lending, presets
 from memlego_plugin.policy.model import Split, Tuning
 
 # Some releases import eventlet, which would warn of its own end in every command.
@@ -30,6 +30,7 @@ with warnings.catch_warnings():
     from oslo_log import log
 
 MAX_SOCKET_PATH = 107
+_LEAST_MB_PER_S = 256
 _MOST_DOORBELL_DIR = MAX_SOCKET_PATH - 37  # a slash and a UUID follow
 
 
@@ -61,6 +62,14 @@ class Settings:
     journal_mb: int = known.DEFAULT_JOURNAL_MB
     metrics_address: str = "127.0.0.1"
     metrics_port: int = known.DEFAULT_METRICS_PORT
+    lend_mb: int = 0
+    lend_address: str = ""
+    lend_port: int = known.DEFAULT_LEND_PORT
+    borrow_ratio: int = 0
+
+    def room_timeout_s(self, size_mb: int) -> int:
+        """How long donors have to make that much room."""
+        return self.make_room_timeout_s + size_mb // _LEAST_MB_PER_S
 
     @property
     def journal(self) -> Path:
@@ -152,13 +161,8 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         raise InvalidError(
             f"[api] group={conf.api.group!r} is not a group here: create it with groupadd"
         ) from None
-    try:
-        ipaddress.ip_address(conf.metrics.address)
-    except ValueError:
-        raise InvalidError(
-            f"[metrics] address={conf.metrics.address[:80]!r} is not an IP address: "
-            "use one like 127.0.0.1 or ::, and give the port in [metrics] port"
-        ) from None
+    _address(conf, "metrics")
+    _check_remote_cache(conf)
     return Settings(
         budget_mb=budget_mb,
         overhead_mb=conf.host.overhead_mb,
@@ -178,6 +182,10 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         journal_mb=conf.journal.size_mb,
         metrics_address=conf.metrics.address,
         metrics_port=conf.metrics.port,
+        lend_mb=conf.remote_cache.lend_mb,
+        lend_address=conf.remote_cache.address or "",
+        lend_port=conf.remote_cache.port,
+        borrow_ratio=conf.remote_cache.borrow_ratio,
         prefetch=conf.policy.prefetch,
         libvirt_uri=conf.libvirt.uri,
         save_dir=Path(conf.libvirt.save_dir),
@@ -187,6 +195,35 @@ def _check(conf: cfg.ConfigOpts) -> Settings:
         bundle_dir=Path(conf.guest.bundle_dir),
         transport_url=conf.transport_url or None,
     )
+
+
+def _address(conf: cfg.ConfigOpts, group: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    text = conf[group].address or ""
+    try:
+        return ipaddress.ip_address(text)
+    except ValueError:
+        raise InvalidError(
+            f"[{group}] address={text[:80]!r} is not an IP address: "
+            f"use one like 192.0.2.7 or 2001:db8::7, and give the port in [{group}] port"
+        ) from None
+
+
+def _check_remote_cache(conf: cfg.ConfigOpts) -> None:
+    own = conf.remote_cache
+    if (own.lend_mb or own.borrow_ratio) and not conf.transport_url:
+        raise InvalidError(
+            "[remote_cache] is on, but hosts find each other through the message broker: "
+            "set [DEFAULT] transport_url"
+        )
+    if 0 < own.lend_mb < lending.LEAST_MB:
+        raise InvalidError(
+            f"[remote_cache] lend_mb={own.lend_mb} is too little: use {lending.LEAST_MB} or more"
+        )
+    if own.lend_mb and _address(conf, "remote_cache").is_unspecified:
+        raise InvalidError(
+            f"other hosts cannot connect to [remote_cache] address={own.address}: "
+            "use this host's own address"
+        )
 
 
 def _tuning(conf: cfg.ConfigOpts) -> Tuning:

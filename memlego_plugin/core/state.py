@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from memlego_plugin.conf import Settings
 from memlego_plugin.core import admin_state
 from memlego_plugin.core.allocator import PoolAllocator
+from memlego_plugin.core.announcements import Announcements
 from memlego_plugin.core.event_log import EventLog
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.tasks import Worker
@@ -74,6 +75,7 @@ class HostState:
         """The guests that the donors could not cover, at the last decision."""
         self.needs = Needs()
         self.events = EventLog()
+        self.announcements = Announcements()
         self.health = Health()
         self._admin_file = settings.state_dir / "orders.json"
         self.admin = admin_state.AdminState.read(self._admin_file)

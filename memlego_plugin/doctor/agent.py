@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from memlego_plugin.conf import Settings
-from memlego_plugin.doctor.findings import Finding, fault, ok, warning
+from memlego_plugin.doctor.findings import Finding, Level, fault, from_error, ok, warning
 
 _RESTART = "systemctl restart memlego-agent"
 _MOST_GUESTS = 10
@@ -36,6 +36,8 @@ def check(status: Mapping[str, Any], settings: Settings) -> Iterator[Finding]:
         yield warning("agent", f"the journal cannot be written: {error}", "free some of that disk")
     if error := host["metrics_error"]:
         yield warning("agent", f"it serves no metrics: {error}", "change [metrics] port or address")
+    if error := host.get("lending_error"):
+        yield from_error("remote cache", error, Level.WARNING)
     yield from _check_guests(status)
 
 

@@ -14,8 +14,8 @@ OPTIONS: list[cfg.Opt] = [
         "timeout_s",
         default=300,
         min=1,
-        help="For nova-compute: how long to wait for another host's agent to make room. "
-        "Keep it above twice the agent's [host] make_room_timeout_s.",
+        help="For nova-compute: how long to wait for an agent that has fallen silent. "
+        "One that is making room keeps the call alive.",
     ),
     cfg.FloatOpt(
         "weight_multiplier",

@@ -11,6 +11,7 @@ must know that no QEMU has the window, or that its guest has said what it holds.
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from memlego_plugin import chunks
@@ -122,6 +123,11 @@ class Account:
 
         return self._grant(count, choose, for_cache=True).bit_count()
 
+    def map_ahead(self, qemu: int, address: int, granted: int) -> None:
+        """Take the faults of those chunks that it still holds, so that no vCPU has to."""
+        with self._lock, suppress(OSError):
+            self.window.map_into(qemu, address, granted & self.entry.held)
+
     def revoke(self, kept: int) -> int:
         """Unasked, so only on memlegofs. Returns how many chunks that has freed."""
         with self._lock:
@@ -190,14 +196,14 @@ class Account:
         try:
             self.window.back(new)
             self.window.mark(new)
-            self._write(replace(self.entry, held=held | new, cache_chunks=cached))
+            self._write(replace(self.entry, held=held | new, cache_chunks=cached), is_grant=True)
         except OSError:
             self.window.punch_all_but(held)
             raise
 
-    def _write(self, entry: Entry) -> None:
+    def _write(self, entry: Entry, is_grant: bool = False) -> None:
         if entry != self.entry:
-            self._ledger.write(entry)
+            self._ledger.write(entry, is_grant)
             self.entry, self._is_written = entry, True
 
     def _note(self, entry: Entry) -> None:

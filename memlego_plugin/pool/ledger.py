@@ -77,14 +77,15 @@ class Ledger:
                 LOG.warning("Ignoring the damaged ledger entry %s: %.200r", path, error)
         return entries
 
-    def write(self, entry: Entry) -> None:
-        """The entry is on disk when this returns; if it fails, the old one still is."""
+    def write(self, entry: Entry, is_grant: bool = False) -> None:
+        """If it fails, the old entry stays. Like its window, a grant may go with the power."""
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         document = {"version": VERSION, **vars(entry), "held": chunks.to_runs(entry.held)}
         for optional in ("moving_until", "burst_mb", "cache_chunks"):
             if not document[optional]:
                 del document[optional]
-        linux.write_durably(self._directory / f"{entry.uuid}.json", json.dumps(document))
+        write = linux.write_whole if is_grant else linux.write_durably
+        write(self._directory / f"{entry.uuid}.json", json.dumps(document))
 
     def remove(self, uuid: str) -> None:
         for suffix in ("json", "new"):

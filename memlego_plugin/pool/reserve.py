@@ -75,6 +75,7 @@ class ReservedWindow(Window):
 
     back_end = FILE_SYSTEM
     fills_when_read = False
+    _faulted_bytes = 1
 
     def __init__(self, reserve: Reserve, name: str, link: Path) -> None:
         super().__init__(reserve.mount / name, link)
@@ -84,7 +85,7 @@ class ReservedWindow(Window):
         return self.path.exists()
 
     def back(self, wanted: int) -> None:
-        with self._reserve.with_free((wanted & ~self.backed()).bit_count()):
+        with self._reserve.with_free(wanted.bit_count()):
             super().back(wanted)
 
     def mark(self, unused: int) -> None:

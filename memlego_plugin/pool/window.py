@@ -19,6 +19,8 @@ class Window:
 
     back_end = "tmpfs"
     fills_when_read = True
+    _faulted_bytes = CHUNK_BYTES
+    """How much of a chunk must be touched for all of it to be mapped."""
 
     def __init__(self, mount: Path, link: Path) -> None:
         self._mount = mount
@@ -75,6 +77,13 @@ class Window:
             for start, end in chunks.to_runs(unused):
                 for chunk in range(start, end):
                     os.pwrite(fd, b"\0", chunk * CHUNK_BYTES)
+
+    def map_into(self, pid: int, start: int, wanted: int) -> None:
+        """By reading the process's memory, as no madvise that populates works from outside."""
+        with Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory:
+            for first, end in chunks.to_runs(wanted):
+                for chunk in range(first, end):
+                    os.pread(memory.fileno(), self._faulted_bytes, start + chunk * CHUNK_BYTES)
 
     def punch_all_but(self, kept: int) -> None:
         """The pages go back to the host's kernel, which zeroes them for their next owner."""

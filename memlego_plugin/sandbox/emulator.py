@@ -32,6 +32,10 @@ def kernel(series: str, progress: cache.Progress = print) -> Kernel:
     """With its headers. The cloud kernel of the guests lacks 9p."""
     if series == kernels.DEBUG:
         return kernels.fetch(series, progress)
+    if series in kernels.OTHER_SUITES:
+        own = kernels.fetch_from_suite(series, "amd64", progress)
+        tools.run("depmod", "--basedir", own.root, own.release)
+        return own
 
     def unpack(root: Path) -> None:
         release = kernels.latest_release(series, "amd64")

@@ -13,7 +13,7 @@ from memlego_plugin.errors import InvalidError, suggest
 from memlego_plugin.host import procfs
 from memlego_plugin.policy import admission
 from memlego_plugin.policy.admission import Capacity, Commitment, Load
-from memlego_plugin.sandbox.kernels import DEBUG, SERIES
+from memlego_plugin.sandbox.kernels import DEBUG, OTHER_SUITES, SERIES
 from memlego_plugin.spec.group import parse_name
 from memlego_plugin.spec.model import KEYS, Spec, parse_disks
 from memlego_plugin.spec.values import clean, parse_keys, parse_number, parse_switch
@@ -41,7 +41,7 @@ GUEST_KEYS = (
     "machine",
     "cache_disks",
 )
-_KERNELS = (*SERIES, DEBUG)
+_KERNELS = (*SERIES, *OTHER_SUITES, DEBUG)
 _MACHINES = ("pc", "q35")
 
 

@@ -2,6 +2,7 @@
 """Bringing a sandbox up. Each step does only what is missing, so it also repairs one."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -29,6 +30,8 @@ _POLL_S = 0.2
 _NESTED_FACTOR = 5
 # Asking takes time from its only CPU.
 _NESTED_POLL_S = 2.0
+# A guest that was given its spec while it ran has no devices to wait for.
+_IS_LASTING = re.compile("stop and start it$|kernel lacks")
 
 
 def choose_accel(asked: str) -> str:
@@ -177,8 +180,7 @@ def _wait_for_guest(sandbox: Sandbox, guest: GuestPlan) -> None:
         if guest.name not in states:
             return "the agent has not seen it"
         for brick, reason in states[guest.name]["missing_bricks"].items():
-            # A guest that was given its spec while it ran has no devices to wait for.
-            if brick == "balloon" or (guest.daemon and not reason.endswith("stop and start it")):
+            if brick == "balloon" or (guest.daemon and not _IS_LASTING.search(reason)):
                 return f"{brick}: {reason}"
         try:
             sandbox.run(guest.name, "true", timeout_s=30)

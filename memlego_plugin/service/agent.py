@@ -53,7 +53,7 @@ class Agent:
         self._notify: Notify | None = None
         if settings.transport_url:
             messaging = rpc.configuration(config_files)
-            self._peers = Peers(messaging, settings.host_name)
+            self._peers = Peers(messaging, settings.host_name, self._host.announcements)
             self._notify = Notifier(messaging, settings.host_name).warn
 
     async def run(self, listener: socket.socket) -> None:

@@ -11,7 +11,7 @@ from memlego_plugin import tools
 from memlego_plugin.sandbox.meter import Meter
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.up import up
-from tests import storage
+from tests import lending, storage
 from tests.bench import hands
 from tests.bench.results import Results
 from tests.guest.rig import Rig
@@ -25,6 +25,7 @@ THROTTLED_IOPS = 500
 ROUNDS = 5
 FIO_S, PGBENCH_S = 2, 6
 PGBENCH_SCALE = 51
+_DEEP = "--ioengine=libaio --iodepth=8"
 _IN_GUEST = f"chroot {storage.PROGRAMS}"
 _PG = "setpriv --reuid=postgres --regid=postgres --clear-groups /usr/lib/postgresql/15/bin"
 _PG_OPTIONS = "-k /tmp -c listen_addresses= -c shared_buffers=64MB -c jit=off -c autovacuum=off"
@@ -43,12 +44,16 @@ DISK = Arm("disk", f"ram_mb={RAM_MB}")
 RAM = Arm("more RAM", f"ram_mb={RAM_MB + MORE_MB}")
 HOST = Arm("host's page cache", f"ram_mb={RAM_MB}", cache_mode="writeback")
 ARMS = CACHE, DISK, RAM, HOST
+# The lender's memory is in the budget too, beside its relay's.
+REMOTE_DATA_MB, LOCAL_MB = 512, 16
+REMOTE = Arm("remote", f"ram_mb={RAM_MB},min_mb={RAM_MB},cache_mb={LOCAL_MB}", LOCAL_MB)
+DELAYS_MS = 1, 10
 
 
 class Guest:
     def __init__(self, arm, rig):
         self.arm, self.rig = arm, rig
-        self._target = self._file = self.disk = None
+        self._target = self._file = self.disk = self.lender = None
 
     def use(self, target, source):
         """This disk from now on, and nothing of the last one in any cache."""
@@ -61,7 +66,7 @@ class Guest:
         tools.run("dd", f"if={self._file}", "iflag=nocache", "count=0")
         self.disk = storage.device(self.rig, "g", target)
         self.rig.run("g", f"echo none >/sys/block/{self.disk[5:]}/queue/scheduler")
-        if self.arm is CACHE:
+        if self.arm in (CACHE, REMOTE):
             self.cache(True)
 
     def cache(self, is_on):
@@ -75,12 +80,15 @@ class Guest:
 
     def held_mb(self, meter):
         cached = int(tools.run("fincore", "--bytes", "--noheadings", "--output=RES", self._file))
-        return meter.peak_mb + (cached >> 20)
+        return meter.peak_mb + (cached >> 20) + (self.lender.held_mb() if self.lender else 0)
+
+    def fio_job(self, options):
+        command = f"{_IN_GUEST} fio --name=j --output-format=json --invalidate=0 --randrepeat=0"
+        output = self.rig.run("g", f"{command} {options}", timeout_s=900)
+        return json.loads(output[output.index("{") :])["jobs"][0]
 
     def fio(self, options, direction="read"):
-        command = f"{_IN_GUEST} fio --name=j --output-format=json --invalidate=0 --randrepeat=0"
-        output = self.rig.run("g", f"{command} --gtod_reduce=1 {options}", timeout_s=900)
-        return json.loads(output[output.index("{") :])["jobs"][0][direction]["iops"]
+        return self.fio_job(f"--gtod_reduce=1 {options}")[direction]["iops"]
 
     def warm(self, what):
         """Once through in random pieces, and again while the cache is still growing."""
@@ -109,7 +117,6 @@ def _timed_fio(options, direction="read"):
 
 
 def _run_fio(results, guests, scratch):
-    tools.run("dd", "if=/dev/urandom", f"of={scratch / 'noise'}", "bs=1M", f"count={DATA_MB}")
     for guest in guests:
         guest.use("vdd", scratch / "noise")
         # A disk that nobody has open loses its page cache.
@@ -202,20 +209,69 @@ def _run_pgbench(results, guests, database):
     _measure(results, guests, "pgbench, throttled", Guest.pgbench)
 
 
+def _run_remote(results, remote, plain, scratch):
+    """The window holds a thirty-second of the data. Delays are added to each round trip."""
+
+    def state():
+        return remote.rig.guest("g")["remote_cache"]
+
+    def warm():
+        once = f"--filename={remote.disk} {reads} --bs=32k"
+        remote.rig.until(
+            lambda: remote.fio(once) and state().get("stored_mb", 0) >= 0.99 * REMOTE_DATA_MB, 900
+        )
+
+    reads, guests = f"--rw=randread --direct=1 --size={REMOTE_DATA_MB}M", [remote, plain]
+    random = f"{reads} --bs=4k --norandommap"
+    remote.lender = lending.Lender(remote.rig, MORE_MB, borrow_ratio=MORE_MB // LOCAL_MB)
+    for guest in guests:
+        guest.use("vdf", scratch / "noise")
+        guest.throttle(THROTTLED_IOPS)
+    warm()
+    _measure(results, guests, "remote", _timed_fio(random))
+    _measure(results, guests, "remote, 8 deep", _timed_fio(f"{random} {_DEEP}"), rounds=3)
+    with remote.rig.stopped(remote.lender.server):
+        job = remote.fio_job(f"--filename={remote.disk} {random} --time_based --runtime=1")
+    results.record("frozen lender", REMOTE.name, 0, ms=job["read"]["lat_ns"]["max"] // 10**6)
+    remote.lender.delay(0)
+    warm()
+    for ms in DELAYS_MS:
+        remote.lender.delay(ms)
+        _measure(results, guests, f"remote, {ms} ms", _timed_fio(random), rounds=3)
+
+
+def _start(stack, directory, arm, accel, kernel, programs):
+    guest = Guest(arm, Rig(directory))
+    stack.callback(guest.rig.down)
+    keys = f"g:{arm.keys},vcpus={VCPUS},kernel={kernel}"
+    up(guest.rig, Plan.checked(BUDGET_MB, arm.pool_mb, [keys]), accel)
+    storage.plug(guest.rig, "g", "vdc", programs / "disk.raw")
+    storage.mount_programs(guest.rig, "g", "vdc")
+    return guest
+
+
 def run(scratch, accel, kernel):
     results, programs = Results(BUDGET_MB), storage.programs("fio", "postgresql-15")
     database = _make_database(programs, scratch)
-    with ExitStack() as stack:
-        guests = [Guest(arm, Rig(scratch / str(number))) for number, arm in enumerate(ARMS)]
-        for guest in guests:
-            stack.callback(guest.rig.down)
-            keys = f"g:{guest.arm.keys},vcpus={VCPUS},kernel={kernel}"
-            up(guest.rig, Plan.checked(BUDGET_MB, guest.arm.pool_mb, [keys]), accel)
-            storage.plug(guest.rig, "g", "vdc", programs / "disk.raw")
-            storage.mount_programs(guest.rig, "g", "vdc")
-        _run_fio(results, guests, scratch)
-        _run_pgbench(results, guests, database)
+    tools.run("dd", "if=/dev/urandom", f"of={scratch / 'noise'}", "bs=1M", f"count={DATA_MB}")
+    for arms in ((REMOTE, DISK), ARMS):
+        with ExitStack() as stack:
+            guests = [
+                _start(stack, scratch / str(number), arm, accel, kernel, programs)
+                for number, arm in enumerate(arms)
+            ]
+            if arms is ARMS:
+                _run_fio(results, guests, scratch)
+                _run_pgbench(results, guests, database)
+            else:
+                _run_remote(results, *guests, scratch)
 
+    results.compare("remote_vs_disk", "remote", REMOTE.name, [DISK.name], 3)
+    results.compare("remote_deep_vs_disk", "remote, 8 deep", REMOTE.name, [DISK.name])
+    for ms in DELAYS_MS:
+        results.compare(f"remote_{ms}ms_vs_disk", f"remote, {ms} ms", REMOTE.name, [DISK.name])
+    (frozen_ms,) = results.values("frozen lender", REMOTE.name, "ms")
+    results.figure("frozen_lender_ms", frozen_ms, [REMOTE.name], at_most=1000)
     for figure, work, target in (
         ("random_vs_disk", "random", 5),
         ("pgbench_vs_disk", "pgbench, throttled", 4),

@@ -5,8 +5,13 @@ Every arm has a sandbox of its own. All are up at once and idle but for their tu
 The disk baselines run in four tunings each, and the best of the four counts.
 """
 
-from memlego_plugin.sandbox.load import start_redis
-from tests.bench import turns
+from contextlib import ExitStack
+from dataclasses import replace
+from statistics import median
+
+from memlego_plugin.sandbox.load import Load, start_redis
+from memlego_plugin.sandbox.meter import Meter
+from tests.bench import grants, hands, slow_disk, turns
 from tests.bench.results import Results
 from tests.bench.turns import Setup, disks
 
@@ -47,10 +52,19 @@ POOL = Setup(
     "pool", f"ram_mb={RAM_MB},min_mb={RAM_MB},swap_mb={POOL_MB},swap_disk_mb=1024", POOL_MB
 )
 SETUPS = [POOL, *(setup for setups in BASELINES.values() for setup in setups)]
+TWO_VCPUS = replace(POOL, name="pool, two vCPUs", guest=f"{POOL.guest},vcpus=2")
+# The pool has one chunk, and the disk is the one that the baselines have.
+FULL_POOL = Setup(
+    "full pool",
+    f"ram_mb={RAM_MB},min_mb={RAM_MB},swap_mb=16,swap_disk_mb=16",
+    2,
+    f"swapoff -a; swapon /dev/{slow_disk.NAME}",
+    has_slow_disk=True,
+)
+SLOW_DISKS = disks("slow disk", f"ram_mb={RAM_MB},swap_disk_mb=16", is_slow=True)
 
 
-def run(scratch, accel, kernel):
-    results = Results(BUDGET_MB)
+def _against_baselines(results, scratch, accel, kernel):
     with turns.running(SETUPS, BUDGET_MB, scratch, accel, kernel) as sandboxes:
         warm_up = [f"resize {WORK_MB}", "touch 4"]
         turns.measure(results, sandboxes, "pages", warm_up, "touch", ["verify", "resize 0"])
@@ -64,4 +78,55 @@ def run(scratch, accel, kernel):
         for name, setups in BASELINES.items():
             figure = f"{prefix}vs_{name}"
             results.compare(figure, work, POOL.name, turns.arms(setups), targets.get(figure))
+
+
+def _on_two_vcpus(results, scratch, accel, kernel):
+    """Two processes, each with half of the work."""
+    setups, work = [POOL, TWO_VCPUS], "two processes"
+    with turns.running(setups, BUDGET_MB, scratch, accel, kernel) as boxes, ExitStack() as stack:
+        loads = {s: [stack.enter_context(Load(boxes[s], "g")) for _ in range(2)] for s in setups}
+
+        def together(setup, command):
+            for load in loads[setup]:
+                load.begin(command)
+            return sum(load.finish().per_second for load in loads[setup])
+
+        for setup in setups:
+            for command in (f"resize {WORK_MB // 2}", "touch 4"):
+                together(setup, command)
+        for setup in turns.shuffled(setups, turns.ROUNDS):
+            with Meter(boxes[setup], 1) as meter:
+                rate = together(setup, f"touch {turns.TURN_S}")
+            results.add(work, setup.name, rate, meter.peak_mb)
+        for setup in setups:
+            together(setup, "verify")
+    results.compare("two_vcpus_vs_one", work, TWO_VCPUS.name, [POOL.name], 1.6)
+
+
+def _with_a_full_pool(results, scratch, accel, kernel):
+    works, baselines = {"random": "touch", "sequential": "sweep"}, turns.arms(SLOW_DISKS)
+    with turns.running([FULL_POOL, *SLOW_DISKS], BUDGET_MB, scratch, accel, kernel) as sandboxes:
+        backing = "cat /sys/block/memlego-swap/backing_dev || true"
+        wanted = sandboxes[FULL_POOL].run("g", f"cat /sys/block/{slow_disk.NAME}/dev")
+        hands.until(lambda: sandboxes[FULL_POOL].run("g", backing) == wanted)
+        for work, command in works.items():
+            warm_up = [f"resize {WORK_MB}", f"{command} 4"]
+            # The arms are close only in this one.
+            rounds = turns.ROUNDS if work == "random" else 3
+            turns.measure(results, sandboxes, work, warm_up, command, ["resize 0"], rounds)
+    for work in works:
+        results.compare(f"full_pool_{work}", work, FULL_POOL.name, baselines)
+    worse = min(
+        median(results.rates(work, FULL_POOL.name))
+        / max(median(results.rates(work, arm)) for arm in baselines)
+        for work in works
+    )
+    results.figure("full_pool_vs_disk", worse, [FULL_POOL.name, *baselines], 0.95)
+
+
+def run(scratch, accel, kernel):
+    results = Results(BUDGET_MB)
+    grants.measure(results, scratch)
+    for part in (_on_two_vcpus, _with_a_full_pool, _against_baselines):
+        part(results, scratch, accel, kernel)
     return results

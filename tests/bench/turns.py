@@ -10,16 +10,17 @@ from memlego_plugin.sandbox.meter import Meter
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
+from tests.bench import slow_disk
 
 ROUNDS = 7
 TURN_S = 2
 
 # The kernel lays swap out differently on what it takes for an SSD.
 _DISK = """
-swapoff /dev/vdb
-echo none >/sys/block/vdb/queue/scheduler
-echo {rotational} >/sys/block/vdb/queue/rotational
-swapon /dev/vdb
+swapoff -a
+echo none >/sys/block/{disk}/queue/scheduler
+echo {rotational} >/sys/block/{disk}/queue/rotational
+swapon /dev/{disk}
 """
 
 
@@ -32,17 +33,19 @@ class Setup:
     prelude: str = ""
     page_clusters: tuple[int, ...] = (0,)
     """Swap readahead settings to try."""
+    has_slow_disk: bool = False
 
     def arm(self, page_cluster):
         return self.name + f", readahead {1 << page_cluster}" * (len(self.page_clusters) > 1)
 
 
-def disks(name, keys):
+def disks(name, keys, is_slow=False):
     return [
         Setup(
             f"{name} as {kind}",
             keys,
-            script=_DISK.format(rotational=rotational),
+            script=_DISK.format(rotational=rotational, disk=slow_disk.NAME if is_slow else "vdb"),
+            has_slow_disk=is_slow,
             page_clusters=(0, 3),
         )
         for rotational, kind in enumerate(("SSD", "HDD"))
@@ -62,6 +65,8 @@ def running(setups, budget_mb, scratch, accel, kernel):
             stack.callback(sandbox.down)
             guest = f"g:{setup.guest},kernel={kernel}"
             up(sandbox, Plan.checked(budget_mb, setup.pool_mb, [guest]), accel)
+            if setup.has_slow_disk:
+                slow_disk.plug(sandbox, "g")
             sandbox.run("g", setup.script)
         yield sandboxes
 
@@ -73,7 +78,7 @@ def shuffled(arms, rounds):
         yield from dice.sample(list(arms), len(arms))
 
 
-def measure(results, sandboxes, work, warm_up, command, afterwards=()):
+def measure(results, sandboxes, work, warm_up, command, afterwards=(), rounds=ROUNDS):
     """`command` is one of memlego-load's that takes seconds."""
     with ExitStack() as stack:
         loads = {s: stack.enter_context(Load(box, "g", s.prelude)) for s, box in sandboxes.items()}
@@ -83,7 +88,7 @@ def measure(results, sandboxes, work, warm_up, command, afterwards=()):
         turns = [(setup, cluster) for setup in sandboxes for cluster in setup.page_clusters]
         dice = random.Random(0)
         tuned = {}
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             dice.shuffle(turns)
             for setup, cluster in turns:
                 if tuned.get(setup) != cluster:

@@ -25,11 +25,14 @@ def pytest_collection_modifyitems(items):
         # The soak has these faults too.
         if is_same or item.originalname in NOT_OF_THE_MODULE:
             item.add_marker(pytest.mark.long)
-    items[:] = [
-        item
-        for item in items
-        if item.originalname not in NOT_OF_THE_MODULE or _kernel(item) != kernels.DEBUG
-    ]
+    items[:] = [item for item in items if not _is_beyond_the_debug_kernel(item)]
+
+
+def _is_beyond_the_debug_kernel(item):
+    """That has no SCSI."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    is_needless = item.originalname in NOT_OF_THE_MODULE or params.get("target") == "sda"
+    return is_needless and kernels.DEBUG in params.values()
 
 
 def _kernel(item):

@@ -41,11 +41,11 @@ def plugged_mb(rig, name):
     return int(rig.run(name, script)) // 256
 
 
-def grow(rig, name, load, data_mb=DATA_MB):
+def grow(rig, name, load, data_mb=DATA_MB, command="resize"):
     """In steps that a guest without swap survives, however slow the test machine is."""
     for held_mb in range(20, data_mb + 1, 20):
         rig.run(name, "until awk '/MemAvailable/ { exit $2 < 26000 }' /proc/meminfo; do :; done")
-        load.do(f"resize {held_mb}")
+        load.do(f"{command} {held_mb}")
 
 
 def set_keys(rig, name, **keys):
@@ -88,6 +88,29 @@ def test_it_is_charged_to_the_pool_outlives_a_save_and_an_agent_and_goes_back(ri
         assert load.do("verify").count == DATA_MB * 256
     rig.until(lambda: charged() == (0, 0))
     assert plugged_mb(rig, "g") == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("programs_mb", [0, 220])
+def test_the_kernel_gets_burst_too_and_gives_most_of_it_back(rig, programs_mb):
+    rig.until(lambda: not rig.guest("g")["burst_mb"])
+    with Load(rig, "g") as load:
+        grow(rig, "g", load, programs_mb)
+        grow(rig, "g", load, DATA_MB + 20 - programs_mb, "pipes")
+        assert load.do("verify").count == programs_mb * 256
+        assert plugged_mb(rig, "g") < rig.guest("g")["burst_mb"] - 32
+    try:
+        rig.until_guest("g", lambda guest: guest["burst_mb"] <= BURST_MB // 3)
+    finally:
+        rig.virsh("destroy", "g")
+
+
+@pytest.mark.long
+def test_one_allocation_beyond_its_ram_needs_the_setting_that_status_names(rig):
+    allocate = f"echo | dd of=/dev/null bs={RAM_MB + 100}M 2>&1"
+    assert "memory exhausted" in rig.run("g", f"{allocate} || true")
+    assert "sysctl vm.overcommit_memory=1" in rig.run("g", "memlego-guest status")
+    rig.run("g", f"sysctl vm.overcommit_memory=1; {allocate}; sysctl vm.overcommit_memory=0")
 
 
 @pytest.mark.long

@@ -12,7 +12,7 @@ import pytest
 from memlego_plugin import tools
 from memlego_plugin.sandbox import kernels
 from tests import storage
-from tests.guest.debug_kernel import DEBUG_KERNEL, SANITIZERS_ARE_ON
+from tests.guest.debug_kernel import DEBUG_KERNEL, OTHER_KERNELS, SANITIZERS_ARE_ON
 from tests.guest.rig import running
 
 pytestmark = pytest.mark.long
@@ -22,7 +22,7 @@ GUEST = f"g:ram_mb=512,min_mb=512,vcpus=2,cache_mb={POOL_MB}"
 RUN_S = 25
 
 
-@pytest.fixture(scope="module", params=[*kernels.SERIES, DEBUG_KERNEL])
+@pytest.fixture(scope="module", params=[*kernels.SERIES, *OTHER_KERNELS, DEBUG_KERNEL])
 def rig(request):
     programs = storage.programs("fio") / "disk.raw"
     guest = f"{GUEST},kernel={request.param}"

@@ -10,7 +10,7 @@ from memlego_plugin import tools
 from memlego_plugin.bundle import sources
 from memlego_plugin.sandbox import emulator, kernels
 from tests import host_module, stack
-from tests.guest.debug_kernel import SANITIZERS_ARE_ON
+from tests.guest.debug_kernel import NEWEST_KERNEL, SANITIZERS_ARE_ON
 
 CONTRACT = "tests/host/test_contract.py", "tests/host/test_memlegofs.py"
 
@@ -23,7 +23,8 @@ def run_inside(host, *words, timeout_s=500):
 
 
 @pytest.mark.parametrize(
-    "series", [pytest.param(kernels.SERIES[0], marks=pytest.mark.long), kernels.SERIES[1]]
+    "series",
+    [pytest.param(kernels.SERIES[0], marks=pytest.mark.long), kernels.SERIES[1], NEWEST_KERNEL],
 )
 def test_both_back_ends_keep_the_contract_and_memlegofs_its_promises(series):
     with host_module.booted(emulator.kernel(series), nodes=2, ram_mb=1024, swap_mb=1) as host:

@@ -14,7 +14,7 @@ from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.meter import Meter
 from tests import wireguard
 from tests.guest import members
-from tests.guest.debug_kernel import DEBUG_KERNEL, SANITIZERS_ARE_ON
+from tests.guest.debug_kernel import DEBUG_KERNEL, NEWEST_KERNEL, SANITIZERS_ARE_ON
 from tests.guest.members import (
     GUESTS,
     REGION_MB,
@@ -35,7 +35,7 @@ B = address("b")
 DRIVER = "/sys/bus/pci/drivers/memlego-region"
 
 
-@pytest.fixture(scope="module", params=[kernels.SERIES[-1], DEBUG_KERNEL])
+@pytest.fixture(scope="module", params=[kernels.SERIES[-1], NEWEST_KERNEL, DEBUG_KERNEL])
 def host(request, tmp_path_factory):
     with members.three_guests(tmp_path_factory.mktemp("pipe"), request.param) as rig:
         yield rig

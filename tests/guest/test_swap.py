@@ -7,7 +7,7 @@ import pytest
 
 from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.load import Load
-from tests.guest.debug_kernel import DEBUG_KERNEL, SANITIZERS_ARE_ON
+from tests.guest.debug_kernel import DEBUG_KERNEL, OTHER_KERNELS, SANITIZERS_ARE_ON
 from tests.guest.rig import IDLE_CREDIT_MB, running
 
 CEILING_MB = 128
@@ -16,16 +16,17 @@ FITS_MB = 230
 OVERFLOWS_MB = 340
 
 
-@pytest.fixture(scope="module", params=[*kernels.SERIES, DEBUG_KERNEL])
+@pytest.fixture(scope="module", params=[*kernels.SERIES, *OTHER_KERNELS, DEBUG_KERNEL])
 def host(request):
     is_debug = request.param == kernels.DEBUG
     # KASAN and lockdep keep the difference to themselves.
     ram_mb = 352 if is_debug else 256
     guest = f"g:ram_mb={ram_mb},min_mb={ram_mb},swap_mb={CEILING_MB},swap_disk_mb=512,vcpus=2"
     guest += f",kernel={request.param}"
+    release = kernels.fetch(request.param, print).release
     with running(f"swap-{request.param}", ram_mb + 256, CEILING_MB, guest) as rig:
         yield rig
-        rig.run("g", SANITIZERS_ARE_ON if is_debug else f"uname -r | grep ^{request.param}[.]")
+        rig.run("g", SANITIZERS_ARE_ON if is_debug else f"uname -r | grep -Fx {release}")
 
 
 @pytest.fixture
@@ -102,6 +103,33 @@ def test_near_the_ceiling_old_chunks_move_to_disk_while_two_loads_race_with_that
             other.finish()
             assert rig.backed_mb("g") <= CEILING_MB
     assert counter(rig, "demoted_mb") > demoted_mb + 30
+
+
+def test_with_no_room_in_the_pool_the_disk_is_written_and_read_in_large_pieces(rig, load):
+    def pages_in_each(direction):
+        after = requests()
+        count, size = (
+            after[key] - before[key] for key in (f"{direction}_req", f"{direction}_bytes")
+        )
+        return size / 4096 / count
+
+    def requests():
+        lines = rig.virsh("domblkstat", "g", "vdb").stdout.strip().splitlines()
+        return {line.split()[1]: int(line.split()[2]) for line in lines}
+
+    rig.resize_pool(2)
+    try:
+        rig.until(lambda: rig.backed_mb("g") <= 2)
+        before = requests()
+        load.do(f"resize {FITS_MB + 20}")
+        verify(load, FITS_MB + 20)
+        assert pages_in_each("wr") > 4
+        assert pages_in_each("rd") > 4
+        # Pages that were read ahead are written again before they are asked for.
+        load.do("touch 2")
+        verify(load, FITS_MB + 20)
+    finally:
+        rig.resize_pool(CEILING_MB)
 
 
 @pytest.mark.long

@@ -42,7 +42,7 @@ class SlowRig(Rig):
 
 def unit_capabilities():
     unit = (_ETC / "systemd/memlego-agent.service").read_text()
-    return re.search("^CapabilityBoundingSet=(.*)", unit, re.MULTILINE)[1].lower().split()
+    return " ".join(re.findall("(?m)^CapabilityBoundingSet=(.*)", unit)).lower().split()
 
 
 @contextmanager

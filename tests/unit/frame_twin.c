@@ -85,7 +85,7 @@ static size_t echo_terms(uint8_t *frame, const struct memlego_terms *terms)
 	struct memlego_pressure pressure = {
 		.flags = terms->flags,
 		.ballooned_mb = terms->ram_mb,
-		.movable_mb = terms->scan_ms,
+		.burst_mb = terms->scan_ms,
 		.free_mb = terms->low_percent,
 		.available_mb = terms->spare_percent,
 		.swap_free_mb = terms->min_mb,
@@ -146,8 +146,16 @@ static size_t echo_cache(uint8_t *frame, const struct cache_offer *offer)
 	return frame_put(frame, MEMLEGO_CACHING, &report, sizeof(report));
 }
 
+static size_t echo_remote(uint8_t *frame, const struct memlego_remote_offer *offer)
+{
+	struct cache_report report = { .remote = { { offer->session, 1, 5 }, { offer->slots, 6, 7, 8, 9, 10 } } };
+
+	return frame_put(frame, MEMLEGO_CACHING, &report, sizeof(report));
+}
+
 static size_t echo(uint8_t *frame, const struct message *message)
 {
+	struct memlego_remote_offer remote;
 	struct memlego_terms terms;
 	struct cache_offer cache;
 	struct group group;
@@ -155,6 +163,8 @@ static size_t echo(uint8_t *frame, const struct message *message)
 
 	if (parse_cache(message, &cache))
 		return echo_cache(frame, &cache);
+	if (parse_remote(message, &remote))
+		return echo_remote(frame, &remote);
 	if (parse_group(message, &group))
 		return echo_group(frame, &group);
 	if (parse_terms(message, &terms))

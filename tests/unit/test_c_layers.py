@@ -19,9 +19,11 @@ from memlego_plugin.sandbox import kernels
 BRICK = "any brick"
 LAYERS = ("core", "region", BRICK, "control.c", "main.c")
 """A part may use only those that come before its own."""
-COMPAT = Path("compat.h")
+COMPAT = ("compat", "features.c")
 FRAMES = Path("core/frame.h")
 """The part of the daemon's core that parsers need, which are fuzzed without the rest."""
+_MADE = re.compile(r"\.mod|^(probes|features)\.")
+"""By Kbuild, or for it."""
 
 
 def part(file):
@@ -33,7 +35,7 @@ def level(file):
 
 
 def files(root, pattern):
-    return sorted(f.relative_to(root) for f in root.rglob(pattern) if ".mod" not in f.name)
+    return sorted(f.relative_to(root) for f in root.rglob(pattern) if not _MADE.search(f.name))
 
 
 def references(root):
@@ -77,7 +79,7 @@ def violations(root, is_public):
         elif not is_public(root, symbol, definer):
             yield f"{user} uses {symbol}, which is private to {part(definer)}"
     for user, header in includes(root):
-        if part(user) == part(header) or header == COMPAT:
+        if part(user) == part(header) or part(header) in COMPAT:
             continue
         if level(header) >= level(user):
             yield f"{user} includes {header}, which is not below it"

@@ -23,6 +23,22 @@ def test_the_modules_are_clean_under_extra_warnings_and_sparse(series, tmp_path)
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("series", kernels.OTHER_SUITES)
+def test_the_modules_build_for_other_suites_with_their_own_compilers(series, tmp_path):
+    kernel = kernels.fetch(series, print)
+    kernel.headers.build_module(tmp_path / "memlego.ko", "W=1")
+    kernel.headers.build_module(tmp_path / "vault.ko", "W=1", module=sources.VAULT)
+    host = [] if series == "5.10" else [host_module.build(kernel, tmp_path / "host", "W=1")]
+    for module in (*tmp_path.glob("*.ko"), *host):
+        assert tools.run("modinfo", "--field=vermagic", module).startswith(kernel.release)
+
+
+def test_no_module_goes_by_the_kernels_version():
+    files = [*SOURCES.rglob("*.[ch]"), *host_module.SOURCES.glob("*.[ch]")]
+    assert [file for file in files if "LINUX_VERSION_CODE" in file.read_text()] == []
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("series", kernels.SERIES)
 def test_dkms_builds_the_host_module(series, tmp_path):
     kernel = kernels.fetch(series, print)

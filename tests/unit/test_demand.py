@@ -100,7 +100,7 @@ BALLOON = Sample(100.0, 400, 200, 200)
 SAID = Pressure(
     PressureFlag.HAS_TERMS | PressureFlag.SCANNED,
     ballooned_mb=112,
-    movable_mb=64,
+    burst_mb=64,
     free_mb=190,
     available_mb=190,
     swap_free_mb=150,

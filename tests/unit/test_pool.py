@@ -95,10 +95,10 @@ class FaultyLedger(Ledger):
         super().__init__(directory)
         self._machine = machine
 
-    def write(self, entry):
+    def write(self, entry, is_grant=False):
         self._machine.step()
-        with mock.patch("os.fsync"):
-            super().write(entry)
+        with mock.patch("os.fsync"), mock.patch("os.fdatasync"):
+            super().write(entry, is_grant)
 
 
 def members(chunk_set):

@@ -16,10 +16,12 @@ from memlego_plugin import chunks
 from memlego_plugin.bricks.cache.messages import (
     CACHE,
     MAX_DISKS,
+    Borrowing,
     CacheOffer,
     CacheStatus,
     Caching,
     OfferedDisk,
+    RemoteOffer,
 )
 from memlego_plugin.bricks.demand.messages import TERMS, Pressure, PressureFlag, Terms, TermsFlag
 from memlego_plugin.bricks.pipe import doorbell_server
@@ -102,8 +104,13 @@ def test_c_and_python_agree_on_peer_tables_and_pipes(twin, count):
 def test_c_and_python_agree_on_the_cache(twin, count):
     disk = OfferedDisk("s" * 19 + "z", True, "l" * 19 + "y", "a" * 46 + "x", True)
     figures = 64, 512, ord("z"), count, 1, ord("y"), ord("x"), 3, 4
-    expected = Caching(CacheStatus.NO_DISK, 19, 200, 7, *figures)
+    expected = Caching(CacheStatus.NO_DISK, 19, 200, 7, *figures, remote=Borrowing(has_ended=0))
     assert through(twin, CacheOffer(512, 200, 64, (disk,) * count, 7).encode()) == [expected]
+
+
+def test_c_and_python_agree_on_the_remote_cache(twin):
+    (said,) = through(twin, RemoteOffer(1 << 62, 4096).encode())
+    assert said.remote == Borrowing(1 << 62, 1, 5, 4096, 6, 7, 8, 9, 10)
 
 
 def test_each_end_serves_one_that_knows_disks_only_by_serial(twin):

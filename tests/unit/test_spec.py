@@ -45,7 +45,7 @@ def test_the_window_is_the_least_power_of_two_that_holds_the_chunks(swap_mb, win
         ("a:ram_mb=256,min_mb=128,cache_mb=1", "cache_mb=1 is less than one chunk"),
         ("a:ram_mb=256,min_mb=128,cache_mb=2,cache_disks=vdb1", "'vdb1', which is no whole disk"),
         ("a:ram_mb=256,autodeflate=maybe", "autodeflate='maybe' is not a switch"),
-        ("a:ram_mb=256,kernel=5.4", "use one of: 6.1, 6.12"),
+        ("a:ram_mb=256,kernel=5.4", "use one of: 5.10, 6.1, 6.12"),
         ("a:ram_mb=256,big", "'big' has no value"),
         ("a", "ram_mb is missing"),
         ("../a:ram_mb=256", "'../a' is not a guest's name"),

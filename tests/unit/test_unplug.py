@@ -37,7 +37,7 @@ def asked_mb(available_mb=None, swap_free_mb=None, silent_s=0, known_mb=BURST_MB
             run.sampler.take(now, RAM_MB + BURST_MB, RAM_MB + BURST_MB, stats)
     if swap_free_mb is not None:
         sizes = {"available_mb": available_mb, "swap_free_mb": swap_free_mb}
-        said = Pressure(PressureFlag.HAS_TERMS, movable_mb=BURST_MB, **sizes)
+        said = Pressure(PressureFlag.HAS_TERMS, burst_mb=BURST_MB, **sizes)
         GuestDemand(host, guest).on_message(said, now)
     device = burst_xml.Device(256, BURST_MB, known_mb, DEVICE)
     asyncio.run(burst.drive(run, RAM_MB, device))

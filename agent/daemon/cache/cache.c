@@ -31,7 +31,7 @@ static bool cache_receive(const struct message *message)
 	struct memlego_cache_size size;
 
 	if (!parse_cache(message, &offer))
-		return false;
+		return remote_receive(message);
 	size = (struct memlego_cache_size){ offer.fields.chunks, offer.fields.most_chunks };
 	/* Now or never: chunks that are not taken are missing from the report, and so returned. */
 	if (module_ioctl(MEMLEGO_CACHE_RESIZE, &size) && size.chunks && errno != ENOENT)
@@ -78,6 +78,8 @@ static void read_state(void)
 	}
 	cache.report.state = answer.state;
 	cache.disks = answer.disks;
+	if (cache.report.remote.fields.session)
+		module_ioctl(MEMLEGO_GET_REMOTE, &cache.report.remote.state);
 }
 
 /*
@@ -144,6 +146,7 @@ static bool has_changed(const struct cache_report *now, const struct cache_repor
 	if (now_ms() >= cache.timer.sent_at_ms + COUNTERS_GAP_MS)
 		return memcmp(now, sent, sizeof(*sent));
 	return memcmp(&now->fields, &sent->fields, sizeof(sent->fields)) ||
+	       memcmp(&now->remote.fields, &sent->remote.fields, sizeof(sent->remote.fields)) ||
 	       now->state.disks != sent->state.disks || now->state.chunks != sent->state.chunks;
 }
 
@@ -151,6 +154,7 @@ static void cache_run(void)
 {
 	static struct cache_report sent;
 
+	remote_run(&cache.report.remote.fields);
 	update_report();
 	if (report_is_due(&cache.timer, has_changed(&cache.report, &sent))) {
 		sent = cache.report;
@@ -193,6 +197,19 @@ static void add_disk_names(char to[STATUS_BYTES], const char *quote)
 	}
 }
 
+static void add_remote_status(struct status *status)
+{
+	const struct remote_report *remote = &cache.report.remote;
+	uint32_t mb = remote->state.stored_blocks / PAGES_PER_MB;
+
+	if (remote->fields.has_ended)
+		return;
+	status_add(status->text, "remote  %u MiB of cache on another host, with %llu hits\n",
+		   mb, remote->state.hits);
+	status_add(status->json, "\"remote_cache_mb\": %u, \"remote_cache_hits\": %llu, ",
+		   mb, remote->state.hits);
+}
+
 static struct brick_status cache_status(struct status *status)
 {
 	const struct memlego_cache_state *state = &cache.report.state;
@@ -216,6 +233,7 @@ static struct brick_status cache_status(struct status *status)
 		   "\"cached_disks\": [", mb, state->hits, state->misses);
 	add_disk_names(status->json, "\"");
 	status_add(status->json, "], ");
+	add_remote_status(status);
 	return (struct brick_status){ cache.offer.fields.most_chunks, inactive_reason() };
 }
 

@@ -30,6 +30,10 @@ uint32_t disks_newest_seq(void);
 /* For a child job: @argument is a struct cache. */
 struct outcome disks_sync(const void *argument);
 
+/* remote.c. These two are called as a brick's receive and run are. */
+bool remote_receive(const struct message *message);
+void remote_run(struct memlego_remote_report *report);
+
 /*
  * disk_address.c. The address of the disk whose link in /sys/block leads to @path.
  * Returns false unless it is a virtio or SCSI disk that hangs directly on a PCI function.

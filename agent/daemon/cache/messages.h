@@ -10,10 +10,24 @@ struct cache_offer {
 	struct memlego_addressed_disk disks[MEMLEGO_MAX_DISKS];
 };
 
+struct remote_report {
+	struct memlego_remote_report fields;
+	struct memlego_remote_state state;
+};
+
 struct cache_report {
 	struct memlego_cache_report fields;
 	struct memlego_cache_state state;
+	struct remote_report remote;
 };
+
+static inline bool parse_remote(const struct message *message, struct memlego_remote_offer *offer)
+{
+	if (message->type != MEMLEGO_REMOTE || message->length < sizeof(*offer))
+		return false;
+	memcpy(offer, message->payload, sizeof(*offer));
+	return true;
+}
 
 /* Either form. The shorter form of an entry is the start of the longer. */
 static inline bool parse_cache(const struct message *message, struct cache_offer *offer)

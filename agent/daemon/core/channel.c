@@ -25,25 +25,30 @@ static struct frame_reader reader;
 static unsigned int epoch = 1;		/* rises when the host may know none of our reports */
 
 /* Found through sysfs, as /dev/virtio-ports needs udev. */
-static bool open_port(void)
+int port_open(const char *name, int flags)
 {
 	DIR *ports = opendir(PORTS);
+	char path[PATH_MAX] = "";
 	struct dirent *entry;
 
-	if (!ports)
-		return false;
-	while (port < 0 && (entry = readdir(ports))) {
-		char path[PATH_MAX], name[sizeof(MEMLEGO_PORT_NAME) + 2];
+	while (ports && !*path && (entry = readdir(ports))) {
+		char found[64];
 
-		read_setting(name, sizeof(name), PORTS "/%s/name", entry->d_name);
-		if (strcmp(name, MEMLEGO_PORT_NAME "\n"))
-			continue;
-		snprintf(path, sizeof(path), "/dev/%s", entry->d_name);
-		port = open(path, O_RDWR | O_NONBLOCK | O_CLOEXEC);
-		if (port < 0)
-			warn("%s", path);
+		read_setting(found, sizeof(found), PORTS "/%s/name", entry->d_name);
+		found[strcspn(found, "\n")] = 0;
+		if (!strcmp(found, name))
+			snprintf(path, sizeof(path), "/dev/%s", entry->d_name);
 	}
-	closedir(ports);
+	if (ports)
+		closedir(ports);
+	return open(path, O_RDWR | O_CLOEXEC | flags);
+}
+
+static bool open_port(void)
+{
+	port = port_open(MEMLEGO_PORT_NAME, O_NONBLOCK);
+	if (port < 0 && errno != ENOENT)
+		warn(MEMLEGO_PORT_NAME);
 	reader.length = 0;
 	return port >= 0;
 }

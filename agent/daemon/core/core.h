@@ -56,6 +56,8 @@ bool report_is_due(struct report_timer *timer, bool has_changed);
 void channel_watch(void);
 void channel_receive(const struct brick *const *bricks);
 void channel_send(enum memlego_type type, const void *payload, size_t length);
+/* As open(), for the virtio-serial port of that name. */
+int port_open(const char *name, int flags);
 /* Forget what has been read from the port but not yet received, and have every report sent. */
 void channel_reset(void);
 
@@ -135,12 +137,18 @@ struct memstat {
 	int meminfo, vmstat;
 };
 
+/* Usable pages. The kernel cannot put its own data in movable zones. */
+struct zone_sizes {
+	int64_t movable, kernel;
+	int64_t kernel_room;	/* what is free in those, or page cache */
+};
+
 struct zones {
 	int count;
 	struct {
 		uint64_t first, pages;
 	} spans[MAX_ZONES];
-	int64_t movable;	/* usable pages in the movable zones */
+	struct zone_sizes sizes;
 };
 
 void memstat_open(struct memstat *memstat);
@@ -154,6 +162,7 @@ void zones_read(struct zones *zones);
 struct reading {
 	int64_t at_ms;
 	struct memory memory;
+	struct zone_sizes zones;	/* zero unless it can burst */
 	int64_t size;			/* pages of RAM, less the balloon, plus burst */
 	int64_t prefetched;
 	int64_t stalled_us, idle_ms;
@@ -166,7 +175,8 @@ extern struct guest {
 	struct reading now;
 	struct memlego_pressure pressure;
 	bool is_faulting;		/* its programs wait for pages in earnest */
-	bool can_burst;			/* RAM that is plugged comes online as movable */
+	bool can_burst;			/* RAM that is plugged comes online */
+	int64_t own_kernel_pages;	/* its kernel zones without burst; zero until they have had some */
 	_Atomic int64_t prefetched;	/* pages swapped in ahead of their faults, so far */
 } guest;
 

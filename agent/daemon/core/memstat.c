@@ -84,6 +84,18 @@ int64_t idle_read_ms(int fd)
 	       (field(text, " ") * 1000 + field(strchrnul(text, ' '), ".") * 10) / cpus : 0;
 }
 
+static bool is_room(const char *word)
+{
+	static const char *const counts[] = {
+		"nr_free_pages ", "nr_zone_inactive_file ", "nr_zone_active_file ",
+	};
+
+	for (size_t i = 0; i < sizeof(counts) / sizeof(*counts); i++)
+		if (!strncmp(word, counts[i], strlen(counts[i])))
+			return true;
+	return false;
+}
+
 void zones_read(struct zones *zones)
 {
 	FILE *list = fopen("/proc/zoneinfo", "re");
@@ -93,12 +105,15 @@ void zones_read(struct zones *zones)
 
 	if (!list)
 		return;
-	zones->count = zones->movable = 0;
+	zones->count = 0;
+	zones->sizes = (struct zone_sizes){ 0 };
 	while (fgets(line, sizeof(line), list)) {
 		const char *word = line + strspn(line, " ");
 
 		if (word == line) {
 			movable = strstr(line, "Movable");
+		} else if (is_room(word)) {
+			zones->sizes.kernel_room += movable ? 0 : field(word, " ");
 		} else if (!strncmp(word, "spanned", strlen("spanned"))) {
 			spanned = field(word, "spanned");
 		} else if (!strncmp(word, "managed", strlen("managed"))) {
@@ -108,7 +123,7 @@ void zones_read(struct zones *zones)
 			/* Only a zone with memory has this line, which is its last. */
 			zones->spans[zones->count].first = field(word, "start_pfn:");
 			zones->spans[zones->count++].pages = spanned;
-			zones->movable += movable ? managed : 0;
+			*(movable ? &zones->sizes.movable : &zones->sizes.kernel) += managed;
 		}
 	}
 	fclose(list);

@@ -109,6 +109,13 @@ static bool demand_receive(const struct message *message)
 	return true;
 }
 
+static int64_t burst(const struct reading *reading)
+{
+	int64_t in_kernel_zones = MAX(reading->zones.kernel - guest.own_kernel_pages, 0);
+
+	return reading->zones.movable + (guest.own_kernel_pages ? in_kernel_zones : 0);
+}
+
 static struct reading take_reading(void)
 {
 	struct reading now = { .at_ms = now_ms() };
@@ -119,8 +126,8 @@ static struct reading take_reading(void)
 	now.stalled_us = demand.stalls < 0 ? 0 : stalls_read_us(demand.stalls);
 	if (guest.can_burst)
 		zones_read(&demand.zones);
-	now.size = (int64_t)guest.terms.ram_mb * PAGES_PER_MB - now.memory.ballooned +
-		   demand.zones.movable;
+	now.zones = demand.zones.sizes;
+	now.size = (int64_t)guest.terms.ram_mb * PAGES_PER_MB - now.memory.ballooned + burst(&now);
 	return now;
 }
 
@@ -157,7 +164,7 @@ static struct memlego_pressure describe(const struct reading *before)
 			 (cold.known ? MEMLEGO_PRESSURE_SCANNED : 0) |
 			 (guest.can_burst ? MEMLEGO_PRESSURE_CAN_BURST : 0),
 		.ballooned_mb = mb(now->memory.ballooned),
-		.movable_mb = mb(demand.zones.movable),
+		.burst_mb = mb(burst(now)),
 		.free_mb = mb(now->memory.free),
 		.available_mb = mb(now->memory.available),
 		.swap_free_mb = mb(now->memory.swap_free),
@@ -273,7 +280,7 @@ static bool has_changed(const struct memlego_pressure *sent)
 		return true;
 	return (guest.terms.flags & MEMLEGO_TERMS_DEMAND) &&
 	       (now->growth_kb_s != sent->growth_kb_s ||
-		MOVED(available_mb) || MOVED(ballooned_mb) || MOVED(movable_mb) ||
+		MOVED(available_mb) || MOVED(ballooned_mb) || MOVED(burst_mb) ||
 		MOVED(cold_anon_mb) || MOVED(hot_anon_mb) || MOVED(hot_file_mb));
 #undef MOVED
 }

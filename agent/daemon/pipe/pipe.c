@@ -22,6 +22,8 @@
 	"touch /run/memlego-pipe; [ -e /run/memlego-module ] || [ ! -d /run/systemd/system ] || " \
 	"systemctl start --no-block memlego-module.service"
 
+#define NO_EGRESS_HOOK "this kernel lacks CONFIG_NETFILTER_EGRESS, which came with Linux 5.16"
+
 static struct {
 	bool has_message;		/* until then, the module keeps the peer table that it has */
 	struct group group;
@@ -71,6 +73,8 @@ static struct outcome sync_module(void)
 	struct memlego_peer_table *peer_table = &pipes.group.peer_table;
 	int error = module_ioctl(MEMLEGO_GET_TRAFFIC, traffic) ? errno : 0;
 
+	if (error == EOPNOTSUPP)
+		return (struct outcome){ MEMLEGO_PIPE_NO_MODULE, error };
 	if (error && error != ENOTTY)
 		return without_module();
 	/* Whoever removes the module can stop us before it is back. */
@@ -135,6 +139,7 @@ static struct brick_status pipe_status(struct status *status)
 	(void)status;
 	return (struct brick_status){
 		pipes.group.peer_table.token,
+		pipes.report.fields.error == EOPNOTSUPP ? NO_EGRESS_HOOK :
 		pipes.report.fields.status != MEMLEGO_PIPE_READY ? MODULE_MISSING :
 		pipes.report.traffic.region_mb ? NULL : "the host has not given it a region yet",
 	};

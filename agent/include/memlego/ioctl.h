@@ -71,6 +71,25 @@ struct memlego_cache_answer {
 	struct memlego_cache_disks disks;
 };
 
+enum memlego_remote_operation {
+	MEMLEGO_REMOTE_PUT = 1,	/* a page follows, and nothing is answered */
+	MEMLEGO_REMOTE_GET = 2,	/* the answer is a page, of zeros for a miss */
+};
+
+struct memlego_remote_command {
+	__u32 operation;
+	__u32 slot;
+};
+
+struct memlego_remote_state {
+	__u32 stored_blocks;
+	__u32 latency_us;
+	__u64 hits;		/* reads, as are the next two */
+	__u64 lost;		/* whose blocks had gone, or were wrong */
+	__u64 bypassed;		/* as the disk was quicker */
+	__u64 timeouts;
+};
+
 #define MEMLEGO_SLOTS		32	/* members of a trust group on one host */
 #define MEMLEGO_MAX_LINKS	256
 #define MEMLEGO_NAME_BYTES	44	/* of a segment, with its NUL */
@@ -136,6 +155,12 @@ struct memlego_shm_wait {
  * then discard all that it has read from the host. At other times it returns 0.
  */
 #define MEMLEGO_RESUME		_IO(MEMLEGO_IOC_MAGIC, 9)
+/*
+ * Use a remote cache of up to this many slots, until the descriptor that is returned is closed.
+ * Reading that gives whole commands, and the answers are written to it in their order.
+ */
+#define MEMLEGO_REMOTE_OPEN	_IOW(MEMLEGO_IOC_MAGIC, 10, __u32)
+#define MEMLEGO_GET_REMOTE	_IOR(MEMLEGO_IOC_MAGIC, 11, struct memlego_remote_state)
 
 /*
  * On /dev/memlego-shm. An open file owns one segment, to be mapped MAP_SHARED.

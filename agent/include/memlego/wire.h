@@ -11,6 +11,7 @@
 #include <stdint.h>
 
 #define MEMLEGO_PORT_NAME	"org.memlego.agent.0"
+#define MEMLEGO_REMOTE_PORT_NAME "org.memlego.remote.0"
 #define MEMLEGO_WIRE_MAGIC	"MLGO"
 #define MEMLEGO_WIRE_VERSION	1
 #define MEMLEGO_MAX_PAYLOAD	8192
@@ -34,6 +35,7 @@ enum memlego_type {
 	MEMLEGO_CACHE = 8,
 	MEMLEGO_CACHING = 9,
 	MEMLEGO_CACHE_BY_ADDRESS = 10,
+	MEMLEGO_REMOTE = 11,
 };
 
 /* Host to guest, followed by a map of the chunks newly granted. */
@@ -102,7 +104,7 @@ enum memlego_pressure_flag {
 struct memlego_pressure {
 	uint32_t flags;
 	uint32_t ballooned_mb;
-	uint32_t movable_mb;
+	uint32_t burst_mb;
 	uint32_t free_mb;
 	uint32_t available_mb;
 	uint32_t swap_free_mb;
@@ -179,12 +181,29 @@ enum memlego_cache_status {
 	MEMLEGO_CACHE_NO_DISK = 5,	/* one of those chosen; the others are cached */
 };
 
-/* Guest to host, followed by a struct memlego_cache_state of ioctl.h. More fields may follow. */
+/*
+ * Guest to host, followed by a struct memlego_cache_state of ioctl.h, and in all but earlier
+ * daemons' by a struct memlego_remote_report. More fields may follow.
+ */
 struct memlego_cache_report {
 	uint32_t status;	/* enum memlego_cache_status */
 	uint32_t error;		/* the errno behind that status, or zero */
 	uint32_t want;
 	uint32_t disk_seq;	/* rises with each new disk; zero if the daemon knows no addresses */
+};
+
+/* Host to guest. The daemon writes the session to the remote port, and then the commands. */
+struct memlego_remote_offer {
+	uint64_t session;	/* zero ends the last one */
+	uint32_t slots;
+	uint32_t reserved;
+};
+
+/* Followed by a struct memlego_remote_state of ioctl.h. */
+struct memlego_remote_report {
+	uint64_t session;	/* of the last offer; zero if none */
+	uint32_t has_ended;
+	uint32_t error;		/* the errno that ended it, or zero */
 };
 
 #endif

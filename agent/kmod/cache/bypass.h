@@ -48,7 +48,7 @@ struct memlego_latency {
 
 static inline void memlego_latency_add_disk(struct memlego_latency *latency, u64 ns)
 {
-	latency->disk_ns = latency->disk_ns ? (7 * latency->disk_ns + ns) / 8 : ns;
+	WRITE_ONCE(latency->disk_ns, latency->disk_ns ? (7 * latency->disk_ns + ns) / 8 : ns);
 }
 
 static inline void memlego_latency_add_hit(struct memlego_latency *latency, u64 ns)

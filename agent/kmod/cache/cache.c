@@ -7,6 +7,7 @@
 #include "core/core.h"
 #include "disk.h"
 #include "index.h"
+#include "remote.h"
 
 /* The host takes cache chunks unasked, so swap must never come to have one. */
 static u32 room_chunks(void)
@@ -47,6 +48,22 @@ static int cache_get(void __user *user)
 	return copy_to_user(user, &answer, sizeof(answer)) ? -EFAULT : 0;
 }
 
+static int cache_open_remote(const u32 __user *user)
+{
+	u32 blocks;
+
+	return get_user(blocks, user) ?: memlego_remote_open(blocks);
+}
+
+static int cache_get_remote(void __user *user)
+{
+	struct memlego_remote_state state;
+
+	memlego_remote_get_state(&state);
+	state.bypassed = memlego_cache_count_remote_bypassed();
+	return copy_to_user(user, &state, sizeof(state)) ? -EFAULT : 0;
+}
+
 int memlego_cache_ioctl(unsigned int cmd, void __user *user)
 {
 	int err;
@@ -54,6 +71,10 @@ int memlego_cache_ioctl(unsigned int cmd, void __user *user)
 	/* A slow disk must not hold up swap's grants. */
 	if (cmd == MEMLEGO_CACHE_SET_DISKS)
 		return cache_set_disks(user);
+	if (cmd == MEMLEGO_REMOTE_OPEN)
+		return cache_open_remote(user);
+	if (cmd == MEMLEGO_GET_REMOTE)
+		return cache_get_remote(user);
 	if (mutex_lock_killable(&memlego_window.lock))
 		return -EINTR;
 	err = cmd == MEMLEGO_CACHE_RESIZE ? cache_resize(user) : cache_get(user);

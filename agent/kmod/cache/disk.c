@@ -11,7 +11,6 @@
 #include <linux/slab.h>
 
 #include "disk.h"
-#include "index.h"
 
 /* Changes wait for a disk's I/O, and a look at the list must not. */
 static DEFINE_MUTEX(change_lock);
@@ -36,9 +35,17 @@ static bool is_suitable(struct block_device *bdev)
 
 static void set_ops(struct request_queue *queue, const struct blk_mq_ops *ops)
 {
-	blk_mq_freeze_queue(queue);
+	unsigned int flags = blk_mq_freeze_queue(queue);
+
 	WRITE_ONCE(queue->mq_ops, ops);
-	blk_mq_unfreeze_queue(queue);
+	blk_mq_unfreeze_queue(queue, flags);
+}
+
+static void free_disk(struct memlego_cached_disk *disk)
+{
+	free_percpu(disk->turns);
+	free_percpu(disk->staging);
+	kvfree(disk);
 }
 
 static int attach(dev_t device)
@@ -49,31 +56,34 @@ static int attach(dev_t device)
 	unsigned int nr_tags;
 	int err;
 
-	err = memlego_claim_share(&claim, device);
+	err = memlego_claim_get(&claim, device, false);
 	if (err)
 		return err;
 	err = -EOPNOTSUPP;
 	if (!is_suitable(claim.bdev))
-		goto unshare;
+		goto unclaim;
 	queue = bdev_get_queue(claim.bdev);
 	nr_tags = queue->tag_set->nr_hw_queues * queue->tag_set->queue_depth;
 	err = -ENOMEM;
 	disk = kvzalloc(struct_size(disk, by_tag, nr_tags), GFP_KERNEL);
 	if (!disk)
-		goto unshare;
+		goto unclaim;
 	disk->staging = __alloc_percpu(PAGE_SIZE, SMP_CACHE_BYTES);
-	if (!disk->staging)
+	disk->turns = alloc_percpu(unsigned int);
+	if (!disk->staging || !disk->turns)
 		goto free;
 	disk->claim = claim;
 	disk->nr_tags = nr_tags;
-	disk->owner = memlego_index_new_owner();
+	disk->owner = memlego_cache_new_owner();
 	spin_lock_init(&disk->lock);
 	INIT_LIST_HEAD(&disk->fills);
 	INIT_LIST_HEAD(&disk->writes);
 	disk->driver = queue->mq_ops;
 	disk->ops = *disk->driver;
 	disk->ops.queue_rq = memlego_cache_queue_rq;
+#ifdef HAVE_QUEUE_RQS
 	disk->ops.queue_rqs = NULL;
+#endif
 	disk->ops.complete = memlego_cache_complete;
 	set_ops(queue, &disk->ops);
 
@@ -83,9 +93,9 @@ static int attach(dev_t device)
 	return 0;
 
 free:
-	kvfree(disk);
-unshare:
-	memlego_claim_unshare(&claim);
+	free_disk(disk);
+unclaim:
+	memlego_claim_put(&claim);
 	return err;
 }
 
@@ -98,9 +108,8 @@ static void detach(struct memlego_cached_disk *disk)
 	set_ops(bdev_get_queue(disk->claim.bdev), disk->driver);
 	/* A dispatch or a completion may outlast its last request. */
 	synchronize_rcu();
-	memlego_claim_unshare(&disk->claim);
-	free_percpu(disk->staging);
-	kvfree(disk);
+	memlego_claim_put(&disk->claim);
+	free_disk(disk);
 }
 
 static bool is_attached(dev_t device)

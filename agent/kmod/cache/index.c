@@ -8,25 +8,30 @@
  * A block that has just been read is in the page cache too, so it displaces another
  * only when it is read again. Until then it is a ghost: a fingerprint with no data.
  * Victims are chosen by a clock, which spares a slot once for each use.
+ *
+ * A block's hash picks one of the shards, each of which has its own lock and an equal
+ * run of the slots in every chunk. Blocks are copied under RCU alone: a slot that is
+ * reused under a reader fails the checksum, and a chunk goes after a grace period.
  */
 
 #include <linux/bitmap.h>
-#include <linux/hash.h>
 #include <linux/mm.h>
+#include <linux/rcupdate.h>
 #include <linux/slab.h>
 #include <linux/xxhash.h>
 
 #include "index.h"
 
 #define CHUNK_SLOTS	(1U << (MEMLEGO_CHUNK_SHIFT - PAGE_SHIFT))
+#define SHARD_BITS	4
+#define NR_SHARDS	(1U << SHARD_BITS)
+#define SHARD_SLOTS	(CHUNK_SLOTS / NR_SHARDS)
 #define NO_SLOT		U32_MAX
 #define MAX_USES	3
 #define MAX_TICKS	64
-/* A cache is not worth pushing anything out of the guest's RAM for. */
-#define GFP_INDEX	(GFP_KERNEL | __GFP_NORETRY | __GFP_NOWARN)
 
 struct slot {
-	struct memlego_block block;	/* owner is zero if it is free */
+	struct memlego_block block;	/* owner is zero if it is free, or being filled */
 	u64 checksum;
 	u32 next;			/* in its bucket, or among its chunk's free slots */
 	u32 uses;
@@ -34,23 +39,56 @@ struct slot {
 
 struct chunk {
 	struct slot *slots;
-	u32 first_free;
+	u32 first_free[NR_SHARDS];
 };
 
-struct tables {
+/* A shard looks at these only while it has chunks, and only at its own part. */
+static struct tables {
 	struct chunk *chunks;
+	unsigned long *has_free;	/* a bitmap of chunks for each shard */
 	u32 *buckets;
 	u16 *ghosts;			/* two for each bucket */
 	u32 most_chunks, bits;
+} tables;
+
+static struct shard {
+	spinlock_t lock;
+	u32 nr_chunks, nr_taken, hand;
+	u64 nr_lost;
+} ____cacheline_aligned_in_smp shards[NR_SHARDS] = {
+	[0 ... NR_SHARDS - 1].lock = __SPIN_LOCK_UNLOCKED(shards.lock),
 };
 
-/* Covers all below, and each copy, so that no chunk is given back under one. */
-static DEFINE_SPINLOCK(lock);
-static struct tables tables;
-static DECLARE_BITMAP(has_free, MEMLEGO_MAX_CHUNKS);
+#define for_each_shard(shard) for (shard = shards; shard < shards + NR_SHARDS; shard++)
+
 static void *window_end;
-static u32 nr_chunks, nr_stored, hand;
-static u64 nr_lost;
+static u32 nr_chunks;
+
+static struct shard *shard_of(struct memlego_block block)
+{
+	return &shards[memlego_block_hash(block) >> (64 - SHARD_BITS)];
+}
+
+/* The index of a shard's slot number @nth. */
+static u32 index_in(const struct shard *shard, u32 nth)
+{
+	return nth / SHARD_SLOTS * CHUNK_SLOTS + (shard - shards) * SHARD_SLOTS + nth % SHARD_SLOTS;
+}
+
+static bool is_full(const struct shard *shard)
+{
+	return shard->nr_taken == shard->nr_chunks * SHARD_SLOTS;
+}
+
+static unsigned long *has_free(const struct shard *shard)
+{
+	return tables.has_free + (shard - shards) * BITS_TO_LONGS(tables.most_chunks);
+}
+
+static u32 *first_free(const struct shard *shard, u32 chunk)
+{
+	return &tables.chunks[chunk].first_free[shard - shards];
+}
 
 static struct slot *slot_at(u32 index)
 {
@@ -62,236 +100,282 @@ static void *data_at(u32 index)
 	return window_end - ((size_t)index + 1) * PAGE_SIZE;
 }
 
-static u64 hash_of(struct memlego_block block)
-{
-	return (block.number + (block.owner << 40)) * GOLDEN_RATIO_64;
-}
-
 static u16 *ghost_of(struct memlego_block block)
 {
-	return &tables.ghosts[hash_of(block) >> (63 - tables.bits)];
+	return &tables.ghosts[memlego_block_hash(block) >> (63 - tables.bits)];
 }
 
 static u16 fingerprint(struct memlego_block block)
 {
-	return (u16)(hash_of(block) >> 16) ?: 1;
+	return (u16)(memlego_block_hash(block) >> 16) ?: 1;
 }
 
 /* What points to the block's slot, or else to NO_SLOT. */
 static u32 *link_to(struct memlego_block block)
 {
-	u32 *link = &tables.buckets[hash_of(block) >> (64 - tables.bits)];
+	u32 *link = &tables.buckets[memlego_block_hash(block) >> (64 - tables.bits)];
 
-	while (*link != NO_SLOT && memcmp(&slot_at(*link)->block, &block, sizeof(block)))
+	while (*link != NO_SLOT && !memlego_is_same_block(slot_at(*link)->block, block))
 		link = &slot_at(*link)->next;
 	return link;
 }
 
-static void put_free(u32 index)
+static u32 find(const struct shard *shard, struct memlego_block block)
 {
-	struct chunk *chunk = &tables.chunks[index / CHUNK_SLOTS];
-
-	*slot_at(index) = (struct slot){ .next = chunk->first_free };
-	chunk->first_free = index;
-	__set_bit(index / CHUNK_SLOTS, has_free);
+	return shard->nr_chunks ? *link_to(block) : NO_SLOT;
 }
 
-static u32 take_free(void)
+static void put_free(struct shard *shard, u32 index)
 {
-	u32 number = find_first_bit(has_free, nr_chunks), index;
+	u32 *first = first_free(shard, index / CHUNK_SLOTS);
 
-	if (number >= nr_chunks)
-		return NO_SLOT;
-	index = tables.chunks[number].first_free;
-	tables.chunks[number].first_free = slot_at(index)->next;
-	if (slot_at(index)->next == NO_SLOT)
-		__clear_bit(number, has_free);
+	*slot_at(index) = (struct slot){ .next = *first };
+	*first = index;
+	__set_bit(index / CHUNK_SLOTS, has_free(shard));
+	shard->nr_taken--;
+}
+
+static u32 take_free(struct shard *shard, u32 chunk)
+{
+	u32 *first = first_free(shard, chunk), index = *first;
+
+	*first = slot_at(index)->next;
+	if (*first == NO_SLOT)
+		__clear_bit(chunk, has_free(shard));
+	shard->nr_taken++;
 	return index;
 }
 
-static void drop(u32 *link)
+static void drop(struct shard *shard, u32 index)
 {
-	u32 index = *link;
 	struct slot *slot = slot_at(index);
 
 	if (slot->uses)
 		*ghost_of(slot->block) = fingerprint(slot->block);
-	*link = slot->next;
-	put_free(index);
-	nr_stored--;
+	*link_to(slot->block) = slot->next;
+	put_free(shard, index);
 }
 
-/* Gives up if all that it meets is in use. No slot is free. */
-static void evict(void)
+/* Gives up if all that it meets is in use. */
+static void evict(struct shard *shard)
 {
 	int ticks;
 
 	for (ticks = 0; ticks < MAX_TICKS; ticks++) {
 		struct slot *slot;
 
-		hand = (hand + 1) % (nr_chunks * CHUNK_SLOTS);
-		slot = slot_at(hand);
-		if (!slot->uses) {
-			drop(link_to(slot->block));
+		shard->hand = (shard->hand + 1) % (shard->nr_chunks * SHARD_SLOTS);
+		slot = slot_at(index_in(shard, shard->hand));
+		if (slot->uses) {
+			slot->uses--;
+		} else if (slot->block.owner) {
+			drop(shard, index_in(shard, shard->hand));
 			return;
 		}
-		slot->uses--;
 	}
 }
 
 bool memlego_index_read(struct memlego_block block, void *page)
 {
+	struct shard *shard = shard_of(block);
 	unsigned long flags;
-	u32 index, *link;
-	u64 checksum;
+	u64 checksum = 0;
+	u32 index;
 
-	spin_lock_irqsave(&lock, flags);
-	index = nr_chunks ? *link_to(block) : NO_SLOT;
-	if (index == NO_SLOT) {
-		spin_unlock_irqrestore(&lock, flags);
-		return false;
+	rcu_read_lock();
+	spin_lock_irqsave(&shard->lock, flags);
+	index = find(shard, block);
+	if (index != NO_SLOT) {
+		checksum = slot_at(index)->checksum;
+		slot_at(index)->uses = min(slot_at(index)->uses + 1, (u32)MAX_USES);
 	}
-	memcpy(page, data_at(index), PAGE_SIZE);
-	checksum = slot_at(index)->checksum;
-	slot_at(index)->uses = min(slot_at(index)->uses + 1, (u32)MAX_USES);
-	spin_unlock_irqrestore(&lock, flags);
+	spin_unlock_irqrestore(&shard->lock, flags);
+	if (index != NO_SLOT)
+		memcpy(page, data_at(index), PAGE_SIZE);
+	rcu_read_unlock();
+	if (index == NO_SLOT)
+		return false;
 	if (xxh64(page, PAGE_SIZE, 0) == checksum)
 		return true;
 
-	spin_lock_irqsave(&lock, flags);
-	nr_lost++;
-	link = nr_chunks ? link_to(block) : NULL;
-	if (link && *link != NO_SLOT)
-		drop(link);
-	spin_unlock_irqrestore(&lock, flags);
+	spin_lock_irqsave(&shard->lock, flags);
+	if (find(shard, block) == index && slot_at(index)->checksum == checksum) {
+		shard->nr_lost++;
+		drop(shard, index);
+	}
+	spin_unlock_irqrestore(&shard->lock, flags);
 	return false;
 }
 
 enum memlego_admission memlego_index_admit(struct memlego_block block)
 {
 	enum memlego_admission admission = MEMLEGO_REJECT;
+	struct shard *shard = shard_of(block);
 	unsigned long flags;
 
-	spin_lock_irqsave(&lock, flags);
-	if (nr_chunks) {
+	spin_lock_irqsave(&shard->lock, flags);
+	if (shard->nr_chunks) {
 		if (*ghost_of(block) == fingerprint(block))
 			admission = MEMLEGO_ADMIT_REUSED;
-		else if (nr_stored < nr_chunks * CHUNK_SLOTS)
+		else if (!is_full(shard))
 			admission = MEMLEGO_ADMIT_IF_ROOM;
 		*ghost_of(block) = fingerprint(block);
 	}
-	spin_unlock_irqrestore(&lock, flags);
+	spin_unlock_irqrestore(&shard->lock, flags);
 	return admission;
 }
 
-void memlego_index_store(struct memlego_block block, const void *page,
-			 enum memlego_admission admission)
+/* A slot that is the caller's alone, or NO_SLOT. */
+static u32 reserve(struct shard *shard, struct memlego_block block, bool may_evict)
 {
-	u64 checksum = xxh64(page, PAGE_SIZE, 0);
+	if (!shard->nr_chunks || *link_to(block) != NO_SLOT)
+		return NO_SLOT;
+	if (may_evict && is_full(shard))
+		evict(shard);
+	if (is_full(shard))
+		return NO_SLOT;
+	return take_free(shard, find_first_bit(has_free(shard), shard->nr_chunks));
+}
+
+void memlego_index_store(struct memlego_block block, const void *page,
+			 enum memlego_admission admission, const bool *is_stale)
+{
 	bool is_reused = admission == MEMLEGO_ADMIT_REUSED;
+	struct shard *shard = shard_of(block);
 	unsigned long flags;
+	u64 checksum;
 	u32 index;
 
-	spin_lock_irqsave(&lock, flags);
-	if (!nr_chunks || *link_to(block) != NO_SLOT)
-		goto unlock;
-	if (is_reused && nr_stored == nr_chunks * CHUNK_SLOTS)
-		evict();
-	index = take_free();
+	if (admission == MEMLEGO_REJECT)
+		return;
+	rcu_read_lock();
+	spin_lock_irqsave(&shard->lock, flags);
+	index = reserve(shard, block, is_reused);
+	spin_unlock_irqrestore(&shard->lock, flags);
 	if (index == NO_SLOT)
-		goto unlock;
+		goto out;
+	checksum = xxh64(page, PAGE_SIZE, 0);
 	memcpy(data_at(index), page, PAGE_SIZE);
-	*slot_at(index) = (struct slot){ block, checksum, NO_SLOT, is_reused };
-	*link_to(block) = index;
-	nr_stored++;
-unlock:
-	spin_unlock_irqrestore(&lock, flags);
+
+	spin_lock_irqsave(&shard->lock, flags);
+	/* Its chunk may have been removed meanwhile, with the slot counted out. */
+	if (index / CHUNK_SLOTS < shard->nr_chunks) {
+		if (READ_ONCE(*is_stale) || *link_to(block) != NO_SLOT) {
+			put_free(shard, index);
+		} else {
+			*slot_at(index) = (struct slot){ block, checksum, NO_SLOT, is_reused };
+			*link_to(block) = index;
+		}
+	}
+	spin_unlock_irqrestore(&shard->lock, flags);
+out:
+	rcu_read_unlock();
 }
 
 void memlego_index_invalidate(struct memlego_block block, u64 count)
 {
-	unsigned long flags;
-	u32 *link;
+	for (; count; count--, block.number++) {
+		struct shard *shard = shard_of(block);
+		unsigned long flags;
+		u32 index;
 
-	spin_lock_irqsave(&lock, flags);
-	for (; count && nr_stored; count--, block.number++) {
-		link = link_to(block);
-		if (*link != NO_SLOT)
-			drop(link);
+		spin_lock_irqsave(&shard->lock, flags);
+		index = find(shard, block);
+		if (index != NO_SLOT)
+			drop(shard, index);
+		spin_unlock_irqrestore(&shard->lock, flags);
 	}
-	spin_unlock_irqrestore(&lock, flags);
-}
-
-u64 memlego_index_new_owner(void)
-{
-	static atomic64_t last;
-
-	return atomic64_inc_return(&last);
 }
 
 static bool add_chunk(void)
 {
 	struct slot *slots = kvmalloc_array(CHUNK_SLOTS, sizeof(*slots), GFP_INDEX);
+	struct shard *shard;
 	u32 i;
 
 	if (!slots)
 		return false;
-	spin_lock_irq(&lock);
-	tables.chunks[nr_chunks] = (struct chunk){ slots, NO_SLOT };
-	for (i = CHUNK_SLOTS; i--;)
-		put_free(nr_chunks * CHUNK_SLOTS + i);
+	tables.chunks[nr_chunks].slots = slots;
+	for_each_shard(shard) {
+		spin_lock_irq(&shard->lock);
+		*first_free(shard, nr_chunks) = NO_SLOT;
+		shard->nr_chunks++;
+		shard->nr_taken += SHARD_SLOTS;
+		for (i = SHARD_SLOTS; i--;)
+			put_free(shard, index_in(shard, nr_chunks * SHARD_SLOTS + i));
+		spin_unlock_irq(&shard->lock);
+	}
 	nr_chunks++;
-	spin_unlock_irq(&lock);
 	return true;
 }
 
+/* Copies to it and from it may go on until the next grace period ends. */
 static void remove_chunk(void)
 {
-	struct slot *slots = tables.chunks[nr_chunks - 1].slots;
+	struct shard *shard;
 	u32 i;
 
-	spin_lock_irq(&lock);
-	for (i = 0; i < CHUNK_SLOTS; i++)
-		if (slots[i].block.owner)
-			drop(link_to(slots[i].block));
 	nr_chunks--;
-	spin_unlock_irq(&lock);
-	kvfree(slots);
+	for_each_shard(shard) {
+		spin_lock_irq(&shard->lock);
+		for (i = 0; i < SHARD_SLOTS; i++) {
+			u32 index = index_in(shard, nr_chunks * SHARD_SLOTS + i);
+
+			if (slot_at(index)->block.owner)
+				drop(shard, index);
+		}
+		while (*first_free(shard, nr_chunks) != NO_SLOT)
+			take_free(shard, nr_chunks);
+		shard->nr_taken -= SHARD_SLOTS;
+		shard->nr_chunks--;
+		spin_unlock_irq(&shard->lock);
+	}
+	kvfree(tables.chunks[nr_chunks].slots);
 }
 
-static void free_tables(struct tables *old)
+static void shrink_to(u32 chunks)
 {
-	kvfree(old->chunks);
-	kvfree(old->buckets);
-	kvfree(old->ghosts);
-	*old = (struct tables){ };
+	if (nr_chunks <= chunks)
+		return;
+	while (nr_chunks > chunks) {
+		remove_chunk();
+		cond_resched();
+	}
+	/* Expedited, as the host may be waiting for the memory. */
+	synchronize_rcu_expedited();
 }
 
-/* With no chunks, nobody else looks at the tables. */
+static void free_tables(void)
+{
+	kvfree(tables.chunks);
+	kvfree(tables.has_free);
+	kvfree(tables.buckets);
+	kvfree(tables.ghosts);
+	tables = (struct tables){ };
+}
+
 static void renew_tables(u32 most_chunks)
 {
-	free_tables(&tables);
+	free_tables();
 	if (!most_chunks)
 		return;
 	tables.most_chunks = most_chunks;
 	tables.bits = order_base_2(most_chunks * CHUNK_SLOTS);
 	tables.chunks = kvcalloc(most_chunks, sizeof(*tables.chunks), GFP_INDEX);
+	tables.has_free = kvcalloc(NR_SHARDS * BITS_TO_LONGS(most_chunks), sizeof(long), GFP_INDEX);
 	tables.buckets = kvmalloc(sizeof(u32) << tables.bits, GFP_INDEX);
 	tables.ghosts = kvzalloc(2 * sizeof(u16) << tables.bits, GFP_INDEX);
-	if (tables.chunks && tables.buckets && tables.ghosts)
+	if (tables.chunks && tables.has_free && tables.buckets && tables.ghosts)
 		memset32(tables.buckets, NO_SLOT, 1UL << tables.bits);
 	else
-		free_tables(&tables);
+		free_tables();
 }
 
 void memlego_index_resize(void *end, u32 chunks, u32 most)
 {
 	bool afresh = !chunks || most > tables.most_chunks || end != window_end;
 
-	while (nr_chunks > (afresh ? 0 : chunks)) {
-		remove_chunk();
-		cond_resched();
-	}
+	shrink_to(afresh ? 0 : chunks);
 	if (afresh) {
 		renew_tables(chunks ? most : 0);
 		window_end = end;
@@ -307,9 +391,13 @@ u32 memlego_index_chunks(void)
 
 void memlego_index_get_state(struct memlego_cache_state *state)
 {
-	spin_lock_irq(&lock);
+	struct shard *shard;
+
 	state->chunks = nr_chunks;
-	state->stored_blocks = nr_stored;
-	state->lost_blocks = nr_lost;
-	spin_unlock_irq(&lock);
+	for_each_shard(shard) {
+		spin_lock_irq(&shard->lock);
+		state->stored_blocks += shard->nr_taken;
+		state->lost_blocks += shard->nr_lost;
+		spin_unlock_irq(&shard->lock);
+	}
 }

@@ -2,14 +2,9 @@
 #ifndef MEMLEGO_INDEX_H
 #define MEMLEGO_INDEX_H
 
-#include <linux/types.h>
 #include <memlego/ioctl.h>
 
-/* A page-sized block of a disk. A disk that takes a new owner number has nothing cached. */
-struct memlego_block {
-	u64 owner;
-	u64 number;
-};
+#include "block.h"
 
 enum memlego_admission {
 	MEMLEGO_REJECT,
@@ -25,14 +20,13 @@ void memlego_index_resize(void *end, u32 chunks, u32 most);
 u32 memlego_index_chunks(void);
 void memlego_index_get_state(struct memlego_cache_state *state);
 
-/* The rest never sleeps. */
-u64 memlego_index_new_owner(void);
-/* If it fails, @page may hold anything, other blocks' bytes too. */
+/* The rest never sleeps. If this fails, @page may hold anything, other blocks' bytes too. */
 bool memlego_index_read(struct memlego_block block, void *page);
 /* For a block that was missed. */
 enum memlego_admission memlego_index_admit(struct memlego_block block);
+/* Unless *@is_stale, which a write must set before it invalidates the block. */
 void memlego_index_store(struct memlego_block block, const void *page,
-			 enum memlego_admission admission);
+			 enum memlego_admission admission, const bool *is_stale);
 void memlego_index_invalidate(struct memlego_block first, u64 count);
 
 #endif

@@ -11,8 +11,8 @@
 
 #include <linux/delay.h>
 #include <linux/sched/signal.h>
-#include <linux/suspend.h>
 
+#include "compat/kernel.h"
 #include "core.h"
 
 #define DRAIN_POLL_MS	20

@@ -4,7 +4,7 @@
 #include <linux/delay.h>
 #include <linux/rtnetlink.h>
 
-#include "compat.h"
+#include "compat/net.h"
 #include "peers.h"
 
 #define DRAIN_MS	200
@@ -162,8 +162,8 @@ struct memlego_pipes *memlego_pipes_create(struct memlego_region *region)
 		peer->rx.sleeps = get_random_u32();
 		memlego_send_init(peer);
 	}
-	hrtimer_init(&pipes->doorbell_timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL);
-	pipes->doorbell_timer.function = memlego_send_doorbells;
+	hrtimer_setup(&pipes->doorbell_timer, memlego_send_doorbells, CLOCK_MONOTONIC,
+		      HRTIMER_MODE_REL);
 	netif_napi_add(pipes->napi_dev, &pipes->napi, memlego_receive_poll);
 	napi_enable(&pipes->napi);
 	if (!memlego_busy_poll_start(pipes))

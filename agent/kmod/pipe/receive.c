@@ -152,7 +152,7 @@ int memlego_receive_poll(struct napi_struct *napi, int budget)
 	struct memlego_pipes *pipes = container_of(napi, struct memlego_pipes, napi);
 	const struct memlego_routes *routes;
 	unsigned long heard, slots;
-	unsigned int slot, first = pipes->first_slot;
+	unsigned int slot, turn, first = pipes->first_slot;
 	bool idle = true;
 	LIST_HEAD(frames);
 	int used = 0;
@@ -163,9 +163,11 @@ int memlego_receive_poll(struct napi_struct *napi, int budget)
 	slots = heard | pipes->polled_slots;
 	WRITE_ONCE(pipes->polled_slots, heard);
 	/* The next poll begins after whoever used up this one. */
-	for_each_set_bit_wrap(slot, &slots, MEMLEGO_SLOTS, first) {
-		struct memlego_peer *peer = &pipes->peers[slot];
+	slots = ror32(slots, first);
+	for_each_set_bit(turn, &slots, MEMLEGO_SLOTS) {
+		struct memlego_peer *peer = &pipes->peers[(first + turn) % MEMLEGO_SLOTS];
 
+		slot = peer->slot;
 		if (!(heard & BIT(slot)))
 			memlego_receiver_leave(&peer->rx);
 		else if (memlego_receiver_follow(&peer->rx) && used < budget)

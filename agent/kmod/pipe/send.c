@@ -14,7 +14,7 @@
 #include <net/dst.h>
 #include <net/tcp.h>
 
-#include "compat.h"
+#include "compat/net.h"
 #include "peers.h"
 
 #define MAX_BACKLOG	8192
@@ -298,7 +298,7 @@ unsigned int memlego_send_hook(void *data, struct sk_buff *skb, const struct nf_
 		return NF_ACCEPT;
 
 	peer = &pipes->peers[route->link.slot];
-	fits = skb->len <= ETH_HLEN + GSO_LEGACY_MAX_SIZE;
+	fits = skb->len <= ETH_HLEN + SZ_64K;
 	if (skb_is_gso(skb) && (!fits || skb_shinfo(skb)->gso_type & ~PLAIN_GSO))
 		return memlego_send_is_open(peer, route->link.membership) ? segment_in_software(skb) : NF_ACCEPT;
 	return fits ? send_frame(peer, route->link.membership, skb) : NF_ACCEPT;

@@ -18,7 +18,7 @@
 #include <linux/uaccess.h>
 #include <linux/vmalloc.h>
 
-#include "compat.h"
+#include "compat/kernel.h"
 #include "core/core.h"
 #include "directory.h"
 #include "shm.h"
@@ -340,12 +340,12 @@ static int shm_mmap(struct file *file, struct vm_area_struct *vma)
 	if (vma->vm_pgoff == STATUS_PAGE) {
 		if (vma_pages(vma) != 1 || (vma->vm_flags & VM_WRITE))
 			return -EINVAL;
-		memlego_vm_flags_clear(vma, VM_MAYWRITE);
+		vm_flags_clear(vma, VM_MAYWRITE);
 		vma->vm_ops = &status_vm_ops;
 	} else {
 		vma->vm_ops = &shm_vm_ops;
 	}
-	memlego_vm_flags_set(vma, VM_PFNMAP | VM_IO | VM_DONTEXPAND | VM_DONTDUMP);
+	vm_flags_set(vma, VM_PFNMAP | VM_IO | VM_DONTEXPAND | VM_DONTDUMP);
 	return 0;
 }
 

@@ -10,6 +10,7 @@
 #include <linux/pagemap.h>
 #include <linux/slab.h>
 
+#include "compat/disk.h"
 #include "device.h"
 
 static u32 sector_slot(sector_t sector)
@@ -28,14 +29,14 @@ static void swap_pass_down(struct memlego_swap *swap, struct bio *bio)
 		bio = first;
 	}
 	if (bio_op(bio) == REQ_OP_WRITE && (bio->bi_opf & REQ_SWAP))
-		memlego_store_count_write_through(&swap->store);
+		atomic64_inc(&swap->store.written_through_pages);
 	bio_set_dev(bio, swap->lower.bdev);
 	submit_bio_noacct(bio);
 }
 
 static void swap_submit_bio(struct bio *bio)
 {
-	struct memlego_swap *swap = bio->bi_bdev->bd_disk->private_data;
+	struct memlego_swap *swap = memlego_disk_of_bio(bio)->private_data;
 
 	if (!bio_sectors(bio)) {
 		swap_pass_down(swap, bio);	/* a flush */
@@ -57,7 +58,8 @@ static void swap_submit_bio(struct bio *bio)
 			done = memlego_store_write(&swap->store, slot, vec.bv_page,
 						   bio->bi_opf & REQ_SWAP);
 		else
-			done = memlego_store_read(&swap->store, slot, vec.bv_page);
+			done = memlego_store_read(&swap->store, slot, vec.bv_page) ||
+			       memlego_readahead_read(&swap->readahead, slot, vec.bv_page);
 		if (!done) {
 			swap_pass_down(swap, bio);
 			return;
@@ -67,10 +69,20 @@ static void swap_submit_bio(struct bio *bio)
 	bio_endio(bio);
 }
 
+#ifndef HAVE_VOID_SUBMIT_BIO
+static blk_qc_t swap_submit_bio_for_cookie(struct bio *bio)
+{
+	swap_submit_bio(bio);
+	return BLK_QC_T_NONE;
+}
+
+#define swap_submit_bio swap_submit_bio_for_cookie
+#endif
+
 #ifdef HAVE_RW_PAGE
 /* After an error here the caller tries again with a bio. */
 static int swap_rw_page(struct block_device *bdev, sector_t sector,
-			struct page *page, enum req_op op)
+			struct page *page, memlego_req_op op)
 {
 	struct memlego_swap *swap = bdev->bd_disk->private_data;
 	u32 slot = sector_slot(sector);
@@ -103,12 +115,24 @@ static int swap_open(struct block_device *bdev, fmode_t mode)
 #endif
 	struct memlego_swap *swap = disk->private_data;
 
-	return swap->dying ? -ENXIO : 0;
+	return atomic_inc_unless_negative(&swap->openers) ? 0 : -ENXIO;
+}
+
+#ifdef HAVE_OPEN_GENDISK
+static void swap_release(struct gendisk *disk)
+#else
+static void swap_release(struct gendisk *disk, fmode_t mode)
+#endif
+{
+	struct memlego_swap *swap = disk->private_data;
+
+	atomic_dec(&swap->openers);
 }
 
 static const struct block_device_operations swap_fops = {
 	.owner = THIS_MODULE,
 	.open = swap_open,
+	.release = swap_release,
 	.submit_bio = swap_submit_bio,
 #ifdef HAVE_RW_PAGE
 	.rw_page = swap_rw_page,
@@ -116,9 +140,9 @@ static const struct block_device_operations swap_fops = {
 	.swap_slot_free_notify = swap_slot_free_notify,
 };
 
-static void swap_wake_evictor(struct memlego_store *store)
+static void swap_wake_evictor(struct memlego_chunks *chunks)
 {
-	memlego_evictor_wake(&container_of(store, struct memlego_swap, store)->evictor);
+	memlego_evictor_wake(&container_of(chunks, struct memlego_swap, store.chunks)->evictor);
 }
 
 /* The disk's MAJOR:MINOR, for the daemon to point /sys/power/resume at the right one. */
@@ -149,7 +173,7 @@ static int swap_add_disk(struct memlego_swap *swap, u32 nr_slots)
 
 	err = device_add_disk(NULL, disk, swap_groups);
 	if (err)
-		put_disk(disk);
+		memlego_free_disk(disk);
 	return err;
 }
 
@@ -163,7 +187,7 @@ struct memlego_swap *memlego_swap_create(dev_t disk, void *window, unsigned int 
 	if (!swap)
 		return ERR_PTR(-ENOMEM);
 
-	err = memlego_claim_get(&swap->lower, disk);
+	err = memlego_claim_get(&swap->lower, disk, true);
 	if (err)
 		goto free;
 	/* A swap header counts its pages in 32 bits too. */
@@ -181,9 +205,12 @@ struct memlego_swap *memlego_swap_create(dev_t disk, void *window, unsigned int 
 	err = memlego_store_init(&swap->store, window, chunks, nr_slots, swap_wake_evictor);
 	if (err)
 		goto exit_splits;
-	err = memlego_evictor_start(&swap->evictor, &swap->store, swap->lower.bdev);
+	err = memlego_readahead_init(&swap->readahead, &swap->store, swap->lower.bdev, nr_slots);
 	if (err)
 		goto exit_store;
+	err = memlego_evictor_start(&swap->evictor, &swap->store, swap->lower.bdev);
+	if (err)
+		goto exit_readahead;
 	err = swap_add_disk(swap, nr_slots);
 	if (err)
 		goto stop_evictor;
@@ -191,6 +218,8 @@ struct memlego_swap *memlego_swap_create(dev_t disk, void *window, unsigned int 
 
 stop_evictor:
 	memlego_evictor_stop(&swap->evictor);
+exit_readahead:
+	memlego_readahead_exit(&swap->readahead);
 exit_store:
 	memlego_store_exit(&swap->store);
 exit_splits:
@@ -204,15 +233,13 @@ free:
 
 int memlego_swap_destroy(struct memlego_swap *swap)
 {
-	mutex_lock(&swap->disk->open_mutex);
-	swap->dying = !disk_openers(swap->disk);
-	mutex_unlock(&swap->disk->open_mutex);
-	if (!swap->dying)
+	if (atomic_cmpxchg(&swap->openers, 0, -1))
 		return -EBUSY;
 
 	del_gendisk(swap->disk);
-	put_disk(swap->disk);
+	memlego_free_disk(swap->disk);
 	memlego_evictor_stop(&swap->evictor);
+	memlego_readahead_exit(&swap->readahead);
 	memlego_store_exit(&swap->store);
 	bioset_exit(&swap->splits);
 	memlego_claim_put(&swap->lower);

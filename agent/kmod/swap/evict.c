@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Background work that frees chunks: demotion to the disk when the store is
- * crowded, and compaction when swap-ins have left it full of holes. It runs
- * when memory is shortest, so it allocates nothing.
+ * Background work: demotion to the disk, of the buffer's pages and of a crowded
+ * window's, and compaction when swap-ins have left the chunks full of holes. It
+ * runs when memory is shortest, so it allocates nothing.
  */
 
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
@@ -35,8 +35,7 @@ static bool evictor_write_batch(struct memlego_evictor *evictor, unsigned int co
 	for (i = 0; i < count; i++) {
 		struct bio *bio = evictor->bios[i];
 
-		bio_init(bio, evictor->disk, bio->bi_inline_vecs, 1,
-			 REQ_OP_WRITE | REQ_SWAP);
+		bio_init(bio, evictor->disk, &evictor->vecs[i], 1, REQ_OP_WRITE | REQ_SWAP);
 		bio->bi_iter.bi_sector = (sector_t)evictor->slots[i] << PAGE_SECTORS_SHIFT;
 		bio->bi_end_io = evictor_end_io;
 		bio->bi_private = evictor;
@@ -73,18 +72,16 @@ static void evictor_demote(struct work_struct *work)
 		return;
 	}
 	WRITE_ONCE(evictor->failed_writes, evictor->failed_writes + 1);
-	pr_warn_ratelimited("cannot write to %pg; its pages stay in the window\n", evictor->disk);
+	pr_warn_ratelimited("cannot write to %pg; its pages stay in memory\n", evictor->disk);
 }
 
 static void evictor_maintain(struct work_struct *work)
 {
 	struct memlego_evictor *evictor =
 		container_of(work, struct memlego_evictor, maintain.work);
-	unsigned int chunk = evictor->store->nr_chunks;
 
-	while (chunk && memlego_store_compact(evictor->store, --chunk))
-		cond_resched();
-	memlego_store_decay_credit(evictor->store);
+	memlego_chunks_decay(&evictor->store->chunks);
+	memlego_store_compact(evictor->store);
 	/* This is also the retry after a disk error. */
 	memlego_evictor_wake(evictor);
 	queue_delayed_work(evictor->queue, &evictor->maintain, MAINTAIN_PERIOD);
@@ -113,7 +110,7 @@ int memlego_evictor_start(struct memlego_evictor *evictor,
 
 	for (i = 0; i < MEMLEGO_EVICT_BATCH; i++) {
 		evictor->pages[i] = alloc_page(GFP_KERNEL);
-		evictor->bios[i] = bio_kmalloc(1, GFP_KERNEL);
+		evictor->bios[i] = kmalloc(sizeof(struct bio), GFP_KERNEL);
 		if (!evictor->pages[i] || !evictor->bios[i])
 			goto free_batch;
 	}

@@ -2,13 +2,13 @@
 #ifndef MEMLEGO_EVICT_H
 #define MEMLEGO_EVICT_H
 
-#include <linux/blkdev.h>
 #include <linux/completion.h>
 #include <linux/workqueue.h>
 
+#include "compat/block.h"
 #include "store.h"
 
-#define MEMLEGO_EVICT_BATCH 64
+#define MEMLEGO_EVICT_BATCH 128
 
 struct memlego_evictor {
 	struct memlego_store *store;
@@ -23,6 +23,7 @@ struct memlego_evictor {
 	/* The window has no struct pages, so the disk reads from copies. */
 	struct page *pages[MEMLEGO_EVICT_BATCH];
 	struct bio *bios[MEMLEGO_EVICT_BATCH];
+	struct bio_vec vecs[MEMLEGO_EVICT_BATCH];
 	atomic_t in_flight;
 	struct completion done;
 };

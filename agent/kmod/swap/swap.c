@@ -56,7 +56,7 @@ static int swap_offer(const void __user *user)
 	if (!swap || !memlego_window.base)
 		return -ENXIO;
 	if (memlego_window.grants == MEMLEGO_GRANTS_TAKEN)
-		memlego_store_offer(&swap->store, offer.limit, offer.grant);
+		memlego_chunks_offer(&swap->store.chunks, offer.limit, offer.grant);
 	return 0;
 }
 
@@ -86,14 +86,14 @@ static void swap_get_state(struct memlego_state *state)
 static void swap_release(void)
 {
 	if (swap)
-		memlego_store_offer(&swap->store, 0, NULL);
+		memlego_chunks_offer(&swap->store.chunks, 0, NULL);
 }
 
 static void swap_get_drain(struct memlego_drain *drain)
 {
 	if (!swap)
 		return;
-	drain->pages += memlego_store_count_pages(&swap->store);
+	drain->pages += memlego_chunks_count_pages(&swap->store.chunks);
 	drain->failed_writes += READ_ONCE(swap->evictor.failed_writes);
 }
 

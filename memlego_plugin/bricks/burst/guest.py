@@ -135,7 +135,10 @@ class GuestBurst(PoolUser):
             return "its QEMU started without virtio-mem: stop and start it"
         if (reason := inactive.no_hints(guest, run, now)) or (hints and hints.can_hotplug):
             return reason
-        return "the guest's kernel has no virtio_mem driver loaded, or cannot hot-plug memory"
+        return (
+            "the guest's kernel has no virtio_mem driver loaded, or cannot hot-plug memory "
+            "(with QEMU 8.1 or later, that takes Linux 5.16)"
+        )
 
     def status(self, is_active: bool, now: float) -> Mapping[str, object]:
         return {"burst_mb": self.guest.account.hotplug_mb}

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 import async_timeout
 
+from memlego_plugin.bricks.cache.borrower import Borrower
 from memlego_plugin.bricks.cache.disks import Disks
 from memlego_plugin.bricks.cache.messages import CacheOffer, CacheStatus, Caching
 from memlego_plugin.chunks import CHUNK_MB, PAGES_PER_MB, last
@@ -24,6 +25,7 @@ from memlego_plugin.core.link import Latest
 from memlego_plugin.core.run import Run
 from memlego_plugin.core.state import HostState
 from memlego_plugin.errors import InvalidError
+from memlego_plugin.host.channel.connection import Channel
 from memlego_plugin.host.channel.protocol import Offer, Report
 from memlego_plugin.policy.cache import CacheRequest, Record
 
@@ -33,6 +35,7 @@ REVOKED = "cache_revoked_mb"
 # The guest waits for no grant, and swap's should not wait behind one.
 _MOST_AT_ONCE = 32
 _DROP_S = 5.0
+_DROPPED_PER_S = 512
 _POLL_S = 0.02
 _FIGURES = ("disks", "disks_aside", "hits", "misses", "bypassed", "lost_blocks")
 _REASONS = {
@@ -48,6 +51,7 @@ class GuestCache(WindowUser):
         super().__init__(host, guest)
         self._said: Latest[Caching] = Latest()
         self.disks = Disks(guest, host.guests.values(), self._said)
+        self._borrower = Borrower(host, guest, self._said)
         self._is_in_play = False
         """The guest has had a cache, or may have one."""
         self._record = Record()
@@ -62,6 +66,11 @@ class GuestCache(WindowUser):
         self._said.set(message, now)
         self._is_in_play = True
         self.disks.check_soon()
+        if message.remote:
+            self._borrower.on_message(message.remote)
+
+    def send(self, channel: Channel, now: float) -> None:
+        self._borrower.send(channel, now)
 
     async def reconcile(self, has_changed: bool) -> None:
         # It may have gained a disk that another guest caches.
@@ -69,6 +78,17 @@ class GuestCache(WindowUser):
             caches = (brick for brick in other.bricks.values() if isinstance(brick, GuestCache))
             if other.link and next(caches).disks.depend_on_others():
                 other.wake_link()
+        await self._borrower.reconcile()
+
+    def is_settled(self) -> bool:
+        return self._borrower.is_settled()
+
+    def detach(self) -> None:
+        self._borrower.stop()
+
+    def leftover(self) -> str | None:
+        has_port = self.guest.run and self.guest.domain and self.guest.domain.remote_port
+        return "it is giving up its remote cache" if has_port else None
 
     def pool_request(self, now: float) -> CacheRequest | None:
         guest, run, held = self.guest, self.guest.run, self.held_chunks()
@@ -136,7 +156,7 @@ class GuestCache(WindowUser):
             if self.guest.link and self._is_in_play:
                 self.host.allocator.split()
             with suppress(asyncio.TimeoutError):
-                async with async_timeout.timeout(_DROP_S):
+                async with async_timeout.timeout(_DROP_S + self.held_chunks() / _DROPPED_PER_S):
                     while self._is_dropping():  # noqa: ASYNC110
                         await asyncio.sleep(_POLL_S)
             yield
@@ -208,5 +228,6 @@ class GuestCache(WindowUser):
         return {
             "cache_mb": self.held_chunks() * CHUNK_MB,
             "cache": figures,
+            "remote_cache": self._borrower.status(now),
             "uncached_disks": uncached,
         }

@@ -3,17 +3,18 @@
 
 import enum
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from typing_extensions import Self
 
-from memlego_plugin.host.channel.protocol import frame, unpack
+from memlego_plugin.host.channel.protocol import MAX_ERRNO, ProtocolError, frame, unpack
 from memlego_plugin.host.libvirt.disk_address import ADDRESS_BYTES
 from memlego_plugin.host.libvirt.disk_xml import SERIAL_BYTES
 
 CACHE = 8
 CACHE_BY_ADDRESS = 10
+REMOTE = 11
 MAX_DISKS = 32
 NO_DISK_SEQ = 2**32 - 1
 
@@ -21,6 +22,8 @@ _CACHE = struct.Struct("<IIII")
 _DISK = struct.Struct(f"<{SERIAL_BYTES}sI")
 _ADDRESSED_DISK = struct.Struct(f"<{SERIAL_BYTES}sI{SERIAL_BYTES}s{ADDRESS_BYTES}s")
 _CACHING = struct.Struct("<IIIIIIIHH4Q")
+_REMOTE = struct.Struct("<QI4x")
+_BORROWING = struct.Struct("<QIIII4Q")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,28 @@ class CacheOffer:
         return frame(CACHE_BY_ADDRESS, by_address) + frame(CACHE, by_serial)
 
 
+@dataclass(frozen=True)
+class RemoteOffer:
+    session: int
+    slots: int
+
+    def encode(self) -> bytes:
+        return frame(REMOTE, _REMOTE.pack(self.session, self.slots))
+
+
+@dataclass(frozen=True)
+class Borrowing:
+    session: int = 0
+    has_ended: int = 1
+    error: int = 0
+    stored_blocks: int = 0
+    latency_us: int = 0
+    hits: int = 0
+    lost: int = 0
+    bypassed: int = 0
+    timeouts: int = 0
+
+
 class CacheStatus(enum.IntEnum):
     OFF = 0
     READY = 1
@@ -83,8 +108,14 @@ class Caching:
     misses: int = 0
     bypassed: int = 0
     lost_blocks: int = 0
+    remote: Borrowing | None = field(default=None, kw_only=True)
+    """None if its daemon knows no remote cache."""
 
     @classmethod
     def decode(cls, payload: bytes) -> Self:
         status, *figures = unpack("cache", _CACHING, payload, max(CacheStatus))
-        return cls(CacheStatus(status), *figures)
+        rest = payload[_CACHING.size :]
+        remote = Borrowing(*unpack("remote cache", _BORROWING, rest)) if rest else None
+        if remote and remote.error > MAX_ERRNO:
+            raise ProtocolError(f"remote cache figures with error {remote.error}")
+        return cls(CacheStatus(status), *figures, remote=remote)

@@ -41,7 +41,7 @@ class Daemon:
         if not said or PressureFlag.HAS_TERMS not in said.flags or said.ballooned_mb >= ram_mb:
             return balloon
         # Its own size goes with its other figures, which the host's would not in mid-move.
-        size_mb = ram_mb - said.ballooned_mb + min(said.movable_mb, burst_mb)
+        size_mb = ram_mb - said.ballooned_mb + min(said.burst_mb, burst_mb)
         available_mb = min(said.available_mb, size_mb)
         # A live daemon would have told of such a change.
         change_mb = abs(balloon.available_mb - available_mb)

@@ -97,7 +97,7 @@ class GuestDemand(GuestBrick):
     def size_mb(self, run: Run, now: float) -> int:
         """For timing only. The guest knows what it has plugged before libvirt does."""
         said = self.daemon.said.get(now)
-        said_mb = min(said.movable_mb, run.hotplug_target_mb or 0) if said else 0
+        said_mb = min(said.burst_mb, run.hotplug_target_mb or 0) if said else 0
         return run.current_mb + max(self.guest.plugged_mb, said_mb)
 
     async def after_poll(self, run: Run, domain: Domain) -> None:

@@ -57,7 +57,7 @@ class Pressure:
 
     flags: PressureFlag
     ballooned_mb: int = 0
-    movable_mb: int = 0
+    burst_mb: int = 0
     free_mb: int = 0
     available_mb: int = 0
     swap_free_mb: int = 0

@@ -2,6 +2,7 @@
 """Plugging a trust group's region into one guest, and taking it out again."""
 
 import asyncio
+import errno
 import logging
 import math
 import time
@@ -230,6 +231,8 @@ class GuestPipe(GuestBrick):
             return "it has a trust group, but pipe=false"
         if (reason := inactive.no_daemon(self.guest, run)) or not (said := self.said.get(now)):
             return reason or inactive.OLD_DAEMON
+        if said.error == errno.EOPNOTSUPP:
+            return "the guest's kernel lacks CONFIG_NETFILTER_EGRESS, which came with Linux 5.16"
         if said.status is not PipeStatus.READY:
             return _REASONS.get(said.status) or inactive.no_module(said.error)
         if self._owed_since:

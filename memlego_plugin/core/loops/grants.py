@@ -16,6 +16,7 @@ from memlego_plugin.core.guest_brick import WindowUser
 from memlego_plugin.core.link import Link
 from memlego_plugin.core.run import Run
 from memlego_plugin.core.state import HostState
+from memlego_plugin.host import procfs
 from memlego_plugin.host.channel.connection import Channel
 from memlego_plugin.host.channel.protocol import Offer, ProtocolError, Report
 
@@ -34,6 +35,8 @@ class Grants:
         self._offered_at = 0.0
         self._answered: Report | None = None
         self._requested: object = None
+        self._address: int | None = None
+        """Of the window, in QEMU."""
 
     def offer(self, channel: Channel, grant: int = 0) -> None:
         offer = replace(self._terms(), token=secrets.randbits(63) + 1, grant=grant)
@@ -59,13 +62,21 @@ class Grants:
         self._link.confirmed = report
         await self._release(report)
 
-        grant = 0
+        grant, held = 0, guest.account.entry.held
         for user in self._users:
             # A guest that waits for one user's chunks does not wait for the next one's too.
             grant = grant or await user.grow(report)
         if grant or self._terms() != replace(offer, token=0, grant=0):
             self.offer(channel, grant)
+        if (new := guest.account.entry.held & ~held) and self._run.pid:
+            await guest.call_pool(self._map_ahead, self._run.pid, new)
         return any(user.is_short for user in self._users)
+
+    def _map_ahead(self, qemu: int, granted: int) -> None:
+        account = self._guest.account
+        self._address = self._address or procfs.address_of(qemu, account.window.path)
+        if self._address:
+            account.map_ahead(qemu, self._address, granted)
 
     def _split(self) -> bool:
         """Returns whether its users have limits. If not, the next split wakes the link."""

@@ -78,6 +78,7 @@ class Reservations:
             async with self._host.admissions:
                 if not resident:
                     self._check(guest, claim)
+                for_s += self._host.settings.room_timeout_s(claim.ram_mb) * arriving
                 guest.reservation = Reservation(claim.commitment, time.monotonic() + for_s)
             if arriving:
                 try:
@@ -92,7 +93,7 @@ class Reservations:
         """Freeze a guest that is to leave. Returns its XML and its grants."""
         async with quiesced(guest):
             xml = await guest.call_libvirt(guest.handle.xml)
-            await guest.call_pool(guest.account.begin_move, _move_deadline())
+            await guest.call_pool(guest.account.begin_move, self._move_deadline(guest.domain))
             return xml, await chunks_in_use(guest)
 
     async def receive(self, guest: Guest, domain: Domain, held: int) -> None:
@@ -111,7 +112,7 @@ class Reservations:
         async with self.held(guest, Claim(domain.budgeted_mb, domain.spec), resident=False):
             try:
                 await windows.provide(self._host, guest, domain)
-                await guest.call_pool(guest.account.begin_move, _move_deadline(), held)
+                await guest.call_pool(guest.account.begin_move, self._move_deadline(domain), held)
                 await self._lifecycle.prepare_arrival(guest, domain)
             except BaseException:
                 await guest.call_pool(guest.account.end_move)
@@ -144,6 +145,7 @@ class Reservations:
             commitments.note_refusal(self._host, guest, error)
             raise
 
-
-def _move_deadline() -> int:
-    return int(time.time()) + MOVE_S
+    def _move_deadline(self, domain: Domain | None) -> int:
+        """A large guest may wait longer for its room than `MOVE_S` allows for."""
+        timeout_s = self._host.settings.room_timeout_s
+        return int(time.time()) + MOVE_S + timeout_s(domain.ram_mb if domain else 0) - timeout_s(0)

@@ -54,7 +54,7 @@ class StartQueue:
 
     async def make_for_arrival(self, guest: Guest, size_mb: int) -> None:
         """A guest that runs on another host loses nothing by a refusal."""
-        timeout_s = self._host.settings.make_room_timeout_s
+        timeout_s = self._host.settings.room_timeout_s(size_mb)
         try:
             async with async_timeout.timeout(timeout_s + _PATIENCE_S):
                 why = await self._make(guest, size_mb, whole=True)
@@ -100,7 +100,7 @@ class StartQueue:
 
     async def _wait(self, guest: Guest, whole: bool) -> str | None:
         host, hoped_at = self._host, time.monotonic()
-        deadline = hoped_at + host.settings.make_room_timeout_s
+        deadline = hoped_at + host.settings.room_timeout_s(guest.starting_mb)
         while (short_mb := -accounting.free_mb(host)) > 0:
             now = time.monotonic()
             if _to_come_mb(host, now, guest) >= (short_mb if whole else 1):

@@ -17,6 +17,7 @@ from typing_extensions import Self
 from memlego_plugin.chunks import CHUNK_MB, MAX_CHUNKS, PAGES_PER_MB
 
 PORT_NAME = "org.memlego.agent.0"
+REMOTE_PORT_NAME = "org.memlego.remote.0"
 MAGIC = b"MLGO"
 VERSION = 1
 MAX_PAYLOAD = 8192

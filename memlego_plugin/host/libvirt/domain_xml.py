@@ -11,13 +11,14 @@ from lxml import etree
 
 from memlego_plugin.chunks import CHUNK_MB
 from memlego_plugin.errors import InvalidError
-from memlego_plugin.host.channel.protocol import PORT_NAME
+from memlego_plugin.host.channel.protocol import PORT_NAME, REMOTE_PORT_NAME
 from memlego_plugin.host.libvirt import (
     burst_xml,
     changes_xml,
     compatibility,
     disk_xml,
     hugetlb_xml,
+    large_xml,
     region_xml,
     soft_limit,
 )
@@ -38,9 +39,15 @@ from memlego_plugin.spec.values import parse_switch
 NAMESPACE = "urn:memlego:spec"
 PREFIX = "memlego"
 VERSION = "1"
+REMOTE_ALIAS = "ua-memlego-remote"
+REMOTE_PORT = (
+    f"<channel type='unix'><target type='virtio' name='{REMOTE_PORT_NAME}'/>"
+    f"<alias name='{REMOTE_ALIAS}'/></channel>"
+)
 
 _SPEC = f"metadata/{{{NAMESPACE}}}spec"
 _CHANNEL = f"devices/channel/target[@name='{PORT_NAME}']/.."
+_REMOTE_PORT = f"devices/channel/target[@name='{REMOTE_PORT_NAME}']/.."
 _AUTODEFLATE = "devices/memballoon[@autodeflate='on']"
 _REPORTING = "devices/memballoon[@freePageReporting='on']"
 # Its namespace has changed with its version.
@@ -82,6 +89,8 @@ class Domain:
     """It is nova's, which writes its definition anew at each hard reboot."""
     disks: tuple[disk_xml.Disk, ...] = ()
     hugetlb_mb: int = 0
+    remote_port: Path | None = None
+    """That of its remote cache. Known only while it runs."""
 
     @property
     def budgeted_mb(self) -> int:
@@ -134,7 +143,6 @@ def parse(xml: str) -> Domain:
         spec, problem = _read_spec(root), None
     except InvalidError as error:
         spec, problem = None, str(error)
-    source = root.find(f"{_CHANNEL}/source[@path]")
     current_mb = size_mb(root.find("currentMemory")) - (burst.plugged_mb if burst else 0)
     return Domain(
         uuid=uuid,
@@ -144,7 +152,8 @@ def parse(xml: str) -> Domain:
         spec=spec,
         problem=problem,
         window_mb=window_mb if CHUNK_MB <= window_mb <= MAX_SWAP_MB else 0,
-        channel=None if source is None else Path(source.get("path", "")),
+        channel=_socket_of(root, _CHANNEL),
+        remote_port=_socket_of(root, _REMOTE_PORT),
         owner=_owner(root.findtext("seclabel[@model='dac']/label")),
         is_emulated=root.get("type") == "qemu",
         vcpus=vcpus,
@@ -161,6 +170,11 @@ def parse(xml: str) -> Domain:
         project_name=root.findtext(f"{_NOVA}/{{*}}owner/{{*}}project"),
         is_instance=root.find(_NOVA) is not None,
     )
+
+
+def _socket_of(root: etree._Element, channel: str) -> Path | None:
+    path = attribute(root, f"{channel}/source", "path")
+    return Path(path) if path else None
 
 
 def default_owner(capabilities_xml: str) -> tuple[int, int]:
@@ -230,7 +244,13 @@ def devices(xml: str) -> tuple[object, ...]:
     root, domain = from_text(xml), parse(xml)
     present = (root.find(path) is not None for path in (_CHANNEL, _AUTODEFLATE, _REPORTING))
     burst_mb = domain.virtio_mem.size_mb if domain.virtio_mem else 0
-    return domain.window_mb, burst_mb, domain.region_bus is not None, *present
+    return (
+        domain.window_mb,
+        burst_mb,
+        domain.region_bus is not None,
+        *present,
+        *large_xml.read(root),
+    )
 
 
 def spec_element(spec: Spec) -> str:
@@ -275,9 +295,11 @@ def with_any_spec(xml: str, spec: Spec | None) -> str:
         disk_xml.remove_old_serials(root)
         remove(root.find(_CHANNEL))
     remove(old := root.find(_SPEC))
+    remove(root.find(_REMOTE_PORT))
     region_xml.strip(root)
     region_xml.drop_reserve(root)
     burst_xml.write(root, spec.burst_mb if spec else 0)
+    large_xml.write(root, spec)
     changes_xml.drop_unused_controllers(root, keep_bridge=bool(spec and spec.pipe))
     if spec:
         _add(root, spec, name)

@@ -64,7 +64,7 @@ class GuestOs:
     def report(self, qemu):
         flags = PressureFlag.CAN_BURST | PressureFlag.HAS_TERMS * self.has_terms
         free_mb = qemu.free_mb
-        sizes = {"ballooned_mb": qemu.ram_mb - qemu.current_mb, "movable_mb": qemu.plugged_mb}
+        sizes = {"ballooned_mb": qemu.ram_mb - qemu.current_mb, "burst_mb": qemu.plugged_mb}
         caching = struct.pack("<III", CacheStatus.READY, 0, self.cache_want).ljust(64, b"\0")
         return (
             wire.report(self.token, want=self.want * bool(qemu.window), held=self.held)

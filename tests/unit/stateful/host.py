@@ -87,6 +87,7 @@ class Host(logging.Handler):
             (time, "time", clock),
             (asyncio, "to_thread", inline),
             (linux, "write_durably", write),
+            (linux, "write_whole", write),
             (Ledger, "remove", remove),
             (reserve, "is_loaded", lambda: False),
             (pool, "Window", partial(FakeWindow, fake)),

@@ -70,6 +70,9 @@ class FakeWindow:
     def looks_blank(self, among):
         return sum(1 << chunk for chunk in members(among) if not self._pages().get(chunk))
 
+    def map_into(self, _pid, _start, _wanted):
+        """That changes no count."""
+
     def mark(self, _unused):
         pass
 

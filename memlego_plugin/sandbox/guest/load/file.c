@@ -19,24 +19,31 @@
 static uint64_t count, focus, dice, edition;
 static int file = -1;
 
-uint64_t file_resize(uint64_t mb)
+uint64_t file_rewrite(uint64_t unused)
 {
 	static uint64_t pages[PAGES_PER_MB][PAGE_WORDS];
 
-	if (file < 0)
-		file = open("/var/tmp", O_RDWR | O_TMPFILE, 0600);
-	if (file < 0 || ftruncate(file, 0))
-		err(EXIT_FAILURE, "a file in /var/tmp");
+	(void)unused;
 	edition = (uint64_t)(now() * 1000) << 32;
-	for (count = 0; count < mb * PAGES_PER_MB; count += PAGES_PER_MB) {
+	for (uint64_t first = 0; first < count; first += PAGES_PER_MB) {
 		for (int i = 0; i < PAGES_PER_MB; i++)
-			pages[i][0] = edition | (count + i);
-		if (pwrite(file, pages, sizeof(pages), count * PAGE_BYTES) != sizeof(pages))
+			pages[i][0] = edition | (first + i);
+		if (pwrite(file, pages, sizeof(pages), first * PAGE_BYTES) != sizeof(pages))
 			err(EXIT_FAILURE, "writing the file");
 	}
 	if (fdatasync(file))
 		err(EXIT_FAILURE, "syncing the file");
-	return focus = count;
+	return count;
+}
+
+uint64_t file_resize(uint64_t mb)
+{
+	if (file < 0)
+		file = open("/var/tmp", O_RDWR | O_TMPFILE, 0600);
+	if (file < 0 || ftruncate(file, 0))
+		err(EXIT_FAILURE, "a file in /var/tmp");
+	focus = count = mb * PAGES_PER_MB;
+	return file_rewrite(0);
 }
 
 uint64_t file_focus(uint64_t mb)

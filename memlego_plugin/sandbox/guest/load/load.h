@@ -9,6 +9,7 @@ uint64_t pages_resize(uint64_t mb);
 uint64_t pages_focus(uint64_t mb);
 uint64_t pages_thin(uint64_t percent);
 uint64_t pages_touch(uint64_t seconds);
+uint64_t pages_sweep(uint64_t seconds);
 uint64_t pages_verify(uint64_t unused);
 
 uint64_t redis_resize(uint64_t mb);
@@ -22,6 +23,7 @@ uint64_t memcached_resize(uint64_t mb);
 uint64_t memcached_get(uint64_t seconds);
 
 uint64_t file_resize(uint64_t mb);
+uint64_t file_rewrite(uint64_t unused);
 uint64_t file_direct(uint64_t reads);
 uint64_t file_focus(uint64_t mb);
 uint64_t file_read(uint64_t seconds);
@@ -35,6 +37,7 @@ uint64_t replay_run(uint64_t row_ms);
 uint64_t replay_rewind(uint64_t unused);
 
 uint64_t spike_available(uint64_t unused);
+uint64_t spike_pipes(uint64_t mb);
 uint64_t spike_grab(uint64_t mb);
 uint64_t spike_lock(uint64_t unused);
 uint64_t spike_watch(uint64_t mb);

@@ -28,6 +28,7 @@ static const struct {
 	{ "focus", pages_focus },		/* touch only the first MB; 0 for all */
 	{ "thin", pages_thin },			/* free PERCENT of them, at random */
 	{ "touch", pages_touch },		/* update random ones for SECONDS */
+	{ "sweep", pages_sweep },		/* the same, but one after another */
 	{ "verify", pages_verify },		/* check all of each */
 	{ "redis-resize", redis_resize },	/* work on MB of values from now on */
 	{ "redis-serve", redis_serve },		/* set them, then get, for SECONDS */
@@ -38,6 +39,7 @@ static const struct {
 	{ "memcached-resize", memcached_resize },	/* set MB of values */
 	{ "memcached-get", memcached_get },	/* get them for SECONDS */
 	{ "file-resize", file_resize },		/* write a file of MB */
+	{ "file-rewrite", file_rewrite },	/* give it new contents, in place */
 	{ "file-focus", file_focus },		/* use only its first MB */
 	{ "file-read", file_read },		/* read() random pages for SECONDS */
 	{ "file-direct", file_direct },		/* read COUNT of them past the page cache */
@@ -50,6 +52,7 @@ static const struct {
 	{ "replay-rewind", replay_rewind },	/* go back to where the last run began */
 	{ "available", spike_available },	/* MiB, by the kernel's estimate */
 	{ "grab", spike_grab },			/* hold MB of zeros, as fast as can be */
+	{ "pipes", spike_pipes },		/* hold MB of the kernel's memory, in pipes */
 	{ "lock", spike_lock },			/* mlockall(), for what is grabbed next too */
 	{ "watch", spike_watch },		/* time the balloon's release of MB */
 };

@@ -106,14 +106,15 @@ uint64_t pages_thin(uint64_t percent)
 	return freed;
 }
 
-uint64_t pages_touch(uint64_t seconds)
+static uint64_t update(uint64_t seconds, bool in_order)
 {
+	static uint64_t next;
 	double end = now() + seconds;
 	uint64_t touches = 0, among = focus && focus < count ? focus : count;
 
 	while (count && now() < end) {
 		for (int i = 0; i < BATCH; i++) {
-			uint64_t page = next_random(&dice) % among, expected;
+			uint64_t page = (in_order ? next++ : next_random(&dice)) % among, expected;
 			volatile uint64_t *words;
 
 			if (versions[page] == FREED)
@@ -129,6 +130,16 @@ uint64_t pages_touch(uint64_t seconds)
 		}
 	}
 	return touches;
+}
+
+uint64_t pages_touch(uint64_t seconds)
+{
+	return update(seconds, false);
+}
+
+uint64_t pages_sweep(uint64_t seconds)
+{
+	return update(seconds, true);
 }
 
 uint64_t pages_verify(uint64_t unused)

@@ -2,6 +2,7 @@
 /* A sudden need for memory, and a stopwatch for the answer to it. */
 
 #include <err.h>
+#include <fcntl.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@
 #define PAGES_PER_MB	256
 #define TICK_US		5000
 #define PATIENCE_S	20
+#define MOST_PIPES	1000
 #define BEGUN_KB	4096
 
 uint64_t spike_available(uint64_t unused)
@@ -40,6 +42,23 @@ uint64_t spike_grab(uint64_t mb)
 	if (memory == MAP_FAILED)
 		err(EXIT_FAILURE, "mmap");
 	return mb;
+}
+
+uint64_t spike_pipes(uint64_t mb)
+{
+	static char bytes[1 << 20];
+	static int ends[MOST_PIPES][2];
+	static uint64_t count;
+
+	if (mb > MOST_PIPES)
+		errx(2, "at most %d MiB fit in pipes", MOST_PIPES);
+	for (; count > mb; count--)
+		close(ends[count - 1][0]);
+	for (; count < mb; count++)
+		if (pipe(ends[count]) || fcntl(ends[count][1], F_SETPIPE_SZ, sizeof(bytes)) < 0 ||
+		    write(ends[count][1], bytes, sizeof(bytes)) < 0 || close(ends[count][1]))
+			err(EXIT_FAILURE, "filling a pipe");
+	return count;
 }
 
 /*
