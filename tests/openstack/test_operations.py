@@ -3,6 +3,7 @@
 
 import re
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -363,13 +364,8 @@ def test_a_migration_that_is_aborted_midway_and_loses_both_agents_loses_no_data(
 def test_a_migration_between_agents_on_separate_brokers_is_refused_up_front(cloud, rig, flavor):
     source, destination = cloud.computes
     server = keeper(rig, flavor, host=source.name)
-    config = destination.path("/etc/memlego/memlego.conf")
-    working = config.read_text()
-    try:
-        # oslo's broker inside the process, while the agent still answers its own nova-compute.
-        config.write_text(re.sub("transport_url .*", "transport_url = fake://", working))
-        destination.restart("memlego-agent")
-        destination.wait_for_agent()
+    # oslo's broker inside the process, while the agent still answers its own nova-compute.
+    with cloud.with_agent_config(destination, partial(re.sub, "rabbit://.*", "fake://")):
         start_migration(server)
         server.until("ACTIVE")
         assert server.migration().status == "error"
@@ -378,10 +374,6 @@ def test_a_migration_between_agents_on_separate_brokers_is_refused_up_front(clou
         ) + destination.log("n-cpu")
         server.act("migrate", as_admin=True, host=destination.name)
         server.until_refused(f"agent of '{destination.name}' did not answer")
-    finally:
-        config.write_text(working)
-        destination.restart("memlego-agent")
-        destination.wait_for_agent()
     check_data(server)
     check_only_on(rig, server, source.name)
 

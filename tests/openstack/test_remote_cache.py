@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Each compute lends to the other's instances, whose flavor limits their disk."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from memlego_plugin import tools
@@ -21,20 +23,13 @@ while :; do load file-direct 500; say verified; done
 
 @pytest.fixture
 def lending(cloud, rig):
-    def configure(compute, text):
-        compute.path("/etc/memlego/memlego.conf").write_text(text)
-        compute.restart("memlego-agent")
-        compute.wait_for_agent()
-
-    before = {each: each.path("/etc/memlego/memlego.conf").read_text() for each in cloud.computes}
-    for compute, text in before.items():
-        tools.run("install", "-D", debian.memcached(), compute.path("/run/bin/memcached"))
-        own = f"lend_mb = {LENT_MB}\naddress = {compute.address}\nborrow_ratio = 8\n"
-        configure(compute, f"{text}[remote_cache]\n{own}")
-    yield
-    rig.delete_servers()
-    for compute, text in before.items():
-        configure(compute, text)
+    with ExitStack() as stack:
+        for compute in cloud.computes:
+            tools.run("install", "-D", debian.memcached(), compute.path("/var/cache/bin/memcached"))
+            own = f"[remote_cache]\nlend_mb = {LENT_MB}\naddress = {compute.address}\n"
+            own += "borrow_ratio = 8\n"
+            stack.enter_context(cloud.with_agent_config(compute, lambda text, o=own: text + o))
+        yield
 
 
 def reader(rig, host):

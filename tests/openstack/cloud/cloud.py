@@ -56,6 +56,24 @@ class Cloud:
             until(lambda each=compute: self._is_known_as_it_is(each), f"{compute.name}'s report")
 
     @contextmanager
+    def with_agent_config(self, compute, change):
+        """`change` takes the file's text. The scheduler has seen each restart through."""
+
+        def restart(text):
+            with compute.without("memlego-agent"):
+                config.write_text(text)
+                until(lambda: not self.report(compute.name).agent_up, "the agent to be missed")
+            until(lambda: self.report(compute.name).agent_up, "the agent to be reported")
+
+        config = compute.path("/etc/memlego/memlego.conf")
+        before = config.read_text()
+        restart(change(before))
+        try:
+            yield
+        finally:
+            restart(before)
+
+    @contextmanager
     def without_broker(self):
         with self.controller.without("rabbit"):
             yield
