@@ -12,6 +12,7 @@ from memlego_plugin.host import procfs
 from memlego_plugin.policy.presets import PRESETS
 
 ROOT = Path(__file__).parents[2]
+BROKER = "[DEFAULT]\ntransport_url = rabbit://h/\n"
 CLEAN = (
     "[DEFAULT]\ndebug = true\n[host]\nbudget_mb = 900\nrequire_swap = false\n[pool]\nsize_mb = 64\n"
 )
@@ -40,6 +41,10 @@ def test_a_file_works_as_people_type_it(load, typed):
     settings = load(typed)
     assert settings == load(CLEAN)
     assert (settings.budget_mb, settings.pool_mb, settings.require_swap) == (900, 64, False)
+
+
+def test_donors_have_longer_for_a_larger_guest(load):
+    assert [*map(load(CLEAN).room_timeout_s, (255, 128 << 10))] == [120, 632]
 
 
 def test_kollas_queue_settings_are_taken(load):
@@ -90,6 +95,10 @@ def test_a_preset_sets_what_the_file_leaves_out(load):
         ("[host]\nbudget_mb = 100\n[pool]\nsize_mb = 64", "a budget of 100 MiB has no room"),
         ("[host]\nbudget_mb = 60000000", "more than the host has"),
         ("[host]\nreserved_mb = 60000000", "leaves nothing"),
+        ("[remote_cache]\nborrow_ratio = 2", "set [DEFAULT] transport_url"),
+        (f"{BROKER}[remote_cache]\nlend_mb = 8", "lend_mb=8 is too little: use 64"),
+        (f"{BROKER}[remote_cache]\nlend_mb = 64", "address='' is not an IP address"),
+        (f"{BROKER}[remote_cache]\nlend_mb = 64\naddress = ::", "use this host's own address"),
         ("[api]\ngroup = no-such-group", "create it with groupadd"),
         ("\ufeff" + CLEAN, "byte-order mark"),
         (CLEAN.encode("utf-16"), "byte-order mark"),
