@@ -22,7 +22,7 @@ STACK ?= backports
 ON_STACK := MEMLEGO_STACK=$(STACK) $(BIN)/python -m tests.stack
 
 .PHONY: help setup demo dist check lint images test test-unit test-guests test-openstack test-long \
-	test-tempest cloud bench sample-config clean
+	test-tempest cloud bench bench-page sample-config clean
 
 help:
 	@echo 'make setup          install the system packages, then $(BIN)/memlego'
@@ -38,6 +38,7 @@ help:
 	@echo 'make test-long      the slow tests, then the others on STACK=system and on the oldest nova'
 	@echo 'make bench B=NAME   a benchmark: burst, cache, cluster, demand, density, dirty, filter, fleet,'
 	@echo '                    guard, hostfs, pipe, scale, shift, swap, vault, wireguard'
+	@echo 'make bench-page     the headline benchmarks on this machine, as a page to share'
 	@echo 'make sample-config  write etc/memlego.conf.sample again'
 
 setup: .venv/installed
@@ -118,6 +119,9 @@ BENCH_VENV := $(if $(filter filter,$(B)),build/openstack-$(NOVA),.venv)
 
 bench: $(BENCH_VENV)/installed
 	$(BENCH_VENV)/bin/python -W ignore -m tests.bench $(B) $(ARGS)
+
+bench-page: setup
+	$(BIN)/python -m tests.bench.page $(ARGS)
 
 sample-config: setup
 	$(BIN)/oslo-config-generator --config-file etc/config-generator.conf

@@ -65,7 +65,8 @@ def build(guest: GuestPlan, index: int, accel: str) -> str:
                 E.source(bridge=layout.BRIDGE),
                 E.mac(address=f"52:54:00:4d:01:{index:02x}"),
                 E.model(type="virtio"),
-                E.driver(name="qemu"),
+                # Under KVM, libvirt takes vhost-net if the host has it.
+                *[E.driver(name="qemu")] * (accel != "kvm"),
                 E.rom(enabled="no"),
                 type="bridge",
             ),

@@ -29,7 +29,8 @@ def _private_dev(kvm: bool) -> None:
     """libvirt probes /dev/kvm if it is there, even for guests that will not use it."""
     dev = Path("/run/dev")
     _tmpfs(dev)
-    for name in (*_DEVICES, *["kvm"] * kvm):
+    has_vhost = kvm and Path("/dev/vhost-net").exists()
+    for name in (*_DEVICES, *["kvm"] * kvm, *["vhost-net"] * has_vhost):
         real, copy = Path("/dev", name), dev / name
         if real.is_dir():
             _bind(real, copy)

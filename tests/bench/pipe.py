@@ -1,14 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Pipes against virtio-net on a bridge, in the same two guests."""
+"""Pipes against virtio-net with vhost-net on a bridge, in the same two guests.
+
+Without KVM it runs in the emulated host, where the copies of both arms are emulated alike.
+"""
 
 import random
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from statistics import median
 
-from memlego_plugin import tools
 from memlego_plugin.conf.options import DEFAULT_GROUP_MB, DEFAULT_OVERHEAD_MB
 from memlego_plugin.sandbox import layout
-from memlego_plugin.sandbox.meter import Meter
+from memlego_plugin.sandbox.meter import CgroupMeter, Meter
 from memlego_plugin.sandbox.plan import Plan
 from memlego_plugin.sandbox.sandbox import Sandbox
 from memlego_plugin.sandbox.up import up
@@ -19,8 +22,8 @@ from tests.bench.results import Results
 RAM_MB = 320
 GUESTS = ("client", "server", "outsider")
 BUDGET_MB = len(GUESTS) * (RAM_MB + DEFAULT_OVERHEAD_MB) + DEFAULT_GROUP_MB
-ROUNDS = 5
-OUTSIDER_ROUNDS = 20
+ROUNDS = 3
+OUTSIDER_ROUNDS = 6
 TURN_S = 2
 SWEEP_S = 0.7
 SIZES = (64, 512, 4096, 16384, 65536)
@@ -36,6 +39,7 @@ NICS = {
     BUSY_POLLING: "sysctl -q net.core.busy_read=200",
 }
 _UNTUNED = "ip link set eth0 mtu 1500; sysctl -q net.core.busy_read=0"
+_ALLOW_LARGE_FRAMES = "for tap in /sys/class/net/vnet*; do ip link set ${tap##*/} mtu 9000; done"
 _LEAST_KB = "/sys/module/memlego/parameters/ring_least_kb"
 _SERVERS = f"""
 memlego-net serve
@@ -55,6 +59,7 @@ class Pair:
     def __init__(self, results, sandbox):
         self._results, self._sandbox = results, sandbox
         self._has_module = True
+        self._is_nested = sandbox.host is not sandbox.namespace
 
     def become(self, arm):
         wants_module = arm not in NICS
@@ -100,48 +105,66 @@ class Pair:
 
     def _turn(self, work, arm, per_second):
         # Rarely, as both cores are in use.
-        with Meter(self._sandbox, 0.5) as meter:
+        with nullcontext() if self._is_nested else Meter(self._sandbox, 0.5) as meter:
             rate = per_second()
-        self._results.add(work, arm, rate, meter.peak_mb)
+        self._results.add(work, arm, rate, meter.peak_mb if meter else 0)
+
+    @contextmanager
+    def metered(self):
+        """An emulated host is slow to start a meter, so all its runs get the peak of any."""
+        with CgroupMeter(self._sandbox) if self._is_nested else nullcontext() as meter:
+            yield
+        for run in self._results.runs if meter else ():
+            run["held_mb"] = meter.peak_mb
 
 
 @contextmanager
-def running(scratch, accel, kernel):
+def running(scratch, accel, kernel, with_vhost=False):
     sandbox = Sandbox(scratch / "pipe")
     keys = f"ram_mb={RAM_MB},kernel={kernel}"
     guests = [f"{name}:{keys},min_mb={RAM_MB},pipe=true,trust_group=g" for name in GUESTS[:2]]
     with ExitStack() as stack:
         stack.callback(sandbox.down)
-        up(sandbox, Plan.checked(BUDGET_MB, DEFAULT_GROUP_MB, [*guests, f"outsider:{keys}"]), accel)
-        _allow_large_frames(sandbox)
+        host_swap_mb = 64 * (with_vhost and accel != "kvm")
+        plan = Plan.checked(
+            BUDGET_MB, DEFAULT_GROUP_MB, [*guests, f"outsider:{keys}"], host_swap_mb
+        )
+        if host_swap_mb:
+            up(sandbox, replace(plan, guest_texts=()), accel)
+            sandbox.run(None, "modprobe vhost_net")
+        up(sandbox, plan, accel)
+        logs = (sandbox.paths.logs / "qemu/client.log").read_text()
+        assert not with_vhost or "vhostfd" in logs, "no vhost-net: run 'modprobe vhost_net'"
+        sandbox.run(None, _ALLOW_LARGE_FRAMES)
         for name in GUESTS:
             sandbox.run(name, _SERVERS)
         yield sandbox
 
 
-def run(scratch, accel, kernel, rounds=ROUNDS):
+def run(scratch, accel, kernel):
     results = Results(BUDGET_MB)
-    with running(scratch, accel, kernel) as sandbox:
-        pair, dice = Pair(results, sandbox), random.Random(0)
-        for index in range(rounds):
-            # Arms that have the module go together, as it takes seconds to load.
-            sets = [dice.sample([PIPE, STATIC], 2), dice.sample(list(NICS), len(NICS))]
-            for arm in [*sets[index % 2], *sets[1 - index % 2]]:
-                pair.become(arm)
-                _measure(pair, arm)
-            _measure(pair, LOOPBACK)
-        # A few percent show only if the arms take turns faster than the machine drifts.
-        for index in range(OUTSIDER_ROUNDS):
-            for arm in (PIPE, "virtio-net")[:: (-1) ** index]:
-                pair.become(arm)
-                pair.traffic(arm, "stream", SIZES[-1], to="outsider")
+    with running(scratch, accel, kernel, with_vhost=True) as sandbox:
+        pair = Pair(results, sandbox)
+        with pair.metered():
+            _take_turns(pair)
     _add_figures(results)
     return results
 
 
-def _allow_large_frames(sandbox):
-    script = "for tap in /sys/class/net/vnet*; do ip link set ${tap##*/} mtu 9000; done"
-    tools.run(*sandbox.namespace.enter(), "sh", "-ec", script)
+def _take_turns(pair):
+    dice = random.Random(0)
+    for index in range(ROUNDS):
+        # Arms that have the module go together, as it takes seconds to load.
+        sets = [dice.sample([PIPE, STATIC], 2), dice.sample(list(NICS), len(NICS))]
+        for arm in [*sets[index % 2], *sets[1 - index % 2]]:
+            pair.become(arm)
+            _measure(pair, arm)
+        pair.traffic(LOOPBACK, "stream", SIZES[-1])
+    # A few percent show only if the arms take turns faster than the machine drifts.
+    for index in range(OUTSIDER_ROUNDS):
+        for arm in (PIPE, "virtio-net")[:: (-1) ** index]:
+            pair.become(arm)
+            pair.traffic(arm, "stream", SIZES[-1], to="outsider")
 
 
 def _measure(pair, arm):
@@ -158,8 +181,7 @@ def _measure(pair, arm):
     if arm == PIPE:
         for size in (64, 4096):
             pair.traffic(arm, "channel", size, 1)
-    if arm != LOOPBACK:
-        pair.programs(arm)
+    pair.programs(arm)
 
 
 def _add_figures(results):
@@ -176,6 +198,9 @@ def _add_figures(results):
     ):
         tcp = max(rate(f"{kind} 64", *paths) for kind in ("stream", "nodelay"))
         results.figure(figure, rate("channel 64", PIPE) / tcp, arms, target)
+    sweep = ["nodelay 64", *(f"stream {size}" for size in SIZES)]
+    worst = min(rate(work, PIPE) / rate(work, *NICS) for work in sweep)
+    results.figure("worst_vs_virtio", worst, arms, 0.95)
     results.compare("elastic_vs_static", large, PIPE, [STATIC], target=0.95)
     results.compare("outsider", f"{large} to the outsider", PIPE, ["virtio-net"], target=0.97)
     for figure, work in (("redis", "redis"), ("http", "http MiB")):

@@ -80,14 +80,17 @@ class Results:
                 spread = (f"{round(pick(values), 3):,.7g}" for pick in (median, min, max))
                 arms.add_row(work, arm, measure, *spread, held)
         figures = Table("figure", "measured", "target", box=box.SIMPLE_HEAD)
-        for name, value in self.figures.items():
-            shown = "void: over budget" if value is None else f"{value:g}"
-            if name in self.spreads:
-                shown += " ({:g} to {:g})".format(*self.spreads[name])
-            figures.add_row(name, shown, self._verdict(name, value))
+        for name in self.figures:
+            figures.add_row(name, self.shown(name), self.verdict(name))
         Console(width=130).print(arms, figures)
 
-    def _verdict(self, name, value):
+    def shown(self, name):
+        value = self.figures[name]
+        spread = " ({:g} to {:g})".format(*self.spreads[name]) if name in self.spreads else ""
+        return ("void: over budget" if value is None else f"{value:g}") + spread
+
+    def verdict(self, name):
+        value = self.figures[name]
         if name in self.targets:
             goal, met = f">= {self.targets[name]:g}", value and value >= self.targets[name]
         elif name in self.limits:
