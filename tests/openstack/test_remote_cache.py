@@ -7,6 +7,7 @@ import pytest
 
 from memlego_plugin import tools
 from tests import debian
+from tests.openstack.cloud.machine import OWN_PROGRAMS
 from tests.openstack.rig import DAEMON
 from tests.openstack.test_operations import finish_migration, start_migration
 from tests.openstack.waiting import until
@@ -25,7 +26,7 @@ while :; do load file-direct 500; say verified; done
 def lending(cloud, rig):
     with ExitStack() as stack:
         for compute in cloud.computes:
-            tools.run("install", "-D", debian.memcached(), compute.path("/var/cache/bin/memcached"))
+            tools.run("install", "-Dt", compute.path(OWN_PROGRAMS), debian.memcached())
             own = f"[remote_cache]\nlend_mb = {LENT_MB}\naddress = {compute.address}\n"
             own += "borrow_ratio = 8\n"
             stack.enter_context(cloud.with_agent_config(compute, lambda text, o=own: text + o))

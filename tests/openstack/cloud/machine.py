@@ -26,7 +26,10 @@ SERVICES = VENV.with_name(
 """The newest release's, which has every other service."""
 DEVSTACK = Path(__file__).with_name("devstack")
 ADDRESSES = {"controller": "10.78.0.1", "compute1": "10.78.0.11", "compute2": "10.78.0.12"}
-PATH = f"{DEVSTACK.with_name('bin')}:{VENV}/bin:{SERVICES}/bin:/usr/sbin:/usr/bin:/sbin:/bin:/var/cache/bin"
+OWN_PROGRAMS = "/var/cache/bin"
+"""What a test installs on one machine."""
+_SYSTEM_PATH = f"{OWN_PROGRAMS}:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"{DEVSTACK.with_name('bin')}:{VENV}/bin:{SERVICES}/bin:{_SYSTEM_PATH}"
 _PRIVATE = {"etc": "/etc", "lib": "/var/lib", "log": "/var/log", "cache": "/var/cache"}
 
 
