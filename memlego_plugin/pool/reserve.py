@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from memlego_plugin import linux
+from memlego_plugin import chunks, linux
 from memlego_plugin.chunks import CHUNK_BYTES
 from memlego_plugin.pool.window import MOUNT_FLAGS, Window
 
@@ -85,7 +85,7 @@ class ReservedWindow(Window):
         return self.path.exists()
 
     def back(self, wanted: int) -> None:
-        with self._reserve.with_free(wanted.bit_count()):
+        with self._reserve.with_free(self._count_holes(wanted)):
             super().back(wanted)
 
     def mark(self, unused: int) -> None:
@@ -95,6 +95,12 @@ class ReservedWindow(Window):
         with suppress(OSError):
             return int(os.getxattr(self.path, "user.memlego.stray_pages"))
         return None
+
+    def _count_holes(self, among: int) -> int:
+        """A write outside the grants may have backed some of them."""
+        starts = (n * CHUNK_BYTES for run in chunks.to_runs(among) for n in range(*run))
+        with self._open() as fd:
+            return sum(os.lseek(fd, start, os.SEEK_HOLE) == start for start in starts)
 
     def _make_home(self, size_mb: int) -> None:
         self._mount.mkdir(mode=0o711, exist_ok=True)

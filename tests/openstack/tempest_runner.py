@@ -84,6 +84,6 @@ def _settings(rig, directory, flavors, has_volumes):
         "volume": {"catalog_type": "block-storage", "max_microversion": "latest"},
         # cinder's NFS driver makes none by default.
         "volume-feature-enabled": {"snapshot": False, "backup": False},
-        "validation": {"run_validation": False, "connect_method": "fixed"},
+        "validation": {"run_validation": False},
         "service_available": {"cinder": has_volumes, "neutron": True, "swift": False},
     }
