@@ -16,6 +16,10 @@ BUDGET_MB = 192 + 96 + POOL_MB
 GUEST = "g:ram_mb=192,min_mb=192,swap_mb=258,swap_disk_mb=384"
 BRICKS = "balloon", "demand", "swap"
 
+LONG_WITHOUT_AGENT = pytest.mark.parametrize(
+    "rig", ["agent up", pytest.param("agent down", marks=pytest.mark.long)], indirect=True
+)
+
 
 @pytest.fixture(scope="module")
 def host():
@@ -73,6 +77,7 @@ def test_a_saved_guest_comes_back_whole(rig, load):
     check(rig, load)
 
 
+@LONG_WITHOUT_AGENT
 def test_a_snapshot_brings_back_chunks_that_the_guest_has_given_up_since(rig, load):
     has_agent = rig.namespace.runs(rig.paths.agent_pid)
     with images.snapshot(rig, "g"):
@@ -84,6 +89,7 @@ def test_a_snapshot_brings_back_chunks_that_the_guest_has_given_up_since(rig, lo
     check(rig, load)
 
 
+@LONG_WITHOUT_AGENT
 def test_a_guest_migrates_there_and_back(rig, load):
     with images.second_host(rig, "g") as other:
         load.begin("touch 3")

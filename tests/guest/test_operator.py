@@ -17,6 +17,8 @@ from memlego_plugin.sandbox.load import Load
 from tests.guest.rig import BIN, running
 from tests.prometheus import ETC, RULES, Prometheus, promtool
 
+pytestmark = pytest.mark.long
+
 RAM_MB, FLOOR_MB, POOL_MB, DATA_MB = 320, 160, 96, 240
 BUDGET_MB = 2 * (FLOOR_MB + 64) + RAM_MB - FLOOR_MB + POOL_MB
 KEYS = f"ram_mb={RAM_MB},min_mb={FLOOR_MB},pipe=true,trust_group=g,swap_disk_mb=512"

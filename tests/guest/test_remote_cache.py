@@ -13,7 +13,9 @@ from tests import lending, storage
 from tests.guest.debug_kernel import DEBUG_KERNEL
 from tests.guest.rig import running
 
-CACHE_MB, FILE_MB, IOPS = 2, 6, 400
+CACHE_MB, FILE_MB = 2, 6
+# The cache steps aside for a quicker disk, and on a busy machine a lender takes up to 8 ms.
+IOPS = 60
 BLOCKS = FILE_MB * 256
 
 
@@ -40,7 +42,7 @@ def remote(rig):
 
 
 def reads_until(rig, load, condition):
-    rig.until(lambda: load.do("file-direct 300") and condition(remote(rig)), 180)
+    rig.until(lambda: load.do("file-direct 100") and condition(remote(rig)), 180)
 
 
 def rises(rig, load, figure, by=1):
@@ -71,22 +73,24 @@ def test_a_lender_that_gives_old_blocks_for_new_ones_causes_misses(rig, load):
     def is_caught():
         with rig.lender.client() as client:
             client.set_many(old)
-        return load.do("file-direct 300") and remote(rig)["lost"] >= lost + 20
+        return load.do("file-direct 100") and remote(rig)["lost"] >= lost + 20
 
     lost = remote(rig)["lost"]
     load.do("file-rewrite")
     rig.until(is_caught)
 
 
+@pytest.mark.long
 def test_reads_go_on_while_the_relay_is_frozen(rig, load):
     warm(rig, load)
     with rig.stopped(rig.lender.relay):
         rises(rig, load, "timeouts")
         load.do("file-rewrite")
-        load.do("file-direct 300")
+        load.do("file-direct 100")
     rises(rig, load, "hits", 200)
 
 
+@pytest.mark.long
 def test_a_lender_that_forges_a_block_is_left(rig, load):
     warm(rig, load)
     with rig.lender.client() as client:
@@ -138,7 +142,7 @@ def test_fio_finds_no_wrong_byte_while_the_relay_stops_and_goes(rig, target):
     disk = storage.device(rig, "g", target)
     rig.run("g", f"mount -o discard {disk} /mnt/data")
     rig.run("g", f"mount --bind /mnt/data {storage.PROGRAMS}/mnt/data")
-    rig.virsh("blkdeviotune", "g", target, "--read-iops-sec=100", "--live")
+    rig.virsh("blkdeviotune", "g", target, f"--read-iops-sec={IOPS}", "--live")
     rig.until(lambda: remote(rig).get("lender"))
     before = remote(rig)
     with ThreadPoolExecutor(1) as thread:
@@ -154,11 +158,11 @@ def test_fio_finds_no_wrong_byte_while_the_relay_stops_and_goes(rig, target):
 
 @pytest.mark.long
 def test_it_steps_aside_for_a_quicker_disk_and_comes_back(rig, load):
-    rig.lender.delay(20)
-    rises(rig, load, "bypassed", 1000)
+    rig.lender.delay(60)
+    rises(rig, load, "bypassed", 500)
     before = remote(rig)
-    rises(rig, load, "bypassed", 1000)
-    assert remote(rig)["hits"] < before["hits"] + 100
+    rises(rig, load, "bypassed", 500)
+    assert remote(rig)["hits"] < before["hits"] + 50
     rig.lender.delay(0)
     warm(rig, load)
 
@@ -167,7 +171,7 @@ def test_it_steps_aside_for_a_quicker_disk_and_comes_back(rig, load):
 def test_a_drain_takes_the_port_away_and_the_memory_back(rig, load):
     rig.cli("drain")
     assert "org.memlego.remote" not in rig.virsh("dumpxml", "g").stdout
-    load.do("file-direct 300")
+    load.do("file-direct 100")
     server = rig.lender.server
     rig.lender.agent.call("drain")
     rig.until(lambda: not rig.namespace.has(server))

@@ -16,6 +16,7 @@ def definition(compute, server):
     return re.sub("<nova:creationTime>.*", "", xml)
 
 
+@pytest.mark.long
 def test_memlego_is_installed_under_running_instances_and_one_joins_by_resize(cloud, bare_rig):
     rig, (first, second) = bare_rig, cloud.computes
     cloud.set_up(False, False)
