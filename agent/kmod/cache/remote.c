@@ -22,6 +22,8 @@
 #define MAX_PUTS	128
 #define TIMEOUT_NS	(250 * NSEC_PER_MSEC)
 #define PROBE_GAP_NS	(50 * NSEC_PER_MSEC)
+/* A lone round trip finds every process on its way asleep, and takes several times as long. */
+#define PROBE_WARM_UPS	3
 #define GFP_TRANSFER	(GFP_NOWAIT | __GFP_NOWARN)
 
 /* A put of one block, or gets of several. */
@@ -33,6 +35,7 @@ struct transfer {
 	u32 count, slots[MAX_BLOCKS];
 	u64 checksums[MAX_BLOCKS];
 	u64 began_ns;
+	u32 warm_ups;				/* round trips before the one that is timed */
 };
 
 struct session {
@@ -153,6 +156,7 @@ void memlego_remote_probe(void)
 		probe = kzalloc(sizeof(*probe), GFP_TRANSFER);
 		if (probe) {
 			probe->count = 1;
+			probe->warm_ups = PROBE_WARM_UPS;
 			ask(probe);
 		}
 	}
@@ -313,6 +317,12 @@ static void end_gets(struct session *own, struct transfer *gets)
 	spin_lock_irq(&lock);
 	list_del(&gets->unanswered);
 	own->is_stalled &= !list_empty(&own->unanswered);
+	if (gets->warm_ups) {
+		gets->warm_ups--;
+		ask(gets);
+		spin_unlock_irq(&lock);
+		return;
+	}
 	if (gets->count <= MEMLEGO_MAX_TIMED >> PAGE_SHIFT)
 		add_latency(ktime_get_ns() - gets->began_ns);
 	if (gets->reader && is_hit) {
