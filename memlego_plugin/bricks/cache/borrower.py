@@ -160,9 +160,9 @@ class Borrower:
 
     async def _relay(self, session: _Session, port: Path) -> None:
         orders = {"port": str(port), "user": USER, "loan": asdict(session.loan)}
-        status, why = await _run_relay(orders | asdict(session.offer))
+        why = await _run_relay(orders | asdict(session.offer))
         self._failure = why or None
-        if status == relay.EXIT_LENDER:
+        if why.startswith(relay.LENDER_FAULT):
             LOG.warning("%r has lost its cache on %r: %s", self._guest.name, session.lender, why)
             # It may have announced another server since.
             if self._loan_of(session.lender) == session.loan:
@@ -171,19 +171,19 @@ class Borrower:
         self._guest.wake.set()
 
 
-async def _run_relay(orders: dict[str, object]) -> tuple[int, str]:
-    """Returns its exit status and its last words."""
+async def _run_relay(orders: dict[str, object]) -> str:
+    """Returns its last words."""
     command, pipe = (sys.executable, "-m", relay.__name__), asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stderr=pipe)
     except OSError as error:
-        return 1, f"its relay did not start ({error.strerror})"
+        return f"its relay did not start ({error.strerror})"
     assert process.stdin
     assert process.stderr
     try:
         process.stdin.write(json.dumps(orders).encode() + b"\n")
         said = (await process.stderr.read()).decode(errors="replace")
-        return await process.wait(), said.strip().rpartition("\n")[2]
+        return said.strip().rpartition("\n")[2]
     finally:
         with suppress(ProcessLookupError):
             process.kill()

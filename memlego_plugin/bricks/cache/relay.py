@@ -24,7 +24,7 @@ from pymemcache.client.base import Client
 
 from memlego_plugin.host.token_bucket import TokenBucket
 
-EXIT_LENDER = 3
+LENDER_FAULT = "the lender "
 BLOCK_BYTES = 4096
 PUT, GET = 1, 2
 COMMAND = struct.Struct("<II")
@@ -142,7 +142,7 @@ def _end_with_agent() -> None:
     os._exit(0)
 
 
-def _main() -> int:
+def _main() -> None:
     orders = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_agent, daemon=True).start()
     guest, loan = socket.socket(socket.AF_UNIX), orders["loan"]
@@ -161,10 +161,11 @@ def _main() -> int:
     except Exception as error:
         # Only the kind, as the text may be the lender's.
         why = "sent a forged block" if isinstance(error, InvalidTag) else "failed"
-        print(f"the lender {why} ({type(error).__name__})", file=sys.stderr)
-        return EXIT_LENDER
-    return 0
+        print(f"{LENDER_FAULT}{why} ({type(error).__name__})", file=sys.stderr, flush=True)
+        # The port stays open until the agent has heard this, or it would blame the guest.
+        os.close(sys.stderr.fileno())
+        _end_with_agent()
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    _main()
