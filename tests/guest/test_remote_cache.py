@@ -96,11 +96,11 @@ def test_a_lender_that_forges_a_block_is_left(rig, load):
     with rig.lender.client() as client:
         client.set_many({key: bytes(len(item)) for key, item in rig.lender.items().items()})
     reads_until(rig, load, lambda now: "forged" in (now["missing_because"] or ""))
+    rig.lender.restart()
 
 
 @pytest.mark.long
 def test_a_lender_that_is_frozen_or_killed_is_left_and_found_again(rig, load):
-    rig.lender.restart()
     warm(rig, load)
     with rig.stopped(rig.lender.server):
         reads_until(rig, load, lambda now: "the lender failed" in (now["missing_because"] or ""))
