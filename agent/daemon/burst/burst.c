@@ -84,10 +84,12 @@ static struct outcome convert_block(const void *unused)
 
 static void note_own_pages(void)
 {
-	FILE *note = guest.own_kernel_pages ? NULL : fopen(OWN_PAGES_PATH, "we");
+	FILE *note;
 
-	if (!guest.own_kernel_pages)
-		guest.own_kernel_pages = guest.now.zones.kernel;
+	if (guest.own_kernel_pages)
+		return;
+	guest.own_kernel_pages = guest.now.zones.kernel;
+	note = fopen(OWN_PAGES_PATH, "we");
 	if (note) {
 		fprintf(note, "%lld\n", (long long)guest.own_kernel_pages);
 		fclose(note);
