@@ -12,6 +12,7 @@ from memlego_plugin.core.allocator import PoolAllocator
 from memlego_plugin.core.announcements import Announcements
 from memlego_plugin.core.event_log import EventLog
 from memlego_plugin.core.guest import Guest
+from memlego_plugin.core.rest import Rest
 from memlego_plugin.core.tasks import Worker
 from memlego_plugin.errors import InvalidError, NoRoomError
 from memlego_plugin.host.libvirt.hypervisor import DomainHandle, Qemu
@@ -70,6 +71,7 @@ class HostState:
         self.changed = asyncio.Event()
         self.urgent = asyncio.Event()
         """Set as well as `changed`, when a guest is waiting for the answer."""
+        self.rest = Rest()
         self.admissions = asyncio.Lock()
         self.starved: tuple[str, ...] = ()
         """The guests that the donors could not cover, at the last decision."""

@@ -4,8 +4,8 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,12 +31,14 @@ _STATS = re.compile(
     re.MULTILINE,
 )
 _MOST_BYTES = 1 << 14
+_NUMBER_BYTES = 32
 
 
 @dataclass(frozen=True)
 class Usage:
+    charged_mb: int
     held_mb: int
-    """All that is charged to the group but page cache, which the kernel can just drop."""
+    """All of that but page cache, which the kernel can just drop."""
     compressed_mb: int
     """The part of that which is zswap's."""
     page_tables_mb: int
@@ -75,9 +77,17 @@ def top_of(group: Path) -> Path:
     return ROOT / group.parts[len(ROOT.parts)]
 
 
-def charged_mb(group: Path) -> int:
+def charged_bytes(group: Path) -> int:
     """With its page cache. This is far cheaper than `usage`."""
-    return int(_read(group, "memory.current")) >> 20
+    return int(_read(group, "memory.current"))
+
+
+@contextmanager
+def charges(groups: Collection[Path]) -> Iterator[Callable[[], int]]:
+    """Gives a function for their sum in bytes, which is cheap enough to be called often."""
+    with ExitStack() as stack:
+        fds = [stack.enter_context((g / "memory.current").open("rb", 0)).fileno() for g in groups]
+        yield lambda: sum(int(os.pread(fd, _NUMBER_BYTES, 0)) for fd in fds)
 
 
 def faults(group: Path) -> int:
@@ -92,8 +102,10 @@ def usage(group: Path) -> Usage:
     with suppress(OSError):
         swap_bytes = int(_read(group, "memory.swap.current"))
         stalled_us = int(_read(group, "memory.pressure").split(b"total=")[1].split()[0])
+    charged_mb = charged_bytes(group) >> 20
     return Usage(
-        held_mb=max(0, charged_mb(group) - (stats[b"active_file"] + stats[b"inactive_file"] >> 20)),
+        charged_mb=charged_mb,
+        held_mb=max(0, charged_mb - (stats[b"active_file"] + stats[b"inactive_file"] >> 20)),
         compressed_mb=stats.get(b"zswap", 0) >> 20,
         page_tables_mb=stats.get(b"pagetables", 0) + stats.get(b"sec_pagetables", 0) >> 20,
         paged_mb=max(0, swap_bytes - stats.get(b"swapcached", 0)) >> 20,

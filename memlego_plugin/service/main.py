@@ -9,7 +9,6 @@ import resource
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +26,6 @@ from memlego_plugin.service.agent import Agent
 
 LOG = log.getLogger(__name__)
 
-_SIGNAL_CHECK_S = 0.5
 _GC_THRESHOLDS = 50_000, 2, 2
 
 
@@ -46,13 +44,16 @@ def run_until_stopped(
             LOG.exception("The agent failed")
         os._exit(1)
 
+    # A signal that comes to another thread is handled only once this one wakes.
+    signals, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGHUP, lambda *_: reload())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         threading.Thread(target=loop, name="agent", daemon=True).start()
-        # A signal that comes to another thread is handled only once this one wakes.
         while True:
-            time.sleep(_SIGNAL_CHECK_S)
+            os.read(signals, 1)
     LOG.info("Stopping. Guests keep their sizes and their chunks.")
     os._exit(0)
 

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """What an operator should hear of: a host out of donors, and a guest that stops cooperating."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +27,7 @@ class Alerts:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_POLL_S * self._host.poll_factor)
+            await self._host.rest.sleep(_POLL_S * self._host.poll_factor)
             self._check(time.monotonic())
 
     def _check(self, now: float) -> None:

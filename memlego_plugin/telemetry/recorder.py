@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """Noting how each guest fares, for the journal and the metrics."""
 
-import asyncio
 import logging
 import time
 from dataclasses import dataclass
 
 from memlego_plugin.chunks import CHUNK_MB
+from memlego_plugin.core import rest
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.log_once import LogOnce
 from memlego_plugin.core.run import Run
@@ -61,20 +61,22 @@ class Recorder:
         sampled_at = time.monotonic()
         while True:
             pause_s = max(_SAMPLE_S, _SAMPLE_S * self._host.poll_factor / 2)
-            await asyncio.sleep(pause_s)
+            most_s = 2 * (rest.PERIOD_S if self._host.rest.is_on else pause_s)
+            await self._host.rest.sleep(pause_s)
             now, minute = time.monotonic(), int(time.time() // 60)
             # An agent that was stopped has seen nothing meanwhile.
-            seconds, sampled_at = min(now - sampled_at, 2 * pause_s), now
+            seconds, sampled_at = min(now - sampled_at, most_s), now
             for guest in self._host.guests.values():
                 if guest.run and guest.state is State.RUNNING:
                     self._sample(guest, guest.run, now, minute, seconds)
-            needs.sample(self._host, now, seconds)
+            # No guest was starved during a rest.
+            needs.sample(self._host, now, min(seconds, 2 * pause_s))
 
     async def keep_writing(self) -> None:
         """What cannot be written is lost, and nothing else waits for the disk."""
         log_once = LogOnce(LOG, "The journal has a gap from now on: %s")
         while True:
-            await asyncio.sleep(_WRITE_S)
+            await self._host.rest.sleep(_WRITE_S)
             spans = [
                 (_identity(guest), span) for guest, span in (*self._ended, *self._spans.items())
             ]

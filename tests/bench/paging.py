@@ -12,7 +12,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from memlego_plugin.bricks.cold import brick, prefetch, returns
+from memlego_plugin.bricks.cold import brick, growth, prefetch, returns
+from memlego_plugin.core import rest
 from memlego_plugin.host.cgroups import PAGE_TABLES_ONE_IN
 from memlego_plugin.host.lru_gen import MOST_GENERATIONS, PROTECTED_GENERATIONS
 from memlego_plugin.policy import cold
@@ -30,7 +31,7 @@ _NOTHING_MB = 1e-6
 _PAGES_A_FAULT = 2
 # Data that is cold from the start is of the same age in every guest, to within one such slice.
 _SLICES = 32
-_TICK_S, _SURVEY_S = brick._TICK_S, brick._SURVEY_S
+_TICK_S, _SURVEY_S = growth.TICK_S, brick._SURVEY_S
 _POLL_S = _SURVEY_S / 2
 # The growth that ends a coarse step, as a part of the headroom.
 _COARSE_PART = 1 / 4
@@ -391,7 +392,9 @@ class MemLego(Host):
         longest_mb = max(*takes, sum(takes) / brick._RECLAIMERS)
         self._busy_until = self.now + longest_mb * PAGES_PER_MB * self.costs.reclaim_s
         is_urgent = any(takes) and free_mb < headroom_mb // 2
-        wait_s = 0 if is_urgent else _POLL_S if self.free_mb < headroom_mb else _SURVEY_S
+        is_behind = 0 < sum(decision.takes_mb.values()) < headroom_mb - free_mb
+        calm_s = rest.PERIOD_S if self._state.thrashing_since == math.inf else _SURVEY_S
+        wait_s = 0 if is_urgent else _POLL_S if is_behind else calm_s
         self._look_at = self._busy_until + wait_s
         self._look_below_mb = self.free_mb - headroom_mb * brick._NEWS_PART
 

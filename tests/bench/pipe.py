@@ -27,7 +27,10 @@ OUTSIDER_ROUNDS = 6
 TURN_S = 2
 SWEEP_S = 0.7
 SIZES = (64, 512, 4096, 16384, 65536)
-FILE_MB = 64
+FILE_MB = 128
+REQUESTS = 6000
+# The emulated host does only this part of those.
+_NESTED_ONE_IN = 16
 
 PIPE, STATIC, LOOPBACK = "pipe", "pipe with full rings", "loopback"
 TUNNEL = "WireGuard over "
@@ -36,21 +39,23 @@ BUSY_POLLING = "virtio-net, busy polling"
 NICS = {
     "virtio-net": "",
     "virtio-net, MTU 9000": "ip link set eth0 mtu 9000",
+    # Where a round trip is slow, TCP sends segments of two packets, and so stays slow.
+    "virtio-net, whole segments": "sysctl -q net.ipv4.tcp_min_tso_segs=44",
     BUSY_POLLING: "sysctl -q net.core.busy_read=200",
 }
-_UNTUNED = "ip link set eth0 mtu 1500; sysctl -q net.core.busy_read=0"
+_UNTUNED = "ip link set eth0 mtu 1500; sysctl -q net.core.busy_read=0 net.ipv4.tcp_min_tso_segs=2"
 _ALLOW_LARGE_FRAMES = "for tap in /sys/class/net/vnet*; do ip link set ${tap##*/} mtu 9000; done"
 _LEAST_KB = "/sys/module/memlego/parameters/ring_least_kb"
 _SERVERS = f"""
 memlego-net serve
 redis-server --protected-mode no --save '' --daemonize yes
-head -c {FILE_MB}M /dev/zero >/run/file
+for size in {FILE_MB} {FILE_MB // _NESTED_ONE_IN}; do truncate -s ${{size}}M /run/$size; done
 httpd -h /run
 """
-_REDIS = "redis-benchmark -h {} -t get -n 6000 -c 8 --csv | tail -n 1 | cut -d '\"' -f 4"
+_REDIS = "redis-benchmark -h {{}} -t get -n {requests} -c 8 --csv | tail -n 1 | cut -d '\"' -f 4"
 _HTTP = """
 began=$(date +%s%N)
-for _ in 1 2; do wget -q -O /dev/null http://{}/file; done
+wget -q -O /dev/null http://{{}}/{size_mb}
 echo $(($(date +%s%N) - began))
 """
 
@@ -94,8 +99,11 @@ class Pair:
         self._turn(f"{kind} {size}" + f" to the {to}" * (to != "server"), arm, messages_a_second)
 
     def programs(self, arm):
-        self._turn("redis", arm, lambda: float(self._run(_REDIS, arm)))
-        self._turn("http MiB", arm, lambda: 2 * FILE_MB * 1e9 / int(self._run(_HTTP, arm)))
+        one_in = _NESTED_ONE_IN if self._is_nested else 1
+        redis, size_mb = _REDIS.format(requests=REQUESTS // one_in), FILE_MB // one_in
+        http = _HTTP.format(size_mb=size_mb)
+        self._turn("redis", arm, lambda: float(self._run(redis, arm)))
+        self._turn("http MiB", arm, lambda: size_mb * 1e9 / int(self._run(http, arm)))
 
     def _run(self, script, arm, to="server"):
         address = "127.0.0.1" if arm == LOOPBACK else layout.guest_address(GUESTS.index(to))

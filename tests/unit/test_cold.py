@@ -135,7 +135,7 @@ def test_a_qemus_measured_overhead_is_protected_and_counts_for_admission(
     guests = [start(define(host, "g", 800, floor_mb), 800), start(define(host, "h", 800, 100), 800)]
     running = [guest.bricks["cold"] for guest in guests]
     for own in running:
-        own.usage = cgroups.Usage(0, 0, 10, 0, 0, 0, 0)
+        own.usage = cgroups.Usage(0, 0, 0, 10, 0, 0, 0, 0)
     guests[0].run.own_mb = own_mb
     overhead.charge(host, host.paging, running)
     assert [own.protected_mb() for own in running] == [protected_mb, 150]
@@ -167,7 +167,7 @@ def test_a_daemon_rests_while_its_guest_is_whole_and_trims_before_the_host_pages
 
 def test_a_guest_needs_what_is_warm_and_what_it_keeps_reading_back(host):
     def need_mb(now, refaulted_mb=0, stall=0.0):
-        return own.active_mb(cgroups.Usage(700, 100, 0, 400, refaulted_mb, 0, 0), stall, now)
+        return own.active_mb(cgroups.Usage(700, 700, 100, 0, 400, refaulted_mb, 0, 0), stall, now)
 
     def aged(*sizes_mb):
         return [Lru(1, 0, tuple(Generation(n, 0, mb) for n, mb in enumerate(sizes_mb)))]

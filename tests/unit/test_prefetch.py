@@ -54,16 +54,21 @@ def test_a_scan_needs_new_faults_and_more_of_them_if_it_takes_long(monkeypatch):
         assert [*map(returns.news, faults)] == news
 
 
-@pytest.mark.parametrize(("most_mb", "read"), [(300, []), (306, [2, 2, 1]), (999, [2, 2, 1, 1])])
-def test_the_guest_that_faults_most_has_the_room_first(monkeypatch, most_mb, read):
-    def usage(group):
-        return cgroups.Usage(100, 0, 0, 0, 0, looks * (50 * int(group.name) or 1), 0)
+@pytest.mark.parametrize(
+    ("room_mb", "growing", "read"),
+    [(0, "012", []), (6, "012", [2, 2, 1]), (99, "012", [2, 2, 1, 1]), (99, "01", [1, 1])],
+)
+def test_of_the_guests_that_have_grown_the_one_that_faults_most_has_the_room_first(
+    monkeypatch, room_mb, growing, read
+):
+    def charged_bytes(group):
+        return (100 << 20) + looks * (group.name in growing)
 
     prefetcher, done = Prefetcher(host=None), []
-    targets = [Target(pid, cgroups.ROOT / "9" / str(pid), Returns()) for pid in range(3)]
-    prefetcher.orders = Orders(targets, most_mb)
-    monkeypatch.setattr(cgroups, "usage", usage)
-    monkeypatch.setattr(cgroups, "faults", lambda group: usage(group).faults)
+    targets = [Target(pid, cgroups.ROOT / str(pid), Returns(), 100) for pid in range(3)]
+    prefetcher.orders = Orders(targets, room_mb)
+    monkeypatch.setattr(cgroups, "charged_bytes", charged_bytes)
+    monkeypatch.setattr(cgroups, "faults", lambda group: looks * (50 * int(group.name) or 1))
     monkeypatch.setattr(pagemap, "stretches", lambda _: ())
     monkeypatch.setattr(pagemap, "swapped", lambda *_: dict.fromkeys("ab", 512 // looks))
     monkeypatch.setattr(pagemap, "read_back", lambda pid, pages: done.extend([pid] * len(pages)))

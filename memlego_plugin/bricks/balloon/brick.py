@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Showing the host to the balloon policy, and handing its answers to the watchers."""
 
-import asyncio
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -115,7 +114,7 @@ class Balloon(Brick[GuestBalloon]):
                     huge_pages.tune()
                 else:
                     huge_pages.restore()
-            await asyncio.sleep(_HUGE_PAGES_CHECK_S * self.host.poll_factor)
+            await self.host.rest.sleep(_HUGE_PAGES_CHECK_S * self.host.poll_factor)
 
 
 def _is_movable(guest: Guest, run: Run, now: float) -> bool:

@@ -74,7 +74,7 @@ class Ages:
 async def keep_aging(host: HostState, all_ages: Callable[[], Sequence[Ages]]) -> None:
     in_thread = Worker("aging")
     while True:
-        await asyncio.sleep(_POLL_S * host.poll_factor)
+        await host.rest.sleep(_POLL_S * host.poll_factor)
         for ages in all_ages() if host.paging else ():
             for lru in [*ages.due(host.settings.tuning.cold_s)]:
                 began = time.monotonic()

@@ -15,11 +15,12 @@ from typing import Any
 
 from memlego_plugin.bricks.cold import overhead
 from memlego_plugin.bricks.cold.ages import Ages, Oldest, keep_aging
+from memlego_plugin.bricks.cold.growth import GrowthWatch
 from memlego_plugin.bricks.cold.guest import GuestCold
 from memlego_plugin.bricks.cold.limits import Limits
 from memlego_plugin.bricks.cold.prefetch import Prefetcher
 from memlego_plugin.bricks.cold.survey import Survey
-from memlego_plugin.core import accounting
+from memlego_plugin.core import accounting, rest
 from memlego_plugin.core.brick import Brick, Metric, Plan
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.state import HostState, Paging
@@ -29,7 +30,6 @@ from memlego_plugin.host.libvirt.hypervisor import State
 from memlego_plugin.policy import cold
 from memlego_plugin.spec import Spec
 
-_TICK_S = 0.25
 _SURVEY_S = 2.0
 # A change of this part of the headroom is worth a look at every guest.
 _NEWS_PART = 1 / 4
@@ -62,9 +62,11 @@ class Cold(Brick[GuestCold]):
         self._state = cold.State()
         self._unjournaled: Counter[str] = Counter()
         self._journaled_at = -math.inf
-        self._is_taking = False
+        self._is_behind = False
+        """It is taking memory, and has more to take."""
         self._survey = Survey(host, self._in_thread)
         self._prefetcher = Prefetcher(host)
+        self._growth = GrowthWatch(self._prefetcher.begin)
 
     def wanted(self, spec: Spec) -> bool:
         return self.host.paging is not None
@@ -76,7 +78,7 @@ class Cold(Brick[GuestCold]):
         def all_ages() -> list[Ages]:
             return [self.of(guest).ages for guest in self.host.guests.values()]
 
-        return [self._run, partial(keep_aging, self.host, all_ages), self._prefetcher.run]
+        return [self._run, partial(keep_aging, self.host, all_ages), self._growth.run]
 
     def decide(self, plan: Plan) -> None:
         """A guest that thrashes in the host's swap is as starved as one behind a balloon."""
@@ -84,6 +86,8 @@ class Cold(Brick[GuestCold]):
         if host.paging and plan.now < self._state.contended_until:
             thrashing = [key for key, part in self._state.pressures.items() if part >= thrash]
             host.starved = tuple(dict.fromkeys([*host.starved, *thrashing]))
+        if host.paging and any(map(self._is_new, host.guests.values())):
+            self._growth.news.set()
 
     def add_status(self, status: dict[str, Any]) -> None:
         paging = self.host.paging
@@ -101,13 +105,13 @@ class Cold(Brick[GuestCold]):
             if host.paging:
                 overhead.charge(host, host.paging, running)
             await limits.follow(running)
-            began, cpu_s, state = time.monotonic(), time.process_time(), self._state
-            is_calm = state.thrashing_since == math.inf and began >= state.contended_until
+            self._growth.follow({cgroups.top_of(own.group) for own in running if own.group})
+            began, cpu_s, is_calm = time.monotonic(), time.process_time(), self._is_calm()
             self._prefetcher.direct(running if is_calm else ())
             if not (paging := host.paging):
                 await asyncio.sleep(_SURVEY_S * host.poll_factor)
             elif not await self._reclaim(paging, running):
-                await self._await_news(paging, running)
+                await self._await_news(paging)
             elif not is_calm:
                 least_s = min((time.process_time() - cpu_s) / _MOST_CORES, 2 * _SURVEY_S)
                 await asyncio.sleep(began + least_s - time.monotonic())
@@ -120,13 +124,13 @@ class Cold(Brick[GuestCold]):
             now, host.settings.budget_mb, free_mb, holders, self._state, host.settings.tuning
         )
         self._state, paging.headroom_mb = decision.state, decision.headroom_mb
-        self._is_taking = bool(decision.takes_mb)
+        self._is_behind = 0 < sum(decision.takes_mb.values()) < paging.headroom_mb - free_mb
         for own in running:
             self._publish(own, decision, now)
         takes = ((own, decision.takes_mb.get(own.guest.uuid, 0)) for own in running)
         await asyncio.gather(*(self._take(own, size_mb) for own, size_mb in takes if size_mb))
         self._journal(running, now, free_mb, paging.headroom_mb)
-        return self._is_taking and free_mb < paging.headroom_mb // 2
+        return bool(decision.takes_mb) and free_mb < paging.headroom_mb // 2
 
     def _publish(self, own: GuestCold, decision: cold.Decision, now: float) -> None:
         guest = own.guest
@@ -137,6 +141,8 @@ class Cold(Brick[GuestCold]):
         run.paging_stall = decision.state.pressures[guest.uuid]
         run.active_mb = own.active_mb(own.usage, run.paging_stall, now) if own.usage else None
         if (before is None) != (run.fair_mb is None):
+            # Figures that did for a guest that was left alone are too old to shrink it by.
+            run.sampler.period_s = 0.0
             guest.wake.set()
             self.host.note_change()
 
@@ -170,22 +176,18 @@ class Cold(Brick[GuestCold]):
                     self.host.events.add(own.guest, self.name, text, **inputs)
             self._unjournaled, self._journaled_at = Counter(), now
 
-    async def _await_news(self, paging: Paging, running: Sequence[GuestCold]) -> None:
+    async def _await_news(self, paging: Paging) -> None:
         """Between surveys, only the sum of all guests is watched."""
-        host = self.host
-        until = time.monotonic() + _SURVEY_S * host.poll_factor
-        tops = {cgroups.top_of(own.group) for own in running if own.group}
-        before_mb = sum(map(cgroups.charged_mb, tops))
-        if self._is_taking:
-            until = time.monotonic() + _SURVEY_S / 2
-        while time.monotonic() < until:
-            await asyncio.sleep(_TICK_S)
-            grown_mb = sum(map(cgroups.charged_mb, tops)) - before_mb
-            if (
-                any(map(self._is_new, host.guests.values()))
-                or grown_mb > paging.headroom_mb * _NEWS_PART
-            ):
-                return
+        wait_s = _SURVEY_S * self.host.poll_factor
+        if self._is_behind:
+            wait_s = _SURVEY_S / 2
+        elif self.host.rest.is_on and self._is_calm():
+            wait_s = rest.until_next_s()
+        await self._growth.wait(paging.headroom_mb * _NEWS_PART, wait_s)
+
+    def _is_calm(self) -> bool:
+        state = self._state
+        return state.thrashing_since == math.inf and time.monotonic() >= state.contended_until
 
     def _is_new(self, guest: Guest) -> bool:
         """It waits for room, or for its protection."""
@@ -199,6 +201,6 @@ def _page_out(group: Path, oldest: Oldest | None, size_mb: int) -> int:
     """Blocks. Returns how much has gone."""
     if not oldest:
         return size_mb * cgroups.reclaim(group, size_mb)
-    before_mb = cgroups.charged_mb(group)
+    before = cgroups.charged_bytes(group)
     lru_gen.evict(oldest.lru, oldest.number, size_mb)
-    return max(0, before_mb - cgroups.charged_mb(group))
+    return max(0, before - cgroups.charged_bytes(group)) >> 20

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Who is told of whom in a trust group."""
 
-import asyncio
 import logging
 import time
 from collections import defaultdict
@@ -23,7 +22,7 @@ from memlego_plugin.spec import Spec
 LOG = logging.getLogger(__name__)
 
 _CHECK_S = 2.0
-_REST_S = 0.1
+_GAP_S = 0.1
 _TRAFFIC = ("tx_packets", "tx_bytes", "rx_packets", "rx_bytes", "ring_kb", "segment_kb", "stalls")
 
 
@@ -68,7 +67,7 @@ class Pipe(Brick[GuestPipe]):
                 await self._regions.check_server()
             self._regions.charge_unless_offering()
             self._tell_members()
-            await asyncio.sleep(_REST_S * (self.host.poll_factor - 1))
+            await self.host.rest.sleep(_GAP_S * (self.host.poll_factor - 1))
             await wait_for(self._regions.changed, _CHECK_S * self.host.poll_factor)
 
     def _tell_members(self) -> None:

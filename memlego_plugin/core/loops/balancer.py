@@ -5,14 +5,14 @@ import asyncio
 import math
 import time
 
-from memlego_plugin.core import accounting
+from memlego_plugin.core import accounting, rest
 from memlego_plugin.core.brick import Plan
+from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.state import HostState
 from memlego_plugin.core.tasks import wait_for
 
 _LEAST_GAP_S = 0.05
 _MOST_GAP_S = 1.0
-_RESTING_GAP_S = 5.0
 # More, for each step of the host's poll factor.
 _MOVING_GAP_S = 0.1
 _CALM_GAP_S = 1.0
@@ -25,14 +25,17 @@ async def run(host: HostState) -> None:
     while True:
         host.changed.clear()
         host.urgent.clear()
+        host.rest.end()
         began, cpu_s = time.monotonic(), time.thread_time()
         _decide(host, Plan(began))
+        if _may_rest(host):
+            host.rest.begin()
         host.health.decisions += 1
         host.health.decision_cpu_s += time.thread_time() - cpu_s
         await asyncio.sleep(min((time.monotonic() - began) * _REST_FACTOR, _MOST_GAP_S))
         calm_s = (host.poll_factor - 1) * (_MOVING_GAP_S if _is_moving(host) else _CALM_GAP_S)
         await wait_for(host.urgent, _LEAST_GAP_S + calm_s)
-        await wait_for(host.changed, _RESTING_GAP_S if _rests(host) else _MOST_GAP_S)
+        await wait_for(host.changed, rest.until_next_s() if host.rest.is_on else _MOST_GAP_S)
 
 
 def _decide(host: HostState, plan: Plan) -> None:
@@ -44,11 +47,19 @@ def _decide(host: HostState, plan: Plan) -> None:
         brick.follow(plan)
 
 
-def _rests(host: HostState) -> bool:
+def _may_rest(host: HostState) -> bool:
     """Whether there is nothing to divide, until someone says otherwise."""
-    if not host.paging or host.pool_mb:
+    if not host.paging or host.starved or accounting.pool_charge_mb(host):
         return False
-    return all(host.leaves_alone(g) for g in host.guests.values() if g.run and g.spec)
+    return not any(_needs_watching(host, guest) for guest in host.guests.values())
+
+
+def _needs_watching(host: HostState, guest: Guest) -> bool:
+    if guest.starting_mb or guest.account.entry.window_mb:
+        return True
+    return bool(
+        guest.run and (spec := guest.spec) and (spec.uses_pool or not host.leaves_alone(guest))
+    )
 
 
 def _is_moving(host: HostState) -> bool:

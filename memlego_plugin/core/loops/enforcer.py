@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Flagging guests that will not give back, and confining them. None loses a byte by it."""
 
-import asyncio
 import logging
 import math
 import time
@@ -35,7 +34,7 @@ class Enforcer:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_POLL_S * self._host.poll_factor)
+            await self._host.rest.sleep(_POLL_S * self._host.poll_factor)
             self._judge(time.monotonic())
 
     def _judge(self, now: float) -> None:

@@ -8,6 +8,8 @@ from memlego_plugin.host.libvirt.hypervisor import State
 
 MANAGED_S = 0.4
 UNMANAGED_S = 5.0
+ALONE_S = 30.0
+"""For a guest that is left alone. Only the journal and the status need its figures."""
 _URGENT_S = 0.02
 _MOVING_S = 0.1
 # A little over the period of the statistics.
@@ -30,7 +32,7 @@ def interval_s(host: HostState, guest: Guest, now: float) -> float:
     if not is_settled(guest, run, now):
         return MANAGED_S
     if host.leaves_alone(guest):
-        return UNMANAGED_S
+        return ALONE_S
     if (hints := run.hints.get(now)) and hints.is_prompt:
         return quiet_s(host)
     return routine_s(host)

@@ -53,7 +53,7 @@ class Trimmer:
             }
             is_filling = [self._check(*pair, now) for pair in self._attempts.items()]
             pause_s = _FILLING_POLL_S if any(is_filling) else _POLL_S * self._host.poll_factor
-            await asyncio.sleep(pause_s)
+            await self._host.rest.sleep(pause_s)
 
     def _check(self, guest: Guest, last: _Attempt, now: float) -> bool:
         """Returns whether the window may be filling."""

@@ -58,7 +58,7 @@ class Watcher:
                 pause_s, last_error = max(polling.interval_s(host, guest, began), rest_s), None
                 if guest.run and guest.run.seen_at >= began:
                     guest.run.due_at = time.monotonic() + pause_s
-                    guest.run.sampler.period_s = pause_s * (host.poll_factor > 1)
+                    guest.run.sampler.period_s = pause_s * self._is_sparing()
                     is_swept = not self._has_backlog and polling.is_swept(host, guest, began)
             except UnavailableError:
                 guest.stale = True
@@ -85,21 +85,24 @@ class Watcher:
         with self._sweeper.polls(guest, run, domain):
             await wait_for(guest.wake, self._refreshed_at + _FULL_REFRESH_S - time.monotonic())
 
+    def _is_sparing(self) -> bool:
+        """Whether polls are to be few, and events are trusted to tell of all but the figures."""
+        return self._host.poll_factor > 1 or self._host.leaves_alone(self._guest)
+
     def _needs_only_figures(self, run: Run, now: float) -> bool:
-        """Among many guests, events are trusted to tell of all else."""
         is_due = self._has_backlog or now > self._refreshed_at + _FULL_REFRESH_S
-        is_crowded = self._host.poll_factor > 1
-        return is_crowded and not is_due and polling.is_settled(self._guest, run, now)
+        return self._is_sparing() and not is_due and polling.is_settled(self._guest, run, now)
 
     async def _refresh_figures(self, run: Run, domain: Domain) -> None:
         handle, pid, pooled_mb = self._guest.handle, run.pid, readings.pooled_mb(self._guest)
+        with_job = self._host.poll_factor == 1
 
         def read() -> tuple[Figures, int]:
-            return handle.figures(with_job=False), procfs.resident_mb(pid, pooled_mb) if pid else 0
+            return handle.figures(with_job), procfs.resident_mb(pid, pooled_mb) if pid else 0
 
         figures, run.resident_mb = await self._guest.call_libvirt(read)
         readings.take_figures(self._guest, run, domain, figures)
-        self._job_is_unknown = True
+        self._job_is_unknown = not with_job
         readings.note_change(self._host, self._guest, run)
 
     async def _refresh(self) -> bool:
@@ -204,7 +207,9 @@ class Watcher:
 
     async def _read_process(self, run: Run) -> None:
         guest, call = self._guest, self._guest.call_pool
-        run.pid = run.pid or await call(procfs.find_qemu, guest.uuid)
+        if not run.pid:
+            run.pid = await call(procfs.find_qemu, guest.uuid)
+            self._host.note_change(urgent=bool(run.pid))
         if run.pid and guest.booted_id == run.id:
             run.chunks_known, guest.booted_id = True, None
         if run.pid:

@@ -56,6 +56,8 @@ class Drain:
                 if self._host.admin.draining and not self._host.settings.observes:
                     with log_once.trying():
                         await self._step()
+            if not self._host.admin.draining:
+                await self._begun.wait()
             await wait_for(self._begun, _STEP_S)
 
     async def begin(self) -> None:
