@@ -7,6 +7,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from memlego_plugin.core import rest
 from memlego_plugin.core.guest import Guest
 from memlego_plugin.core.link import Link
 from memlego_plugin.core.loops import bundles
@@ -24,7 +25,6 @@ FETCH_GAP_S = 5.0
 _RECONNECT_S = 1.0
 _SHORT_POLL_S = 0.1
 _WAITING_POLL_S = 1.0
-_IDLE_POLL_S = 10.0
 
 
 def connect(host: HostState, guest: Guest, run: Run, path: Path, has_window: bool) -> None:
@@ -78,7 +78,7 @@ class _Session:
                         brick.send(channel, time.monotonic())
                     soon = grants and await grants.answer(channel)
                     waits = channel.fetch or guest.frozen or guest.awaits_admission
-                    pause_s = _WAITING_POLL_S if waits else _IDLE_POLL_S
+                    pause_s = _WAITING_POLL_S if waits else rest.until_next_s()
                     await wait_for(link.wake, _SHORT_POLL_S if soon else pause_s)
         finally:
             link.channel = None
