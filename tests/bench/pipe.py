@@ -91,7 +91,14 @@ class Pair:
             self._sandbox.run(name, script)
         self._has_module = on
 
+    def warm_up(self, arm):
+        """An emulator first has to translate a module that has just been loaded."""
+        self._run(f"memlego-net stream {{}} {SIZES[-1]} {SWEEP_S}", arm)
+
     def traffic(self, arm, kind, size, seconds=TURN_S, to="server"):
+        # There a round trip takes 10 ms, and TCP needs many of them to get up to speed.
+        seconds = max(seconds, TURN_S * self._is_nested)
+
         def messages_a_second():
             _, count, took = self._run(f"memlego-net {kind} {{}} {size} {seconds}", arm, to).split()
             return int(count) / float(took)
@@ -176,6 +183,7 @@ def _take_turns(pair):
 
 
 def _measure(pair, arm):
+    pair.warm_up(arm)
     pair.traffic(arm, "stream", SIZES[-1])
     if arm == STATIC:
         return

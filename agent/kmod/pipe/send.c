@@ -24,8 +24,11 @@
 #define STREAM_FRAMES	8
 #define BATCH_FRAMES	50
 #define BATCH_BYTES	SZ_64K
-#define BATCH_NS	NSEC_PER_MSEC
+#define BATCH_RTTS	4
+#define BATCH_MIN_US	1000U
+#define BATCH_MAX_US	10000U
 #define SMALL_BYTES	(BATCH_BYTES / 4)
+#define FULL_BYTES	(BATCH_BYTES - SZ_4K)
 
 #define PLAIN_GSO (SKB_GSO_TCPV4 | SKB_GSO_TCPV6 | SKB_GSO_TCP_ECN | SKB_GSO_TCP_FIXEDID | \
 		   SKB_GSO_DODGY)
@@ -64,10 +67,12 @@ enum hrtimer_restart memlego_send_doorbells(struct hrtimer *timer)
 	return HRTIMER_NORESTART;
 }
 
-static void start_timer(struct memlego_pipes *pipes)
+static void start_timer(struct memlego_peer *peer)
 {
-	if (!hrtimer_is_queued(&pipes->doorbell_timer))
-		hrtimer_start(&pipes->doorbell_timer, BATCH_NS, HRTIMER_MODE_REL);
+	struct hrtimer *timer = &peer->pipes->doorbell_timer;
+
+	if (!hrtimer_is_queued(timer))
+		hrtimer_start(timer, peer->batch_ns, HRTIMER_MODE_REL);
 }
 
 static bool is_streaming(const struct memlego_peer *peer)
@@ -82,11 +87,11 @@ static void notify(struct memlego_peer *peer, unsigned int bytes)
 
 	if (memlego_sender_owes_doorbell(&peer->tx)) {
 		if (bytes < SMALL_BYTES && is_streaming(peer) &&
-		    ktime_get() - READ_ONCE(peer->rung_at) < BATCH_NS) {
+		    ktime_get() - READ_ONCE(peer->rung_at) < peer->batch_ns) {
 			peer->batch_frames = 1;
 			peer->batch_bytes = bytes;
 			if (!test_and_set_bit(peer->slot, &pipes->doorbells_owed))
-				start_timer(pipes);
+				start_timer(peer);
 			return;
 		}
 	} else if (test_bit(peer->slot, &pipes->doorbells_owed)) {
@@ -166,12 +171,17 @@ static bool is_worth_waiting(struct memlego_peer *peer)
  */
 static struct sk_buff *cork(struct memlego_peer *peer, struct sk_buff *skb)
 {
-	if (skb->len >= SMALL_BYTES || !is_streaming(peer) ||
+	u64 rtts_us;
+
+	if (skb->len >= FULL_BYTES || !is_streaming(peer) ||
 	    !skb->sk || !sk_fullsock(skb->sk) || !sk_is_tcp(skb->sk))
 		return skb;
+	/* Where the peer must wait for a CPU, hurrying it would only cost more switches. */
+	rtts_us = (u64)BATCH_RTTS * tcp_min_rtt(tcp_sk(skb->sk));
+	peer->batch_ns = NSEC_PER_USEC * clamp_t(u64, rtts_us, BATCH_MIN_US, BATCH_MAX_US);
 	skb = xchg(&peer->pipes->cork, skb);
 	if (!skb)
-		start_timer(peer->pipes);
+		start_timer(peer);
 	return skb;
 }
 
@@ -359,6 +369,7 @@ void memlego_send_init(struct memlego_peer *peer)
 {
 	spin_lock_init(&peer->lock);
 	__skb_queue_head_init(&peer->backlog);
+	peer->batch_ns = NSEC_PER_USEC * BATCH_MIN_US;
 	peer->tx.stalls = get_random_u32();
 	restart(peer);
 }
