@@ -36,6 +36,8 @@ class Run:
     """What it would hold then if all that it uses were in RAM, and all that is cold were not."""
     paging_stall: float = 0.0
     """The part of its time that it waits for that to come back."""
+    is_squeezed: bool = False
+    """It waits for that because the host has no idle memory to take."""
     fair_mb: int | None = None
     """Its guest's share of the budget, if it holds more than that on a contended host."""
     own_mb: int = 0

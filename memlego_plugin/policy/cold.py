@@ -75,6 +75,8 @@ class State:
     thrashing_since: float = math.inf
     thrashed_at: float = -math.inf
     contended_until: float = -math.inf
+    squeezed_at: float = -math.inf
+    """When the lower half of the headroom last had to be made of memory that will be missed."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Decision:
     headroom_mb: int
     shares_mb: Mapping[str, int]
     """While the host is contended, what the guests that hold too much may hold."""
+    short: frozenset[str]
+    """The guests that wait for their memory because the host has no idle memory to take."""
     state: State
 
 
@@ -103,6 +107,7 @@ def decide(
     turns = {each.id: turn(each) for each in holders}
     takes, needed_mb = {}, headroom // 2 - free_mb
     thrashes = others_have_more = False
+    squeezed_at = past.squeezed_at
     wanted_mb, seconds = headroom - free_mb, min(now - past.at, _LONGEST_GAP_S)
     for holder in sorted(holders, key=lambda each: (turns[each.id], -spare[each.id])):
         kind, most_mb = turns[holder.id][0], min(spare[holder.id], _step_mb(holder))
@@ -117,6 +122,8 @@ def decide(
             break
         if take_mb > 0 and most_mb >= _LEAST_STEP_MB:
             takes[holder.id] = take_mb = min(max(take_mb, _LEAST_STEP_MB), most_mb)
+            if needed_mb > 0 and (kind != _COLD or ease < 0):
+                squeezed_at = now
             needed_mb, wanted_mb = needed_mb - take_mb, wanted_mb - take_mb
             thrashes |= kind == _THRASHING
 
@@ -124,12 +131,14 @@ def decide(
     since = min(past.thrashing_since, now) if now - thrashed_at < tuning.hold_off_s else math.inf
     is_lasting = thrashes and now - since >= _CONTENDED_AFTER_S
     until = now + _CONTENDED_FOR_S if is_lasting else past.contended_until
+    is_squeezed = now - squeezed_at < tuning.hold_off_s
     by_id = {each.id: each for each in holders}
     return Decision(
         takes,
         headroom,
         _shares(holders, free_mb - headroom) if now < until else {},
-        State(now, by_id, pressures, growth_mb_s, since, thrashed_at, until),
+        frozenset(key for key in by_id if is_squeezed and pressures[key] > tuning.stall_target),
+        State(now, by_id, pressures, growth_mb_s, since, thrashed_at, until, squeezed_at),
     )
 
 

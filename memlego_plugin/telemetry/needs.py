@@ -17,8 +17,9 @@ from memlego_plugin.policy.needs import HostNeed
 
 def sample(host: HostState, now: float, seconds: float) -> None:
     """`seconds` have passed since the last sample."""
-    for key in () if host.admin.paused else host.starved:
-        if (guest := host.guests.get(key)) and guest.run:
+    starved = set(host.starved)
+    for key, guest in () if host.admin.paused else host.guests.items():
+        if guest.run and (key in starved or guest.run.is_squeezed):
             guest.run.starvation.add(now, seconds)
     needs_mb = {key: _need_mb(host, g, g.run, now) for key, g in host.guests.items() if g.run}
     host.needs.note(now, needs_mb, _is_starved(host, now))

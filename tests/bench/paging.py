@@ -308,6 +308,9 @@ class MemLego(Host):
     def __init__(self, *arguments, tuning=_TUNING, **keywords):
         super().__init__(*arguments, **keywords)
         self._tuning, self._state = tuning, cold.State()
+        self.squeezed_s = 0.0
+        """For how long the policy has found some guest short."""
+        self._is_squeezed = False
         self._busy_until = self._look_at = 0.0
         self._look_below_mb = -math.inf
         for guest in self.guests:
@@ -370,6 +373,9 @@ class MemLego(Host):
         decision = cold.decide(
             self.now, self.budget_mb, free_mb, holders, self._state, self._tuning
         )
+        if self._is_squeezed:
+            self.squeezed_s += self.now - self._state.at
+        self._is_squeezed = bool(decision.short)
         self._state, headroom_mb, takes = decision.state, decision.headroom_mb, [0.0]
         for key, size_mb in decision.takes_mb.items():
             guest = self.guests[int(key)]

@@ -3,6 +3,7 @@
 
 import asyncio
 import json
+import time
 from dataclasses import replace
 
 import pytest
@@ -21,6 +22,7 @@ from memlego_plugin.policy import pool
 from memlego_plugin.policy.admission import Capacity, Commitment, Load, needed_mb
 from memlego_plugin.policy.cache import CacheRequest
 from memlego_plugin.policy.report import Report
+from memlego_plugin.telemetry import needs
 from tests.unit.host import define, host_in, start
 
 SCOPE = "machine.slice/machine-qemu\\x2d{}.scope"
@@ -261,3 +263,10 @@ def test_the_doctor_says_what_to_set(tmp_path, change, fix):
     write(tmp_path, {name: text for name, text in (SOUND | change).items() if text})
     (finding,) = paging.check(None, tmp_path)
     assert finding.fix.startswith(fix) if fix else finding.level == "ok"
+
+
+def test_a_host_on_which_a_guest_is_squeezed_for_ten_seconds_is_starved(host):
+    start(define(host, "g", 800, 100), 800).run.is_squeezed = True
+    for expected in (False, True):
+        needs.sample(host, time.monotonic(), 5)
+        assert needs.of_host(host).is_starved == expected

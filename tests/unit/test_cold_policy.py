@@ -321,3 +321,18 @@ def test_a_balloon_does_not_begin_for_what_the_host_has_paged_out_already():
     assert [ceiling_mb(paged_mb=mb) for mb in (299, 300)] == [700, 1000]
     inflated = Sample(0, 700, 200, 200)
     assert balloon.ceiling_mb(1000, 300, 300, 0, inflated, TUNING) == 700
+
+
+@pytest.mark.parametrize(
+    ("free_mb", "idle_s", "short"),
+    [
+        (0, {"a": 0, "b": 0}, {"a"}),
+        (0, {"a": 900, "b": 0}, {"a"}),
+        (HEADROOM_MB // 2 - 10, {"a": 0, "b": 900}, set()),
+        (HEADROOM_MB // 2, {"a": 0, "b": 0}, set()),
+    ],
+    ids=["warm memory goes", "its own goes", "an idle guest gives", "there is room"],
+)
+def test_a_guest_that_waits_is_short_only_if_no_idle_memory_is_left(free_mb, idle_s, short):
+    holders = [holder(name, idle_s=seconds) for name, seconds in idle_s.items()]
+    assert decide(free_mb, holders, {"a": 2 * TUNING.stall_target}).short == short

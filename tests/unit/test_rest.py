@@ -8,7 +8,7 @@ import pytest
 
 from memlego_plugin.bricks.cold.growth import GrowthWatch
 from memlego_plugin.core import rest
-from memlego_plugin.core.loops import balancer
+from memlego_plugin.core.loops import balancer, polling
 from memlego_plugin.core.state import Paging
 from tests.unit.host import define, host_in, start
 
@@ -27,11 +27,20 @@ def with_swap_brick(host, guest):
         lambda host, guest: setattr(host, "paging", None),
         lambda host, guest: setattr(host, "starved", (guest.uuid,)),
         lambda host, guest: setattr(guest.run, "fair_mb", 300),
+        lambda host, guest: setattr(guest.run, "is_squeezed", True),
         lambda host, guest: guest.run.aim(300),
         lambda host, guest: setattr(define(host, "new", 500, 100), "starting_mb", 100),
         with_swap_brick,
     ],
-    ids=["no swap", "starved", "contended", "ballooned", "a start", "a user of the pool"],
+    ids=[
+        "no swap",
+        "starved",
+        "contended",
+        "squeezed",
+        "ballooned",
+        "a start",
+        "a user of the pool",
+    ],
 )
 def test_a_host_rests_only_while_it_has_nothing_to_divide(tmp_path, change):
     host = host_in(tmp_path, budget_mb=1000, require_swap=False)
@@ -83,3 +92,12 @@ def test_a_survey_is_due_once_the_guests_have_grown_or_shrunk(tmp_path, now_mb):
     (tmp_path / "memory.current").touch()
     charge(150)
     asyncio.run(play())
+
+
+@pytest.mark.parametrize(("in_job", "interval_s"), [(False, 5), (True, 0.4)])
+def test_a_guest_with_no_balloon_driver_is_seldom_polled(tmp_path, in_job, interval_s):
+    host = host_in(tmp_path, budget_mb=1000, require_swap=False)
+    host.paging, guest = Paging(60, 4000), start(define(host, "g", 500, 100), 500)
+    guest.stale, guest.run.in_job = False, in_job
+    guest.run.sampler.started_at -= NEVER_S
+    assert polling.interval_s(host, guest, guest.run.seen_at) == interval_s

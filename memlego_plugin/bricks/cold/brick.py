@@ -62,6 +62,7 @@ class Cold(Brick[GuestCold]):
         self._state = cold.State()
         self._unjournaled: Counter[str] = Counter()
         self._journaled_at = -math.inf
+        self._is_squeezed = False
         self._is_behind = False
         """It is taking memory, and has more to take."""
         self._survey = Survey(host, self._in_thread)
@@ -124,6 +125,7 @@ class Cold(Brick[GuestCold]):
             now, host.settings.budget_mb, free_mb, holders, self._state, host.settings.tuning
         )
         self._state, paging.headroom_mb = decision.state, decision.headroom_mb
+        self._is_squeezed = bool(decision.short)
         self._is_behind = 0 < sum(decision.takes_mb.values()) < paging.headroom_mb - free_mb
         for own in running:
             self._publish(own, decision, now)
@@ -140,6 +142,9 @@ class Cold(Brick[GuestCold]):
         run.fair_mb = share_mb and share_mb - self.host.settings.overhead_mb
         run.paging_stall = decision.state.pressures[guest.uuid]
         run.active_mb = own.active_mb(own.usage, run.paging_stall, now) if own.usage else None
+        if run.is_squeezed != (guest.uuid in decision.short):
+            run.is_squeezed = not run.is_squeezed
+            self.host.note_change()
         if (before is None) != (run.fair_mb is None):
             # Figures that did for a guest that was left alone are too old to shrink it by.
             run.sampler.period_s = 0.0
@@ -181,7 +186,7 @@ class Cold(Brick[GuestCold]):
         wait_s = _SURVEY_S * self.host.poll_factor
         if self._is_behind:
             wait_s = _SURVEY_S / 2
-        elif self.host.rest.is_on and self._is_calm():
+        elif self.host.rest.is_on and self._is_calm() and not self._is_squeezed:
             wait_s = rest.until_next_s()
         await self._growth.wait(paging.headroom_mb * _NEWS_PART, wait_s)
 

@@ -48,7 +48,7 @@ class Survey:
                 run.held_mb, run.paged_mb = own.usage.held_mb, own.usage.paged_mb
             else:
                 own.usage = run.held_mb = run.fair_mb = None
-                run.paged_mb, run.paging_stall = 0, 0.0
+                run.paged_mb, run.paging_stall, run.is_squeezed = 0, 0.0, False
         known = [own for own in runs if own.usage]
         await self._read_ages({own.group: own for own in known if own.group})
         return known

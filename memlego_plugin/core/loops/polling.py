@@ -30,7 +30,9 @@ def interval_s(host: HostState, guest: Guest, now: float) -> float:
     if guest.state is State.RUNNING and run.current_mb != run.target_mb:
         return _URGENT_S if run.urgent else _MOVING_S
     if not is_settled(guest, run, now):
-        return MANAGED_S
+        # One that has no balloon driver never settles.
+        is_idle = guest.is_mute and not (run.in_job or guest.account.entry.moving_until)
+        return UNMANAGED_S if is_idle and host.leaves_alone(guest) else MANAGED_S
     if host.leaves_alone(guest):
         return ALONE_S
     if (hints := run.hints.get(now)) and hints.is_prompt:
