@@ -18,13 +18,17 @@ SHORT_WITHOUT = 0.01
 LARGE_HOSTS, GUESTS_A_HOST = 1000, 50
 _MOST_GUESTS = 12_800
 _STEP = 50
+# The search tries only these rows of the trace. It does not divide an hour's.
+_ONE_ROW_IN = 11
 
 
 def count_for(guests, short):
     """The fewest guests that are short for that part of their time, with no rebalancing."""
 
     def is_enough(count):
-        return Cluster(guests, HOSTS, count).run(False, most_short=short).short >= short
+        return (
+            Cluster(guests, HOSTS, count, _ONE_ROW_IN).run(False, most_short=short).short >= short
+        )
 
     counts = range(_STEP, _MOST_GUESTS, _STEP)
     return counts[bisect.bisect(counts, False, key=is_enough)]

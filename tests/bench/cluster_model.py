@@ -1,10 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A model of a cloud whose hosts page, with the real admission rule, record of needs and planner.
+"""A model of a cloud whose hosts page, with the real admission rule, cold policy and planner.
 
-A guest needs its working set, or its floor if that is more. When those do not fit a host, the cold
-policy takes from whichever guest feels it least, and so from each in turn: all that need more than
-their floors are short. The planner runs once in each row of the trace, and knows nothing of the
-rows to come.
+A guest needs its working set, or its floor if that is more. In a row of the trace in which those do
+not fit a host, the cold policy decides who goes short, and whether the host counts as starved. The
+planner runs once in each row, and knows nothing of the rows to come.
 """
 
 import functools
@@ -22,6 +21,7 @@ from memlego_plugin.policy.offer import Offer, Request
 from memlego_plugin.policy.report import Report
 from memlego_plugin.spec.flavor import FLOOR_CLASS
 from memlego_plugin.spec.model import LEAST_FLOOR_MB
+from tests.bench import paging
 from tests.bench.trace import ROW_S
 
 HOST_MB = 128 << 10
@@ -46,6 +46,15 @@ class Outcome:
     short: float
     """The part of all guests' time."""
     migrations_per_guest_day: float
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """Of one host in one row."""
+
+    guests: float = 0.0
+    """How many are short, on average."""
+    is_starved: bool = False
 
 
 @functools.cache
@@ -75,10 +84,17 @@ def population(machines, count, seed):
     return Population(requests, needs_mb.T.copy())
 
 
+def _model(ram_mb, floor_mb, active_mb):
+    """Its cold memory has been paged out already."""
+    guest = paging.Guest(ram_mb, floor_mb, DEFAULT_OVERHEAD_MB, active_mb, [active_mb])
+    guest.fixed_mb = DEFAULT_OVERHEAD_MB
+    return guest
+
+
 class Cluster:
-    def __init__(self, guests, hosts, count):
+    def __init__(self, guests, hosts, count, one_row_in=1):
         """With the first `count` guests. Each goes to the host that has sold the least."""
-        self._requests, self._rows = guests.requests[:count], guests.needs_mb[:, :count]
+        self._requests, self._rows = guests.requests[:count], guests.needs_mb[::one_row_in, :count]
         self._ids = [*map(str, range(count))]
         self._least_mb = [each.commitment.min_mb + DEFAULT_OVERHEAD_MB for each in self._requests]
         self._members, sold_mb = [[] for _ in range(hosts)], [0] * hosts
@@ -98,7 +114,7 @@ class Cluster:
         for row, array in enumerate(self._rows):
             needs_mb = array.tolist()
             shorts = [self._short(members, needs_mb) for members in self._members]
-            short_s += sum(shorts) * ROW_S
+            short_s += sum(short.guests for short in shorts) * ROW_S
             if rebalances:
                 short_s -= self._rebalance(row * ROW_S, needs_mb, shorts)
             if short_s > most_short * all_s:
@@ -106,17 +122,27 @@ class Cluster:
         return Outcome(short_s / all_s, self._migrations / (all_s / DAY_S))
 
     def _short(self, members, needs_mb):
-        """How many of a host's guests."""
         if sum(map(needs_mb.__getitem__, members)) <= _ROOM_MB:
-            return 0
-        return sum(needs_mb[n] > self._least_mb[n] for n in members)
+            return Shortage()
+        guests, floors_mb = [], 0
+        for n in members:
+            if needs_mb[n] > self._least_mb[n]:
+                size = self._requests[n].commitment
+                guests.append(_model(size.ram_mb, size.min_mb, needs_mb[n] - DEFAULT_OVERHEAD_MB))
+            else:
+                floors_mb += needs_mb[n]
+        # The policy takes nothing from those, so they may as well be one.
+        guests.append(_model(floors_mb, floors_mb, floors_mb - DEFAULT_OVERHEAD_MB))
+        host = paging.MemLego(HOST_MB, 0, guests, ROW_S, paging.Costs(), is_coarse=True)
+        host.play(0)
+        return Shortage(host.unfit_s / ROW_S, host.squeezed_s >= STARVED_AFTER_S)
 
     def _rebalance(self, now, needs_mb, shorts):
         """Returns how much of the row's short time that saves."""
         seen, saved_s = [], 0.0
         for members, needs, short in zip(self._members, self._needs, shorts, strict=True):
-            needs.note(now, {self._ids[n]: needs_mb[n] for n in members}, bool(short))
-            seen.append(needs.of_host(now, _ROOM_MB, bool(short)))
+            needs.note(now, {self._ids[n]: needs_mb[n] for n in members}, short.is_starved)
+            seen.append(needs.of_host(now, _ROOM_MB, short.is_starved))
         lanes_s = [NOTICE_S] * AT_ONCE
         for move in rebalance.plan([self._host(*each, now) for each in enumerate(seen)]).moves:
             (guest,) = move.guests
@@ -130,7 +156,7 @@ class Cluster:
             self._moved_at[guest.id], self._migrations = now, self._migrations + 1
             for host in hosts:
                 before, shorts[host] = shorts[host], self._short(self._members[host], needs_mb)
-                saved_s += (before - shorts[host]) * (ROW_S - done_s)
+                saved_s += (before.guests - shorts[host].guests) * (ROW_S - done_s)
                 self._offers[host] = self._offer(host)
         return saved_s
 
