@@ -13,8 +13,8 @@ from memlego_plugin import linux
 
 HUGE_BYTES = 2 << 20
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+PAGES_PER_HUGE = HUGE_BYTES // PAGE_BYTES
 
-_PAGES = HUGE_BYTES // PAGE_BYTES
 _ENTRY_BYTES = 8
 # The last byte of an entry has a bit for a page that is present, and one for a page in swap.
 _KINDS = b"-" * 0x40 + b"s" * 0x40 + b"p" * 0x80
@@ -40,8 +40,8 @@ def swapped(pid: int, among: Sequence[Stretch]) -> dict[int, int]:
             entries = os.pread(pagemap.fileno(), length, offset)
             kinds, at = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_KINDS), 0
             while (found := kinds.find(b"s", at)) >= 0:
-                first = found - found % _PAGES
-                at = first + _PAGES
+                first = found - found % PAGES_PER_HUGE
+                at = first + PAGES_PER_HUGE
                 if kinds.find(b"-", first, at) < 0:
                     counts[start + first * PAGE_BYTES] = kinds.count(b"s", first, at)
     return counts

@@ -25,6 +25,7 @@ SEED = 0
 STATIC_COUNT = 3
 ROW_S = 15
 ROWS = 5
+WARM_UP_ROW_S = 10
 TWICE = 2 * STATIC_COUNT
 MOST = 8
 ROUNDS = {STATIC_COUNT: 1, TWICE: 3, MOST: 2}
@@ -56,6 +57,8 @@ def run(scratch, accel, kernel, machines):
         host.grow_to(STATIC_COUNT)
         replay([STOCK[-1]], range(ROUNDS[STATIC_COUNT]))
         host.grow_to(TWICE)
+        # Whichever arm came first would also read back all that filling the guests has pushed out.
+        host.replay(dict(zip(host.loads, rounds[0], strict=False)), WARM_UP_ROW_S)
         replay([MEMLEGO, *STOCK], [0])
         stock = min(STOCK, key=lambda arm: results.values(_work(TWICE), arm.name, "waited_s")[0])
         replay([MEMLEGO, stock], range(1, ROUNDS[TWICE]))

@@ -32,6 +32,10 @@ def test_a_huge_page_that_is_coming_back_is_read_and_one_that_stays_mixed_is_not
     assert play({1: 512, 2: 300, 3: 512}, {1: 480, 2: 300, 3: 500}) == [1]
 
 
+def test_what_came_back_before_the_first_scan_counts_unless_it_is_much(play):
+    assert play({1: 496, 2: 400}, {1: 480, 2: 384}) == [1]
+
+
 def test_faults_add_up_within_the_window_and_a_trickle_does_not(play):
     scans = [{1: count} for count in range(512, 479, -8)]
     assert play(*scans) == [1]

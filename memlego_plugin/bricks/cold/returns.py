@@ -41,7 +41,11 @@ class Returns:
         cpu_s = time.thread_time()
         swapped, peaks, returned = pagemap.swapped(pid, self._stretches), {}, {}
         for address, count in swapped.items():
-            peak, seen_at = self._peaks.get(address, (0, now))
+            # The kernel evicts a huge page whole, so what little a new one has in RAM is back.
+            is_nearly_whole = pagemap.PAGES_PER_HUGE - count < EVIDENCE_PAGES
+            peak, seen_at = self._peaks.get(
+                address, (pagemap.PAGES_PER_HUGE * is_nearly_whole, now)
+            )
             if peak - count >= EVIDENCE_PAGES:
                 returned[address] = peak - count
             is_current = count < peak and now - seen_at < WINDOW_S
