@@ -30,6 +30,6 @@ PROBE(d_make_persistent(dentry, inode))
 #line 1 "HAVE_CREATE_WITHOUT_EXCL"	/* after 7.0 */
 PROBE(inode->i_op->create(NULL, inode, dentry, 0))
 
-/* This one fails, unless the compiler has not come this far. */
+/* This one fails, unless the compiler has not come this far or has been silenced. */
 #line 1 "HAVE_BROKEN_PROBES"
-PROBE(BUILD_BUG_ON_ZERO(1))
+PROBE(no_such_function())

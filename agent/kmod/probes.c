@@ -81,6 +81,6 @@ PROBE(hrtimer_setup(NULL, NULL, 0, 0))
 #line 1 "HAVE_FREEZE_FLAGS"	/* 6.14 */
 PROBE(blk_mq_unfreeze_queue(request->q, 0))
 
-/* This one fails, unless the compiler has not come this far. */
+/* This one fails, unless the compiler has not come this far or has been silenced. */
 #line 1 "HAVE_BROKEN_PROBES"
-PROBE(BUILD_BUG_ON_ZERO(1))
+PROBE(no_such_function())

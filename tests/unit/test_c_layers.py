@@ -126,6 +126,19 @@ def test_the_modules_parts_and_files_call_one_way(tmp_path):
     assert started == {f"memlego_{name}_{step}" for name in parts for step in ("init", "exit")}
 
 
+def test_the_probes_find_the_same_on_a_kernel_that_silences_warnings(tmp_path):
+    def features(name, *flags):
+        root = shutil.copytree(SOURCES / "kmod", tmp_path / name)
+        kbuild = root / "Kbuild"
+        kbuild.write_text(f"{kbuild.read_text()}obj-m :=\nalways-y := features.h\n")
+        kernels.fetch(kernels.SERIES[0], print).headers.build_in_place(root, *flags)
+        return (root / "features.h").read_text()
+
+    usual = features("usual")
+    assert "HAVE_RW_PAGE" in usual
+    assert features("silent", "KCFLAGS=-w") == usual
+
+
 def test_the_daemons_parts_and_files_call_one_way(daemon):
     assert daemon_violations(daemon) == set()
 
