@@ -141,6 +141,11 @@ class HostState:
         is_whole = run.current_mb == run.target_mb == guest.domain.ram_mb
         return is_whole and run.fair_mb is None and not guest.most_hotplug_mb
 
+    def lets_rest(self, guest: Guest) -> bool:
+        """It is left alone, and no brick but the cold one has work to do for it."""
+        uses_pool = guest.account.entry.window_mb or (guest.spec and guest.spec.uses_pool)
+        return self.leaves_alone(guest) and not uses_pool
+
     def check_manages(self, purpose: str) -> None:
         if self.settings.observes:
             raise InvalidError(f"cannot {purpose}, as {OBSERVING}")

@@ -57,9 +57,7 @@ def _may_rest(host: HostState) -> bool:
 def _needs_watching(host: HostState, guest: Guest) -> bool:
     if guest.starting_mb or guest.account.entry.window_mb or (guest.run and guest.run.is_squeezed):
         return True
-    return bool(
-        guest.run and (spec := guest.spec) and (spec.uses_pool or not host.leaves_alone(guest))
-    )
+    return bool(guest.run and guest.spec and not host.lets_rest(guest))
 
 
 def _is_moving(host: HostState) -> bool:

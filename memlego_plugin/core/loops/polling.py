@@ -8,8 +8,8 @@ from memlego_plugin.host.libvirt.hypervisor import State
 
 MANAGED_S = 0.4
 UNMANAGED_S = 5.0
-ALONE_S = 30.0
-"""For a guest that is left alone. Only the journal and the status need its figures."""
+RESTING_S = 30.0
+"""Only the journal and the status need the figures of a guest that rests."""
 _URGENT_S = 0.02
 _MOVING_S = 0.1
 # A little over the period of the statistics.
@@ -34,7 +34,7 @@ def interval_s(host: HostState, guest: Guest, now: float) -> float:
         is_idle = guest.is_mute and not (run.in_job or guest.account.entry.moving_until)
         return UNMANAGED_S if is_idle and host.leaves_alone(guest) else MANAGED_S
     if host.leaves_alone(guest):
-        return ALONE_S
+        return RESTING_S if host.lets_rest(guest) else UNMANAGED_S
     if (hints := run.hints.get(now)) and hints.is_prompt:
         return quiet_s(host)
     return routine_s(host)

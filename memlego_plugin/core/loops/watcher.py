@@ -87,7 +87,7 @@ class Watcher:
 
     def _is_sparing(self) -> bool:
         """Whether polls are to be few, and events are trusted to tell of all but the figures."""
-        return self._host.poll_factor > 1 or self._host.leaves_alone(self._guest)
+        return self._host.poll_factor > 1 or self._host.lets_rest(self._guest)
 
     def _needs_only_figures(self, run: Run, now: float) -> bool:
         is_due = self._has_backlog or now > self._refreshed_at + _FULL_REFRESH_S
@@ -207,9 +207,10 @@ class Watcher:
 
     async def _read_process(self, run: Run) -> None:
         guest, call = self._guest, self._guest.call_pool
-        if not run.pid:
-            run.pid = await call(procfs.find_qemu, guest.uuid)
-            self._host.note_change(urgent=bool(run.pid))
+        if not run.pid and (pid := await call(procfs.find_qemu, guest.uuid)):
+            run.pid = pid
+            # Its cgroup is to be protected.
+            self._host.note_change(urgent=bool(self._host.paging))
         if run.pid and guest.booted_id == run.id:
             run.chunks_known, guest.booted_id = True, None
         if run.pid:
