@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "cache.h"
@@ -22,12 +23,27 @@ struct match {
 	struct memlego_device device;
 };
 
-/* Zero if it has gone. */
+static uint32_t queue_inode(const char *disk)
+{
+	char path[PATH_MAX];
+	struct stat queue;
+
+	snprintf(path, sizeof(path), "/sys/block/%s/queue", disk);
+	return stat(path, &queue) ? 0 : queue.st_ino;
+}
+
+/*
+ * Zero if it has gone. Linux has no diskseq before 5.15, but sysfs too numbers its inodes in
+ * order. A disk's queue shows only while all of its own attributes do.
+ */
 static uint32_t read_seq(const char *disk)
 {
+	uint32_t inode = queue_inode(disk);
 	char text[24];
 
-	return read_setting(text, sizeof(text), "/sys/block/%s/diskseq", disk) ? strtoul(text, NULL, 10) : 0;
+	if (read_setting(text, sizeof(text), "/sys/block/%s/diskseq", disk))
+		return strtoul(text, NULL, 10);
+	return errno == ENOENT && queue_inode(disk) == inode ? inode : 0;
 }
 
 uint32_t disks_newest_seq(void)
