@@ -64,6 +64,8 @@ def test_a_busy_cached_disk_changes_its_scheduler_loses_the_module_and_is_unplug
         rig.run("g", "modprobe -a virtio_scsi sd_mod")
         controller = "<controller type='scsi' model='virtio-scsi'/>"
         rig.virsh("attach-device", "g", "/dev/stdin", input=controller)
+    if rig.kernel != kernels.DEBUG:
+        rig.run("g", "modprobe -a kyber-iosched mq-deadline")
     rig.cli("domain", "set", "g", f"--cache-disks={target}")
     storage.plug(rig, "g", target, 16)
     # So that the cache does not step aside.
