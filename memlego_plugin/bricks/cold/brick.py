@@ -62,7 +62,6 @@ class Cold(Brick[GuestCold]):
         self._state = cold.State()
         self._unjournaled: Counter[str] = Counter()
         self._journaled_at = -math.inf
-        self._is_squeezed = False
         self._is_behind = False
         """It is taking memory, and has more to take."""
         self._survey = Survey(host, self._in_thread)
@@ -112,7 +111,7 @@ class Cold(Brick[GuestCold]):
             if not (paging := host.paging):
                 await asyncio.sleep(_SURVEY_S * host.poll_factor)
             elif not await self._reclaim(paging, running):
-                await self._await_news(paging)
+                await self._await_news(paging, running)
             elif not is_calm:
                 least_s = min((time.process_time() - cpu_s) / _MOST_CORES, 2 * _SURVEY_S)
                 await asyncio.sleep(began + least_s - time.monotonic())
@@ -125,7 +124,6 @@ class Cold(Brick[GuestCold]):
             now, host.settings.budget_mb, free_mb, holders, self._state, host.settings.tuning
         )
         self._state, paging.headroom_mb = decision.state, decision.headroom_mb
-        self._is_squeezed = bool(decision.short)
         self._is_behind = 0 < sum(decision.takes_mb.values()) < paging.headroom_mb - free_mb
         for own in running:
             self._publish(own, decision, now)
@@ -181,12 +179,13 @@ class Cold(Brick[GuestCold]):
                     self.host.events.add(own.guest, self.name, text, **inputs)
             self._unjournaled, self._journaled_at = Counter(), now
 
-    async def _await_news(self, paging: Paging) -> None:
+    async def _await_news(self, paging: Paging, running: Sequence[GuestCold]) -> None:
         """Between surveys, only the sum of all guests is watched."""
         wait_s = _SURVEY_S * self.host.poll_factor
+        is_squeezed = any(own.guest.run and own.guest.run.is_squeezed for own in running)
         if self._is_behind:
             wait_s = _SURVEY_S / 2
-        elif self.host.rest.is_on and self._is_calm() and not self._is_squeezed:
+        elif self.host.rest.is_on and self._is_calm() and not is_squeezed:
             wait_s = rest.until_next_s()
         await self._growth.wait(paging.headroom_mb * _NEWS_PART, wait_s)
 

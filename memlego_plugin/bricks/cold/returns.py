@@ -13,7 +13,7 @@ EVIDENCE_PAGES = 32
 WINDOW_S = 30.0
 SCAN_PER_WAIT = 4
 """A scan walks all of the guest's page tables. It may take this many times the guest's waits."""
-LEAST_FAULTS = EVIDENCE_PAGES // 8
+_LEAST_FAULTS = EVIDENCE_PAGES // 8
 """The kernel reads up to eight pages at a fault."""
 
 _MAPS_S = 60.0
@@ -31,7 +31,7 @@ class Returns:
     def news(self, faults: int) -> int:
         """How many of all its major faults are new, if they are worth a scan."""
         count = faults - self._faults
-        is_enough = count >= LEAST_FAULTS and count * FAULT_S * SCAN_PER_WAIT >= self._scan_s
+        is_enough = count >= _LEAST_FAULTS and count * FAULT_S * SCAN_PER_WAIT >= self._scan_s
         return count * is_enough
 
     def scan(self, pid: int, faults: int, most: int) -> list[int]:
