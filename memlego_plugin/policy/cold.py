@@ -9,6 +9,8 @@ The aim is a headroom of a few seconds' growth, so that a guest which grows wait
 - Its lower half is made at once: of cold memory, and then from the guests that feel it least.
   If only thrashing guests are left, the host is contended, and those that hold the most for
   their shares give.
+- A guest that misses its memory gives only for the least headroom. What it reads back looks like
+  growth, which would widen the headroom at its own expense.
 
 No guest is taken below its floor.
 """
@@ -107,7 +109,7 @@ def decide(
     turns = {each.id: turn(each) for each in holders}
     takes, needed_mb = {}, headroom // 2 - free_mb
     thrashes = others_have_more = False
-    squeezed_at = past.squeezed_at
+    squeezed_at, widening_mb = past.squeezed_at, (headroom - headroom_mb(budget_mb)) // 2
     wanted_mb, seconds = headroom - free_mb, min(now - past.at, _LONGEST_GAP_S)
     for holder in sorted(holders, key=lambda each: (turns[each.id], -spare[each.id])):
         kind, most_mb = turns[holder.id][0], min(spare[holder.id], _step_mb(holder))
@@ -115,14 +117,15 @@ def decide(
         pace_mb = holder.held_mb * _PACE_PART_S * seconds * ease
         if kind != _COLD and holder.idle_s is not None:
             pace_mb = 0
-        take_mb = max(needed_mb, min(wanted_mb, math.ceil(pace_mb)))
+        at_once_mb = needed_mb - widening_mb * (ease < 0)
+        take_mb = max(at_once_mb, min(wanted_mb, math.ceil(pace_mb)))
         if kind != _THRASHING:
             others_have_more |= spare[holder.id] - most_mb >= _LEAST_STEP_MB
         elif others_have_more:
             break
         if take_mb > 0 and most_mb >= _LEAST_STEP_MB:
             takes[holder.id] = take_mb = min(max(take_mb, _LEAST_STEP_MB), most_mb)
-            if needed_mb > 0 and (kind != _COLD or ease < 0):
+            if at_once_mb > 0 and (kind != _COLD or ease < 0):
                 squeezed_at = now
             needed_mb, wanted_mb = needed_mb - take_mb, wanted_mb - take_mb
             thrashes |= kind == _THRASHING

@@ -143,6 +143,14 @@ def test_the_headroom_follows_growth_up_to_an_eighth_of_the_budget_and_falls_bac
     assert headroom_mb(1000, later_s=300) == HEADROOM_MB
 
 
+@pytest.mark.parametrize(("stalled", "takes_mb"), [(0, {"a": 100}), (THRASHING, {})])
+def test_a_guest_that_misses_its_memory_gives_none_to_widen_the_headroom(stalled, takes_mb):
+    past = replace(decide(BUDGET_MB, [holder("a", 2048)]).state, growth_mb_s=1000)
+    later, free_mb = [holder("a", 2048, stalled_s=stalled)], BUDGET_MB // 16 - 100
+    assert free_mb >= HEADROOM_MB // 2
+    assert cold.decide(2, BUDGET_MB, free_mb, later, past, TUNING).takes_mb == takes_mb
+
+
 def test_contention_begins_only_after_it_has_lasted_and_ends_after_the_thrashing():
     host = PagingHost([Qemu("a", 3000, wants_mb=9000), Qemu("b", 1000, wants_mb=9000)])
     assert not any(host.run(1).shares_mb for _ in range(10))
