@@ -24,7 +24,7 @@
 
 static struct {
 	uint64_t readings;
-	int64_t held_without_burst;
+	int64_t last_held, held_without_burst;
 	bool is_for_kernel;
 	struct child_job converting;
 } burst = { .converting.fd = -1 };
@@ -96,11 +96,19 @@ static void note_own_pages(void)
 	}
 }
 
+/* Pages that are being reported as free, or reclaimed, look like the kernel's for a moment. */
+static int64_t lasting_held(const struct zone_sizes *zones)
+{
+	int64_t before = burst.last_held;
+
+	burst.last_held = zones->kernel_held - zones->movable / UPKEEP_PART;
+	return before ? MIN(before, burst.last_held) : burst.last_held;
+}
+
 static void follow_kernel(const struct reading *now)
 {
 	const struct zone_sizes *zones = &now->zones;
-	int64_t held = zones->kernel + zones->movable - zones->movable / UPKEEP_PART -
-		       now->memory.free - now->memory.anon - now->memory.file;
+	int64_t held = lasting_held(zones);
 	bool is_cramped = zones->kernel_room < zones->kernel / 8, is_growing, is_for_kernel;
 
 	if (!guest.pressure.burst_mb || !burst.held_without_burst)

@@ -141,6 +141,7 @@ struct memstat {
 struct zone_sizes {
 	int64_t movable, kernel;
 	int64_t kernel_room;	/* what is free in those, or page cache */
+	int64_t kernel_held;	/* what is in those, but neither room nor programs' memory */
 };
 
 struct zones {

@@ -84,22 +84,27 @@ int64_t idle_read_ms(int fd)
 	       (field(text, " ") * 1000 + field(strchrnul(text, ' '), ".") * 10) / cpus : 0;
 }
 
+static bool has_name(const char *word, const char *name)
+{
+	return !strncmp(word, name, strlen(name));
+}
+
 static bool is_room(const char *word)
 {
-	static const char *const counts[] = {
-		"nr_free_pages ", "nr_zone_inactive_file ", "nr_zone_active_file ",
-	};
+	return has_name(word, "nr_free_pages ") || has_name(word, "nr_zone_inactive_file ") ||
+	       has_name(word, "nr_zone_active_file ");
+}
 
-	for (size_t i = 0; i < sizeof(counts) / sizeof(*counts); i++)
-		if (!strncmp(word, counts[i], strlen(counts[i])))
-			return true;
-	return false;
+static bool is_programs(const char *word)
+{
+	return has_name(word, "nr_mlock ") || has_name(word, "nr_zone_inactive_anon ") ||
+	       has_name(word, "nr_zone_active_anon ");
 }
 
 void zones_read(struct zones *zones)
 {
 	FILE *list = fopen("/proc/zoneinfo", "re");
-	int64_t spanned = 0, managed = 0;
+	int64_t spanned = 0, managed = 0, programs = 0;
 	bool movable = false;
 	char line[128];
 
@@ -114,12 +119,13 @@ void zones_read(struct zones *zones)
 			movable = strstr(line, "Movable");
 		} else if (is_room(word)) {
 			zones->sizes.kernel_room += movable ? 0 : field(word, " ");
-		} else if (!strncmp(word, "spanned", strlen("spanned"))) {
+		} else if (is_programs(word)) {
+			programs += movable ? 0 : field(word, " ");
+		} else if (has_name(word, "spanned")) {
 			spanned = field(word, "spanned");
-		} else if (!strncmp(word, "managed", strlen("managed"))) {
+		} else if (has_name(word, "managed")) {
 			managed = field(word, "managed");
-		} else if (!strncmp(word, "start_pfn:", strlen("start_pfn:")) &&
-			   zones->count < MAX_ZONES) {
+		} else if (has_name(word, "start_pfn:") && zones->count < MAX_ZONES) {
 			/* Only a zone with memory has this line, which is its last. */
 			zones->spans[zones->count].first = field(word, "start_pfn:");
 			zones->spans[zones->count++].pages = spanned;
@@ -127,4 +133,5 @@ void zones_read(struct zones *zones)
 		}
 	}
 	fclose(list);
+	zones->sizes.kernel_held = zones->sizes.kernel - zones->sizes.kernel_room - programs;
 }
