@@ -285,21 +285,31 @@ static bool has_changed(const struct memlego_pressure *sent)
 #undef MOVED
 }
 
+static bool has_stalled(void)
+{
+	struct pollfd trigger = { .fd = demand.stalls, .events = POLLPRI };
+
+	return demand.stalled || poll(&trigger, 1, 0) > 0;
+}
+
 static void demand_run(void)
 {
 	static struct report_timer timer = { .gap_ms = REPORT_GAP_MS };
 	static struct memlego_pressure sent;
 	bool is_polling = demand.stalled || now_ms() >= demand.poll_at_ms;
 
-	if (is_polling)
+	if (is_polling) {
+		demand.stalled = has_stalled();
 		demand_poll();
+	}
 	demand.stalled = false;
 	if (report_is_due(&timer, is_polling && has_changed(&sent))) {
 		sent = guest.pressure;
 		channel_send(MEMLEGO_PRESSURE, &sent, sizeof(sent));
 	}
 	wake_at(demand.poll_at_ms);
-	if (!(guest.terms.flags & MEMLEGO_TERMS_REST))
+	/* A stall is no news while the guest asks, and its programs need the CPU. */
+	if (!(guest.terms.flags & MEMLEGO_TERMS_REST) && !(guest.pressure.flags & MEMLEGO_PRESSURE_ASKS))
 		wake_on(demand.stalls, POLLPRI, &demand.stalled);
 }
 

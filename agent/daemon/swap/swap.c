@@ -7,6 +7,7 @@
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -16,6 +17,7 @@
 
 #define RESUME_DEVICE_MS	1000
 #define REPORT_GAP_MS		20
+#define COUNTS_GAP_MS		1000
 
 static struct {
 	int control;			/* /dev/memlego, or -1 */
@@ -157,6 +159,15 @@ static struct memlego_report make_report(void)
 	};
 }
 
+/* The counts of pages are only for the host's status, so they need not go out at each change. */
+static bool is_news(const struct memlego_report *report, const struct memlego_report *sent)
+{
+	bool are_counts_due = now_ms() >= swap.timer.sent_at_ms + COUNTS_GAP_MS;
+
+	return memcmp(report, sent,
+		      are_counts_due ? sizeof(*report) : offsetof(struct memlego_report, stored_pages));
+}
+
 static void swap_run(void)
 {
 	static struct swap_report sent;
@@ -168,7 +179,7 @@ static void swap_run(void)
 	swap.readings = guest.readings;
 	maintain_takeover();
 	report = make_report();
-	if (report_is_due(&swap.timer, memcmp(&report, &sent.fields, sizeof(report)))) {
+	if (report_is_due(&swap.timer, is_news(&report, &sent.fields))) {
 		sent.fields = report;
 		memcpy(sent.held, swap.state.held, sizeof(sent.held));
 		channel_send(MEMLEGO_REPORT, &sent, swap_report_length(&sent));

@@ -264,6 +264,17 @@ void memlego_chunks_decay(struct memlego_chunks *chunks)
 	spin_unlock_irq(&chunks->lock);
 }
 
+/* One that is still being filled would be emptied and opened again every few pages. */
+static struct memlego_chunk *oldest_closed(struct memlego_chunks *chunks)
+{
+	struct memlego_chunk *chunk;
+
+	list_for_each_entry(chunk, &chunks->in_use, age)
+		if (!chunk->is_open)
+			return chunk;
+	return NULL;
+}
+
 /* NULL unless the window is crowded. It is the same one until that is empty. */
 struct memlego_chunk *memlego_chunks_choose_oldest(struct memlego_chunks *chunks)
 {
@@ -272,8 +283,8 @@ struct memlego_chunk *memlego_chunks_choose_oldest(struct memlego_chunks *chunks
 	spin_lock_irq(&chunks->lock);
 	if (!is_above_watermark(chunks))
 		set_victim(chunks, NULL);
-	while (!chunks->victim && is_above_watermark(chunks))
-		set_victim(chunks, list_first_entry(&chunks->in_use, struct memlego_chunk, age));
+	while (!chunks->victim && is_above_watermark(chunks) && (victim = oldest_closed(chunks)))
+		set_victim(chunks, victim);
 	victim = chunks->victim;
 	spin_unlock_irq(&chunks->lock);
 	return victim;
