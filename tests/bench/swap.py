@@ -53,12 +53,13 @@ POOL = Setup(
 )
 SETUPS = [POOL, *(setup for setups in BASELINES.values() for setup in setups)]
 TWO_VCPUS = replace(POOL, name="pool, two vCPUs", guest=f"{POOL.guest},vcpus=2")
-# The pool has one chunk, and the disk is the one that the baselines have.
+# The pool has one chunk, and the disk is the one that the baselines have, with no scheduler either.
 FULL_POOL = Setup(
     "full pool",
     f"ram_mb={RAM_MB},min_mb={RAM_MB},swap_mb=16,swap_disk_mb=16",
     2,
-    f"swapoff -a; swapon /dev/{slow_disk.NAME}",
+    f"swapoff -a; echo none >/sys/block/{slow_disk.NAME}/queue/scheduler; "
+    f"swapon /dev/{slow_disk.NAME}",
     has_slow_disk=True,
 )
 SLOW_DISKS = disks("slow disk", f"ram_mb={RAM_MB},swap_disk_mb=16", is_slow=True)
@@ -112,7 +113,7 @@ def _with_a_full_pool(results, scratch, accel, kernel):
         for work, command in works.items():
             warm_up = [f"resize {WORK_MB}", f"{command} 4"]
             # The arms are close only in this one.
-            rounds = turns.ROUNDS if work == "random" else 3
+            rounds = 2 * turns.ROUNDS + 1 if work == "random" else 3
             turns.measure(results, sandboxes, work, warm_up, command, ["resize 0"], rounds)
     for work in works:
         results.compare(f"full_pool_{work}", work, FULL_POOL.name, baselines)
