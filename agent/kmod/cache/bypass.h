@@ -41,7 +41,7 @@ static inline bool memlego_is_stream(struct memlego_streams *streams, u64 byte, 
 
 /* Hits vote, and are not averaged: one in which the host took the CPU away would tip that. */
 struct memlego_latency {
-	u64 disk_ns;
+	u64 disk_ns, last_disk_ns;	/* an average, and the latest */
 	int slow_votes;
 	bool is_bypassing;
 };
@@ -49,6 +49,7 @@ struct memlego_latency {
 static inline void memlego_latency_add_disk(struct memlego_latency *latency, u64 ns)
 {
 	WRITE_ONCE(latency->disk_ns, latency->disk_ns ? (7 * latency->disk_ns + ns) / 8 : ns);
+	WRITE_ONCE(latency->last_disk_ns, ns);
 }
 
 static inline void memlego_latency_add_hit(struct memlego_latency *latency, u64 ns)

@@ -91,7 +91,8 @@ static bool is_disk_due(struct memlego_cached_disk *disk, u64 disk_ns)
 
 /*
  * Each read takes the way that has lately been quicker. So a disk with a limit on its
- * IOPS gets what it can do at once, and the remote cache gets the rest.
+ * IOPS gets what it can do at once, and the remote cache gets the rest. One quick read
+ * is enough to go back to such a disk, as it saves up only a little of its allowance.
  */
 static enum route miss_with_remote(struct memlego_cached_disk *disk, struct request *request,
 				   enum memlego_admission admission)
@@ -99,7 +100,7 @@ static enum route miss_with_remote(struct memlego_cached_disk *disk, struct requ
 	u64 disk_ns = READ_ONCE(disk->latency.disk_ns);
 	bool is_slower = memlego_remote_is_slower(disk_ns);
 
-	if (is_slower)
+	if (is_slower || memlego_remote_is_slower(READ_ONCE(disk->latency.last_disk_ns)))
 		this_cpu_inc(counts.remote_bypassed);
 	else if (!is_disk_due(disk, disk_ns) && memlego_fill_from_remote(disk, request, admission))
 		return TO_REMOTE;
