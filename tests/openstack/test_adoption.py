@@ -97,3 +97,23 @@ def test_an_observed_floor_survives_each_operation_and_the_filter_counts_it(clou
     until(lambda: server.show().status == "SHELVED_OFFLOADED" and server.settle(), "the shelf")
     server.do("unshelve")
     has_floor(server, 128)
+
+
+def test_an_adopted_floor_survives_evacuation(cloud, rig):
+    other, lost = cloud.computes
+    server = rig.boot(rig.flavor(512), host=lost.name)
+    server.hear("up")
+    rig.memlego("adopt", server.id, "--fraction=25%")
+    # It fits there only by its floor.
+    rig.boot(rig.flavor(384, min_mb=128), host=other.name)
+    service = next(rig.admin.compute.services(host=lost.name, binary="nova-compute"))
+    lost.power_off()
+    rig.admin.compute.update_service_forced_down(service, forced=True)
+    try:
+        server.do("evacuate", as_admin=True)
+        until(lambda: server.host == other.name, "nova to record its new host")
+        server.hear("up", new_boot=True)
+        has_floor(server, 128)
+    finally:
+        cloud.set_up(True, True)
+        rig.admin.compute.update_service_forced_down(service, forced=False)

@@ -19,15 +19,15 @@ pytestmark = pytest.mark.long
 WITH_PLOTS = Path(__file__).parents[2] / ".venv/bin/memlego"
 
 
-def starve(rig, host):
+def starve(rig, host, fields=({}, {}), **keys):
     """With two instances whose data does not fit. They touch it slowly enough to migrate."""
     room_mb = room_for_two_mb(rig, host)
     script = f"""wait_for_nudge; load resize {room_mb * 7 // 16}; say loaded
     until load touch 1; nudged; do sleep 1; done
     load verify; say verified"""
     # With a window, for which post-copy is off: the test cloud's QEMU has no userfaultfd.
-    flavor = rig.flavor(room_mb * 2 // 3, 512, min_mb=128, swap_mb=2)
-    servers = [rig.boot(flavor, script, host=host) for _ in range(2)]
+    flavor = rig.flavor(room_mb * 2 // 3, 512, min_mb=128, swap_mb=2, **keys)
+    servers = [rig.boot(flavor, script, host=host, **own) for own in fields]
     for server in servers:
         server.hear("up")
         server.until_bricks("balloon")
@@ -101,6 +101,51 @@ def test_apply_waits_for_the_move_and_a_locked_instance_stays(cloud, rig):
     finally:
         locked.act("unlock", as_admin=True)
     check_relieved(rig, servers)
+
+
+def in_server_group(rig, policy):
+    compute = rig.tenant.compute
+    group = compute.create_server_group(name=policy, policy=policy)
+    rig.callback(compute.delete_server_group, group)
+    return {"hints": {"group": group.id}}
+
+
+def check_no_move(rig, host, reason):
+    def refusal():
+        plan = rig.ask("rebalance")
+        assert plan["moves"] == []
+        return plan["unrelieved"].get(host)
+
+    assert reason in until(refusal, "a plan", pause_s=2)
+
+
+@pytest.mark.timeout(900)
+def test_a_trust_group_is_not_split(cloud, rig):
+    home = cloud.computes[0].name
+    starve(rig, home, [{"metadata": {"memlego_trust_group": "db"}}] * 2, pipe="true")
+    check_no_move(rig, home, "no other host in its zone can take")
+
+
+@pytest.mark.timeout(900)
+def test_a_server_group_with_affinity_stays(cloud, rig):
+    home = cloud.computes[0].name
+    starve(rig, home, [in_server_group(rig, "affinity")] * 2)
+    check_no_move(rig, home, "its server group must stay on one host")
+
+
+@pytest.mark.timeout(900)
+def test_no_move_is_planned_to_a_host_that_anti_affinity_bars(cloud, rig):
+    home, other = (compute.name for compute in cloud.computes)
+    apart = in_server_group(rig, "anti-affinity")
+    rig.boot(rig.flavor(96, min_mb=64), host=other, **apart)
+    barred, free = starve(rig, home, [apart, {}])
+    (move,) = until(lambda: rig.ask("rebalance")["moves"], "a plan", pause_s=2)
+    assert (move["uuid"], move["destination"]) == (free.id, other)
+    free.act("lock", as_admin=True)
+    try:
+        check_no_move(rig, barred.host, "no other host in its zone can take")
+    finally:
+        free.act("unlock", as_admin=True)
 
 
 @pytest.mark.timeout(900)
