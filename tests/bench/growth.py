@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from statistics import median
 
 from memlego_plugin.policy import cold
+from memlego_plugin.sandbox.layout import MACHINES_CGROUP
 from memlego_plugin.sandbox.load import Load, start_redis
 from memlego_plugin.sandbox.meter import CgroupMeter
 from memlego_plugin.sandbox.plan import Plan
@@ -23,7 +24,7 @@ BUDGET_MB = 4608
 ROUNDS = 5
 FULL, EMPTY = "full host", "empty host"
 
-_GUESTS = {"grower": 512, "neighbour": 6144}
+_GUESTS = {"grower": 512, "neighbour": 8192}
 _STEP_MB = 64
 _LATENCY_S = 6
 
@@ -86,16 +87,21 @@ def _grow(results, arm, sandbox, loads):
     results.add("growth", arm, FILL_MB / seconds, meter.peak_mb, budget_mb=BUDGET_MB)
 
 
+def _swapped_mb(sandbox):
+    """Of the neighbour. A resting agent's status is seconds behind."""
+    return int(sandbox.run(None, f"cat {MACHINES_CGROUP}/*neighbour*/memory.swap.current")) >> 20
+
+
 def _give(results, arm, sandbox, loads):
     """The donor's requests, from the start of the growth, and before it."""
     grower, donor, command = loads["grower"], loads["neighbour"], f"redis-latency {_LATENCY_S}"
     # No balloon moves, so the load notes all of them as alone.
     notes = {"alone": donor.do(command).notes["alone"]}
-    before_mb = hands.status(sandbox, "neighbour")["cold_mb"]
+    before_mb = _swapped_mb(sandbox)
     with _freed_afterwards(sandbox, grower), CgroupMeter(sandbox) as meter:
         grower.begin(f"grab {FILL_MB}")
         notes["giving"] = donor.do(command).notes["alone"]
-        given_mb = hands.status(sandbox, "neighbour")["cold_mb"] - before_mb
+        given_mb = _swapped_mb(sandbox) - before_mb
         grower.finish()
     measures = {f"{key}_p99_us": percentile(values, 99) for key, values in notes.items()}
     measures |= {"given_mb": given_mb, "budget_mb": BUDGET_MB}
