@@ -11,6 +11,8 @@ The aim is a headroom of a few seconds' growth, so that a guest which grows wait
   their shares give.
 - A guest that misses its memory gives only for the least headroom. What it reads back looks like
   growth, which would widen the headroom at its own expense.
+- For the first seconds of a spurt of growth, every guest gives only for that. The headroom is there
+  to be spent, and paging out would take CPU time from the guest that grows.
 
 No guest is taken below its floor.
 """
@@ -34,6 +36,8 @@ _MOST_STEP_MB = 256
 _PACE_PART_S = 1 / 32
 _LONGEST_GAP_S = 1.0
 _AHEAD_S = 3.0
+# Growth by this part of the headroom between two decisions.
+_SPURT_PART = 1 / 8
 _GROWTH_HALF_LIFE_S = 30.0
 _ROOMY_HEADROOM_MB = 512
 _CONTENDED_AFTER_S = 10.0
@@ -74,6 +78,7 @@ class State:
     """The part of its time that each guest waits for the host. It rises at once."""
     growth_mb_s: float = 0.0
     """Of all guests together. It rises at once too."""
+    spurt_since: float = math.inf
     thrashing_since: float = math.inf
     thrashed_at: float = -math.inf
     contended_until: float = -math.inf
@@ -89,14 +94,18 @@ class Decision:
     """While the host is contended, what the guests that hold too much may hold."""
     short: frozenset[str]
     """The guests that wait for their memory because the host has no idle memory to take."""
+    is_behind: bool
+    """More is to be taken soon."""
     state: State
 
 
 def decide(
     now: float, budget_mb: int, free_mb: int, holders: Sequence[Holder], past: State, tuning: Tuning
 ) -> Decision:
-    pressures, growth_mb_s = _measure(now, holders, past, tuning)
+    pressures, grown_mb, growth_mb_s = _measure(now, holders, past, tuning)
     headroom = headroom_mb(budget_mb, growth_mb_s)
+    spurt_since = min(past.spurt_since, now) if grown_mb >= headroom * _SPURT_PART else math.inf
+    is_deferred = 0 <= now - spurt_since < _AHEAD_S
     spare = {each.id: _spare_mb(each, pressures[each.id], tuning) for each in holders}
 
     def turn(holder: Holder) -> tuple[int, float]:
@@ -115,9 +124,9 @@ def decide(
         kind, most_mb = turns[holder.id][0], min(spare[holder.id], _step_mb(holder))
         ease = 1 - pressures[holder.id] / tuning.stall_target
         pace_mb = holder.held_mb * _PACE_PART_S * seconds * ease
-        if kind != _COLD and holder.idle_s is not None:
+        if is_deferred or (kind != _COLD and holder.idle_s is not None):
             pace_mb = 0
-        at_once_mb = needed_mb - widening_mb * (ease < 0)
+        at_once_mb = needed_mb - widening_mb * (is_deferred or ease < 0)
         take_mb = max(at_once_mb, min(wanted_mb, math.ceil(pace_mb)))
         if kind != _THRASHING:
             others_have_more |= spare[holder.id] - most_mb >= _LEAST_STEP_MB
@@ -141,7 +150,10 @@ def decide(
         headroom,
         _shares(holders, free_mb - headroom) if now < until else {},
         frozenset(key for key in by_id if is_squeezed and pressures[key] > tuning.stall_target),
-        State(now, by_id, pressures, growth_mb_s, since, thrashed_at, until, squeezed_at),
+        wanted_mb > 0 and (is_deferred or bool(takes)),
+        State(
+            now, by_id, pressures, growth_mb_s, spurt_since, since, thrashed_at, until, squeezed_at
+        ),
     )
 
 
@@ -152,7 +164,7 @@ def headroom_mb(budget_mb: int, growth_mb_s: float = 0.0) -> int:
 
 def _measure(
     now: float, holders: Sequence[Holder], past: State, tuning: Tuning
-) -> tuple[dict[str, float], float]:
+) -> tuple[dict[str, float], float, float]:
     gap_s = now - past.at
     # Two readings in quick succession would make one fault look like a storm.
     seconds = max(gap_s, _LONGEST_GAP_S / 2)
@@ -165,7 +177,7 @@ def _measure(
         pressures[holder.id] = max(waited, past.pressures.get(holder.id, 0.0) * kept)
         grown_mb += max(0, holder.received_mb - before.received_mb)
     growth_mb_s = past.growth_mb_s * 0.5 ** (gap_s / _GROWTH_HALF_LIFE_S)
-    return pressures, max(growth_mb_s, grown_mb / seconds)
+    return pressures, grown_mb, max(growth_mb_s, grown_mb / seconds)
 
 
 def _spare_mb(holder: Holder, pressure: float, tuning: Tuning) -> int:

@@ -390,7 +390,8 @@ class MemLego(Host):
             guest.taken_mb += takes[-1]
 
         if self.is_coarse:
-            self._look_at = self.now + self.row_s
+            is_deferred = decision.is_behind and not decision.takes_mb
+            self._look_at = self.now + (_POLL_S if is_deferred else self.row_s)
             self._look_below_mb = max(
                 0, min(self.free_mb, headroom_mb) - headroom_mb * _COARSE_PART
             )
@@ -398,9 +399,8 @@ class MemLego(Host):
         longest_mb = max(*takes, sum(takes) / brick._RECLAIMERS)
         self._busy_until = self.now + longest_mb * PAGES_PER_MB * self.costs.reclaim_s
         is_urgent = any(takes) and free_mb < headroom_mb // 2
-        is_behind = 0 < sum(decision.takes_mb.values()) < headroom_mb - free_mb
         calm_s = rest.PERIOD_S if self._state.thrashing_since == math.inf else _SURVEY_S
-        wait_s = 0 if is_urgent else _POLL_S if is_behind else calm_s
+        wait_s = 0 if is_urgent else _POLL_S if decision.is_behind else calm_s
         self._look_at = self._busy_until + wait_s
         self._look_below_mb = self.free_mb - headroom_mb * brick._NEWS_PART
 

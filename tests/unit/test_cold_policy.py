@@ -151,6 +151,21 @@ def test_a_guest_that_misses_its_memory_gives_none_to_widen_the_headroom(stalled
     assert cold.decide(2, BUDGET_MB, free_mb, later, past, TUNING).takes_mb == takes_mb
 
 
+def test_a_short_spurt_is_made_up_for_afterwards_and_a_long_one_as_it_goes():
+    def takes(*grown_mb, free_mb=HEADROOM_MB - 50):
+        state, found = cold.State(), []
+        for now, size_mb in enumerate((0, *grown_mb)):
+            holders = [holder("idle", 2048, idle_s=60), holder("busy", 512 + size_mb, idle_s=0)]
+            decision = cold.decide(now, BUDGET_MB, free_mb, holders, state, TUNING)
+            assert decision.takes_mb or decision.is_behind
+            state, found = decision.state, [*found, decision.takes_mb.get("idle", 0)]
+        return found[1:]
+
+    assert takes(80, 160, 160) == [0, 0, 50]
+    assert takes(80, 160, 240, 320) == [0, 0, 0, 50]
+    assert takes(80, free_mb=HEADROOM_MB // 2 - 20) == [20]
+
+
 def test_contention_begins_only_after_it_has_lasted_and_ends_after_the_thrashing():
     host = PagingHost([Qemu("a", 3000, wants_mb=9000), Qemu("b", 1000, wants_mb=9000)])
     assert not any(host.run(1).shares_mb for _ in range(10))

@@ -63,7 +63,6 @@ class Cold(Brick[GuestCold]):
         self._unjournaled: Counter[str] = Counter()
         self._journaled_at = -math.inf
         self._is_behind = False
-        """It is taking memory, and has more to take."""
         self._survey = Survey(host, self._in_thread)
         self._prefetcher = Prefetcher(host)
         self._growth = GrowthWatch(self._prefetcher.begin)
@@ -124,7 +123,7 @@ class Cold(Brick[GuestCold]):
             now, host.settings.budget_mb, free_mb, holders, self._state, host.settings.tuning
         )
         self._state, paging.headroom_mb = decision.state, decision.headroom_mb
-        self._is_behind = 0 < sum(decision.takes_mb.values()) < paging.headroom_mb - free_mb
+        self._is_behind = decision.is_behind
         for own in running:
             self._publish(own, decision, now)
         takes = ((own, decision.takes_mb.get(own.guest.uuid, 0)) for own in running)
