@@ -110,7 +110,7 @@ def test_an_adopted_floor_survives_evacuation(cloud, rig):
     lost.power_off()
     rig.admin.compute.update_service_forced_down(service, forced=True)
     try:
-        server.do("evacuate", as_admin=True)
+        server.do("evacuate", as_admin=True, host=other.name)
         until(lambda: server.host == other.name, "nova to record its new host")
         server.hear("up", new_boot=True)
         has_floor(server, 128)

@@ -106,13 +106,13 @@ def test_the_scheduler_hears_of_a_change_with_no_periodic_update(cloud, rig):
 @pytest.mark.long
 @pytest.mark.parametrize("order", [1, -1])
 def test_of_two_hosts_that_have_sold_the_same_the_one_in_less_use_is_chosen(cloud, rig, order):
-    def peak_mb(host):
-        return cloud.report(host).need.peak_mb
+    def need_mb(host):
+        return cloud.report(host).need.need_mb
 
     (busy, idle), flavor = rig.hosts()[::order], rig.flavor(384, min_mb=128)
     rig.boot(flavor, host=idle).hear("up")
     rig.boot(flavor, "load resize 240; say loaded; wait_for_nudge", host=busy).hear("loaded")
-    until(lambda: cloud.report(busy).need.need_mb > peak_mb(idle) + 100 > 100, "their reports")
+    until(lambda: need_mb(busy) > need_mb(idle) + 100 > 100, "their reports")
     assert rig.boot(rig.flavor(96, min_mb=64)).host == idle
 
 
