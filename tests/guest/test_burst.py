@@ -41,9 +41,9 @@ def plugged_mb(rig, name):
     return int(rig.run(name, script)) // 256
 
 
-def grow(rig, name, load, data_mb=DATA_MB, command="resize"):
+def grow(rig, name, load, data_mb=DATA_MB, command="resize", step_mb=20):
     """In steps that a guest without swap survives, however slow the test machine is."""
-    for held_mb in range(20, data_mb + 1, 20):
+    for held_mb in range(step_mb, data_mb + 1, step_mb):
         rig.run(name, "until awk '/MemAvailable/ { exit $2 < 26000 }' /proc/meminfo; do :; done")
         load.do(f"{command} {held_mb}")
 
@@ -91,18 +91,20 @@ def test_it_is_charged_to_the_pool_outlives_a_save_and_an_agent_and_goes_back(ri
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("programs_mb", [0, 220])
-def test_the_kernel_gets_burst_too_and_gives_most_of_it_back(rig, programs_mb):
+@pytest.mark.parametrize(("programs_mb", "step_mb"), [(0, 20), (220, 2)])
+def test_the_kernel_gets_burst_too_and_gives_most_of_it_back(rig, programs_mb, step_mb):
+    """Programs leave the kernel less than one large step to grow into, until burst arrives."""
     rig.until(lambda: not rig.guest("g")["burst_mb"])
     with Load(rig, "g") as load:
         grow(rig, "g", load, programs_mb)
-        grow(rig, "g", load, DATA_MB + 20 - programs_mb, "pipes")
+        grow(rig, "g", load, DATA_MB + 20 - programs_mb, "pipes", step_mb)
         assert load.do("verify").count == programs_mb * 256
         assert plugged_mb(rig, "g") < rig.guest("g")["burst_mb"] - 32
     try:
         rig.until_guest("g", lambda guest: guest["burst_mb"] <= BURST_MB // 3)
     finally:
         rig.virsh("destroy", "g")
+        rig.mend()
 
 
 @pytest.mark.long

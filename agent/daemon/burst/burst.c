@@ -25,7 +25,6 @@
 static struct {
 	uint64_t readings;
 	int64_t last_held, held_without_burst;
-	bool is_for_kernel;
 	struct child_job converting;
 } burst = { .converting.fd = -1 };
 
@@ -39,7 +38,7 @@ static void burst_start(void)
 
 static bool choose_zone(bool is_for_kernel)
 {
-	burst.is_for_kernel = is_for_kernel;
+	guest.bursts_for_kernel = is_for_kernel;
 	return write_setting(MEMORY "/auto_online_blocks",
 			     is_for_kernel ? "online_kernel" : "online_movable");
 }
@@ -82,6 +81,18 @@ static struct outcome convert_block(const void *unused)
 	return (struct outcome){ .error = error };
 }
 
+/* Until that block is back, programs would have neither its free pages nor the kernel's. */
+static bool can_empty_highest_block(const struct zone_sizes *zones)
+{
+	char text[24];
+	int64_t block_pages;
+
+	if (!zones->movable || !read_setting(text, sizeof(text), MEMORY "/block_size_bytes"))
+		return false;
+	block_pages = strtoll(text, NULL, 16) / sysconf(_SC_PAGESIZE);
+	return zones->movable_free > (zones->movable - 1) % block_pages;
+}
+
 static void note_own_pages(void)
 {
 	FILE *note;
@@ -116,12 +127,14 @@ static void follow_kernel(const struct reading *now)
 	is_growing = held > burst.held_without_burst + GROWTH_PAGES;
 	/* An inflated balloon looks like the kernel's, and comes before any burst. */
 	is_for_kernel = now->memory.ballooned < zones->kernel / 8 &&
-			(held > zones->kernel / 2 || (is_cramped && is_growing));
+			(held > zones->kernel / 2 ||
+			 (is_growing && (is_cramped || guest.bursts_for_kernel)));
 	if (is_for_kernel)
 		note_own_pages();
-	if (is_for_kernel != burst.is_for_kernel)
+	if (is_for_kernel != guest.bursts_for_kernel)
 		choose_zone(is_for_kernel);
-	if (is_for_kernel && is_cramped && zones->movable && child_job_may_start(&burst.converting))
+	if (is_for_kernel && is_cramped && child_job_may_start(&burst.converting) &&
+	    can_empty_highest_block(zones))
 		child_job_start(&burst.converting, convert_block, NULL);
 }
 

@@ -140,6 +140,7 @@ struct memstat {
 /* Usable pages. The kernel cannot put its own data in movable zones. */
 struct zone_sizes {
 	int64_t movable, kernel;
+	int64_t movable_free;
 	int64_t kernel_room;	/* what is free in those, or page cache */
 	int64_t kernel_held;	/* what is in those, but neither room nor programs' memory */
 };
@@ -177,6 +178,7 @@ extern struct guest {
 	struct memlego_pressure pressure;
 	bool is_faulting;		/* its programs wait for pages in earnest */
 	bool can_burst;			/* RAM that is plugged comes online */
+	bool bursts_for_kernel;		/* and in a zone that the kernel can use */
 	int64_t own_kernel_pages;	/* its kernel zones without burst; zero until they have had some */
 	_Atomic int64_t prefetched;	/* pages swapped in ahead of their faults, so far */
 } guest;

@@ -117,6 +117,8 @@ void zones_read(struct zones *zones)
 
 		if (word == line) {
 			movable = strstr(line, "Movable");
+		} else if (movable && has_name(word, "nr_free_pages ")) {
+			zones->sizes.movable_free += field(word, " ");
 		} else if (is_room(word)) {
 			zones->sizes.kernel_room += movable ? 0 : field(word, " ");
 		} else if (is_programs(word)) {

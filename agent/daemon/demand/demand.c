@@ -127,6 +127,10 @@ static struct reading take_reading(void)
 	if (guest.can_burst)
 		zones_read(&demand.zones);
 	now.zones = demand.zones.sizes;
+	if (guest.bursts_for_kernel) {
+		now.memory.free = MAX(now.memory.free - now.zones.movable_free, 0);
+		now.memory.available = MIN(now.memory.available, now.zones.kernel_room);
+	}
 	now.size = (int64_t)guest.terms.ram_mb * PAGES_PER_MB - now.memory.ballooned + burst(&now);
 	return now;
 }
