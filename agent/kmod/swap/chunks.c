@@ -10,8 +10,6 @@
 #define SPARSE_COUNT	(MEMLEGO_CHUNK_PAGES * 3 / 4)
 /* The buffer's pages go to the disk as soon as there are this many. */
 #define BUFFER_BATCH	32
-/* Room for the evictor's batch that is being written, and for the next. */
-#define BUFFER_PAGES	256
 #define COMPACTION_HEAD	MEMLEGO_HEADS
 
 /* Credit covers the round trip to the host, so it follows the rate of use. */
@@ -124,20 +122,20 @@ static struct memlego_chunk *open_chunk(struct memlego_chunks *chunks, bool use_
 
 static u32 take_from(struct memlego_chunks *chunks, struct memlego_chunk *chunk)
 {
-	u32 size = chunk == chunks->buffer ? BUFFER_PAGES : MEMLEGO_CHUNK_PAGES, bit = size;
+	u32 bit = MEMLEGO_CHUNK_PAGES;
 	unsigned long flags;
 
 	if (!chunk)
 		return MEMLEGO_NO_WSLOT;
 	spin_lock_irqsave(&chunk->lock, flags);
 	if (chunk->is_open)
-		bit = find_first_zero_bit(chunk->taken, size);
-	if (bit < size) {
+		bit = find_first_zero_bit(chunk->taken, MEMLEGO_CHUNK_PAGES);
+	if (bit < MEMLEGO_CHUNK_PAGES) {
 		__set_bit(bit, chunk->taken);
 		WRITE_ONCE(chunk->count, chunk->count + 1);
 	}
 	spin_unlock_irqrestore(&chunk->lock, flags);
-	if (bit == size)
+	if (bit == MEMLEGO_CHUNK_PAGES)
 		return MEMLEGO_NO_WSLOT;
 	if (chunk != chunks->buffer)
 		percpu_counter_inc(&chunks->pages);
@@ -332,7 +330,7 @@ int memlego_chunks_init(struct memlego_chunks *chunks, void *base, unsigned int 
 	unsigned int i;
 
 	chunks->all = vzalloc(array_size(count + 1, sizeof(*chunks->all)));
-	chunks->buffer_pages = vmalloc(BUFFER_PAGES * PAGE_SIZE);
+	chunks->buffer_pages = vmalloc(MEMLEGO_CHUNK_PAGES * PAGE_SIZE);
 	if (!chunks->all || !chunks->buffer_pages ||
 	    percpu_counter_init(&chunks->pages, 0, GFP_KERNEL)) {
 		vfree(chunks->all);

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * The chunks that swap holds, and which of their pages are taken. A page of a chunk is
- * called a window slot. After the window's chunks comes the buffer: a short chunk of the
+ * called a window slot. After the window's chunks comes the buffer: one chunk of the
  * guest's own RAM, in which pages that the window cannot take wait for the disk.
  *
  * Nothing here sleeps, and all may be called in an interrupt.
