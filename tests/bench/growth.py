@@ -2,7 +2,9 @@
 """A guest fills 256 MiB: within the headroom of a full host, and on an empty one.
 
 Both hosts are emulated and alike, and one idles while the other is measured. On the full host the
-headroom is made again from a neighbour, which is then a donor.
+headroom is made again from a neighbour, which is then a donor. It shares the only CPU with the
+growth, which slows it on the empty host too. So its requests are also timed after the growth, in
+just the seconds in which it gives.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -24,7 +26,7 @@ BUDGET_MB = 4608
 ROUNDS = 5
 FULL, EMPTY = "full host", "empty host"
 
-_GUESTS = {"grower": 512, "neighbour": 8192}
+_GUESTS = {"grower": 512, "neighbour": 10240}
 _STEP_MB = 64
 _LATENCY_S = 6
 
@@ -44,10 +46,10 @@ def measure(results, scratch, accel, kernel):
             hosts[arm] = sandbox, loads
         held_mb = 0
         for _ in range(ROUNDS):
-            for step in (_grow, _give):
+            for step, arms in ((_grow, hosts), (_serve_beside_growth, hosts), (_give, [FULL])):
                 held_mb = _fill_up(*hosts[FULL], held_mb)
-                for arm, host in hosts.items():
-                    step(results, arm, *host)
+                for arm in arms:
+                    step(results, arm, *hosts[arm])
     _add_figures(results)
 
 
@@ -57,13 +59,14 @@ def _add_figures(results):
     rounds = [one / other for one, other in zip(full, empty, strict=True)]
     results.figure("growth_vs_native", median(full) / median(empty), arms, 0.9, rounds=rounds)
 
-    both = zip(*(results.select("cold donor", arm) for arm in arms), strict=True)
-    giving = [(full, empty) for full, empty in both if full["given_mb"] > 0]
-    assert giving, "the neighbour gave nothing in any round"
-    own = [full["giving_p99_us"] / full["alone_p99_us"] for full, _ in giving]
-    results.figure("donor_p99", median(own), arms, at_most=1.5, rounds=own)
-    other = [full["giving_p99_us"] / empty["giving_p99_us"] for full, empty in giving]
-    results.figure("donor_p99_vs_empty_host", median(other), arms, rounds=other)
+    for figure, work, arm, target in (
+        ("donor_p99", "giving", FULL, 1.5),
+        ("donor_p99_beside_growth", "beside growth", FULL, None),
+        ("empty_host_p99_beside_growth", "beside growth", EMPTY, None),
+    ):
+        rounds = [run["p99_us"] / run["alone_p99_us"] for run in results.select(work, arm)]
+        assert rounds, "the neighbour gave nothing in any round"
+        results.figure(figure, median(rounds), [arm], at_most=target, rounds=rounds)
 
 
 def _spare_mb(sandbox):
@@ -92,20 +95,39 @@ def _swapped_mb(sandbox):
     return int(sandbox.run(None, f"cat {MACHINES_CGROUP}/*neighbour*/memory.swap.current")) >> 20
 
 
-def _give(results, arm, sandbox, loads):
-    """The donor's requests, from the start of the growth, and before it."""
-    grower, donor, command = loads["grower"], loads["neighbour"], f"redis-latency {_LATENCY_S}"
+def _latencies_us(donor, seconds):
     # No balloon moves, so the load notes all of them as alone.
-    notes = {"alone": donor.do(command).notes["alone"]}
-    before_mb = _swapped_mb(sandbox)
+    return donor.do(f"redis-latency {seconds}").notes["alone"]
+
+
+def _record_latencies(results, work, arm, meter, during, alone):
+    p99s = {"p99_us": percentile(during, 99), "alone_p99_us": percentile(alone, 99)}
+    results.record(work, arm, meter.peak_mb, requests=len(during), budget_mb=BUDGET_MB, **p99s)
+
+
+def _serve_beside_growth(results, arm, sandbox, loads):
+    grower, donor = loads["grower"], loads["neighbour"]
+    alone = _latencies_us(donor, _LATENCY_S)
     with _freed_afterwards(sandbox, grower), CgroupMeter(sandbox) as meter:
         grower.begin(f"grab {FILL_MB}")
-        notes["giving"] = donor.do(command).notes["alone"]
-        given_mb = _swapped_mb(sandbox) - before_mb
+        during = _latencies_us(donor, _LATENCY_S)
         grower.finish()
-    measures = {f"{key}_p99_us": percentile(values, 99) for key, values in notes.items()}
-    measures |= {"given_mb": given_mb, "budget_mb": BUDGET_MB}
-    results.record("cold donor", arm, meter.peak_mb, **measures)
+    _record_latencies(results, "beside growth", arm, meter, during, alone)
+
+
+def _give(results, arm, sandbox, loads):
+    grower, donor, giving = loads["grower"], loads["neighbour"], []
+    alone = _latencies_us(donor, _LATENCY_S)
+    with _freed_afterwards(sandbox, grower), CgroupMeter(sandbox) as meter:
+        grower.do(f"grab {FILL_MB}")
+        swapped_mb = _swapped_mb(sandbox)
+        for _ in range(_LATENCY_S):
+            latencies = _latencies_us(donor, 1)
+            before_mb, swapped_mb = swapped_mb, _swapped_mb(sandbox)
+            if swapped_mb > before_mb:
+                giving += latencies
+    if giving:
+        _record_latencies(results, "giving", arm, meter, giving, alone)
 
 
 @contextmanager
