@@ -5,13 +5,16 @@ import argparse
 import importlib
 import json
 import platform
+import shutil
 import signal
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from memlego_plugin.errors import InvalidError
 from memlego_plugin.sandbox import kernels
+from memlego_plugin.sandbox.layout import Layout
 from memlego_plugin.sandbox.plan import ACCELERATORS
 from memlego_plugin.sandbox.up import choose_accel
 from tests.bench import trace
@@ -36,6 +39,23 @@ BENCHMARKS = (
 )
 WITHOUT_GUESTS = ("cluster", "filter", "fleet", "scale")
 WITH_TRACE = ("cluster", "density", "fleet")
+OUTPUT = Path("build/bench")
+
+
+@contextmanager
+def scratch_for(name):
+    """The sandboxes' logs outlive it if the benchmark fails."""
+    # Not /tmp, which may be in RAM: the uncached disks must be on a disk.
+    with tempfile.TemporaryDirectory(prefix="memlego-bench-", dir="/var/tmp") as scratch:
+        try:
+            yield Path(scratch)
+        except Exception:
+            for root in Path(scratch).iterdir():
+                if (logs := Layout(root).logs).is_dir():
+                    kept = OUTPUT / f"{name}-logs" / root.name
+                    shutil.copytree(logs, kept, dirs_exist_ok=True)
+                    print(f"A sandbox's logs are in {kept}.", file=sys.stderr)
+            raise
 
 
 def main():
@@ -58,13 +78,12 @@ def main():
         args.kernel = kernels.SERIES[-1]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    # Not /tmp, which may be in RAM: the uncached disks must be on a disk.
-    with tempfile.TemporaryDirectory(prefix="memlego-bench-", dir="/var/tmp") as scratch:
+    with scratch_for(args.name) as scratch:
         # Only the one, as each has its own needs: the filter's is nova.
         benchmark = importlib.import_module(f"tests.bench.{args.name}")
-        results = benchmark.run(Path(scratch), accel, args.kernel, *inputs)
+        results = benchmark.run(scratch, accel, args.kernel, *inputs)
 
-    output = Path("build/bench") / f"{args.name}.json"
+    output = OUTPUT / f"{args.name}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
     if args.name in WITHOUT_GUESTS:
         accel, args.kernel = "none", None
