@@ -45,10 +45,12 @@ class Arm:
 # Readahead only wastes I/O on reads as random as these.
 STATIC = Arm("static split", 0, f"ram_mb={STATIC_MB}", "echo 0 >/proc/sys/vm/page-cluster")
 # A guest whose floor is all of its RAM has free page reporting, and its balloon never moves.
+# Redis leaves a page in use in most blocks of 2 MiB, so smaller ones must be reported too.
 STOCK = Arm(
     "stock",
     0,
     f"ram_mb={RAM_MB},min_mb={RAM_MB},daemon=off",
+    "echo 4 >/sys/module/page_reporting/parameters/page_reporting_order\n",
     admitted_mb=len(GUESTS) * (RAM_MB + DEFAULT_OVERHEAD_MB),
 )
 MEMLEGO = Arm("MemLego", POOL_MB, f"ram_mb={RAM_MB},min_mb={FLOOR_MB},swap_mb={POOL_MB}")
