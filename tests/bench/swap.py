@@ -52,7 +52,6 @@ POOL = Setup(
     "pool", f"ram_mb={RAM_MB},min_mb={RAM_MB},swap_mb={POOL_MB},swap_disk_mb=1024", POOL_MB
 )
 SETUPS = [POOL, *(setup for setups in BASELINES.values() for setup in setups)]
-TWO_VCPUS = replace(POOL, name="pool, two vCPUs", guest=f"{POOL.guest},vcpus=2")
 # The pool has one chunk, and the disk is the one that the baselines have, with no scheduler either.
 FULL_POOL = Setup(
     "full pool",
@@ -82,10 +81,15 @@ def _against_baselines(results, scratch, accel, kernel):
 
 
 def _on_two_vcpus(results, scratch, accel, kernel):
-    """Two processes, each with half of the work."""
-    setups, work = [POOL, TWO_VCPUS], "two processes"
+    """Two processes, each with half of the work. zram shows how far the guest's kernel scales."""
+    ones, work = [POOL, *BASELINES["zram"]], "two processes"
+    twos = [replace(s, name=f"{s.name}, two vCPUs", guest=f"{s.guest},vcpus=2") for s in ones]
+    setups = ones + twos
     with turns.running(setups, BUDGET_MB, scratch, accel, kernel) as boxes, ExitStack() as stack:
-        loads = {s: [stack.enter_context(Load(boxes[s], "g")) for _ in range(2)] for s in setups}
+        loads = {
+            s: [stack.enter_context(Load(boxes[s], "g", s.prelude)) for _ in range(2)]
+            for s in setups
+        }
 
         def together(setup, command):
             for load in loads[setup]:
@@ -101,7 +105,8 @@ def _on_two_vcpus(results, scratch, accel, kernel):
             results.add(work, setup.name, rate, meter.peak_mb)
         for setup in setups:
             together(setup, "verify")
-    results.compare("two_vcpus_vs_one", work, TWO_VCPUS.name, [POOL.name], 1.6)
+    results.compare("two_vcpus_vs_one", work, twos[0].name, [ones[0].name], 1.6)
+    results.compare("two_vcpus_vs_one_zram", work, twos[1].name, [ones[1].name])
 
 
 def _with_a_full_pool(results, scratch, accel, kernel):
