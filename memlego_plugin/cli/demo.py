@@ -54,7 +54,7 @@ def _run(args: argparse.Namespace) -> None:
     # After an error the directory stays, for its logs.
     shutil.rmtree(directory)
     demo_plot.save(results, args.plot)
-    console.rule("Results (under emulation)")
+    console.print("\nResults (under emulation)", style="bold")
     console.print(_table(results))
     console.print(
         f"The demo took {time.monotonic() - began:.0f} s. The plot is in {plain(str(args.plot))}"
