@@ -1,33 +1,21 @@
 # SPDX-License-Identifier: Apache-2.0
 """A guest with data in the pool hibernates, fails to, and suspends to RAM."""
 
-import json
 from contextlib import contextmanager
-from unittest import mock
 
 import pytest
-from lxml import etree
-from lxml.builder import E
 
-from memlego_plugin.sandbox import domain, kernels
+from memlego_plugin.sandbox import kernels
 from tests.guest import members
 from tests.guest.detached import Detached, DetachedLoad
 from tests.guest.hibernation import RefusedError, hibernate, suspend_to_ram
 from tests.guest.members import Shm, address, member, nic_bytes
 from tests.guest.rig import running
+from tests.guest.swap_disk import CONFINE, failing_writes, with_format_node
 
 LOAD_MB, STORED_MB, FILE_MB = 40, 12, 2
 SEGMENT = 1 << 20
 BRICKS = {"balloon", "demand", "swap", "cache", "pipe"}
-# So that little data is enough to swap.
-CONFINE = """
-mkdir -p /run/cgroup
-mount -t cgroup2 none /run/cgroup
-echo +memory >/run/cgroup/cgroup.subtree_control
-mkdir /run/cgroup/load
-echo 16M >/run/cgroup/load/memory.max
-echo $$ >/run/cgroup/load/cgroup.procs
-"""
 # MEMLEGO_SWAP_OFFER and MEMLEGO_CACHE_RESIZE, then the chunks that MEMLEGO_GET_STATE lists.
 TAKE_GRANTS = """perl -e '
 open my $control, "+<", "/dev/memlego" or die $!;
@@ -42,14 +30,6 @@ SETUPS = [
 ]
 
 
-def with_format_node(guest, *arguments, build=domain.build):
-    """For `failing_writes`. libvirt 11 gives a raw disk such a node only if it has a slice."""
-    root = etree.fromstring(build(guest, *arguments))
-    whole = E.slice(type="storage", offset="0", size=str(guest.swap_disk_mb << 20))
-    root.find("devices/disk[serial='swap']/source").append(E.slices(whole))
-    return etree.tostring(root, encoding="unicode")
-
-
 @pytest.fixture(scope="module", params=SETUPS)
 def host(request, tmp_path_factory):
     """a has every brick but burst, and b is its peer, with burst."""
@@ -59,7 +39,7 @@ def host(request, tmp_path_factory):
     a = f"a:{both},swap_mb=48,cache_mb=16,cache_disks=vda,machine={machine}"
     b = f"b:{both},swap_mb=16,burst_mb=128"
     with (
-        mock.patch.object(domain, "build", with_format_node),
+        with_format_node(),
         running(f"hibernation-{kernel}", 1100, 128, a, b) as rig,
     ):
         for name in "ab":
@@ -123,31 +103,6 @@ def assert_cut_off(rig, ours, theirs):
     assert ours.ask("count - 8") == str(SEGMENT)
 
 
-@contextmanager
-def failing_writes(rig, name, serial):
-    """QEMU's blkdebug goes under the disk's format node."""
-
-    def qmp(command, arguments):
-        request = json.dumps({"execute": command, "arguments": arguments})
-        return json.loads(rig.virsh("qemu-monitor-command", name, request).stdout)["return"]
-
-    def put_on(child):
-        options = {"driver": "raw", "node-name": nodes["raw"], "file": child, "cache": cache}
-        qmp("blockdev-reopen", {"options": [options]})
-
-    listed = qmp("query-named-block-nodes", {"flat": True})
-    nodes = {n["drv"]: n["node-name"] for n in listed if f"/{serial}.raw" in n["file"]}
-    cache = {"direct": True}
-    faults = {"driver": "blkdebug", "node-name": "faults", "image": nodes["file"], "cache": cache}
-    qmp("blockdev-add", faults | {"inject-error": [{"event": "write_aio", "iotype": "write"}]})
-    put_on("faults")
-    try:
-        yield
-    finally:
-        put_on(nodes["file"])
-        qmp("blockdev-del", {"node-name": "faults"})
-
-
 def test_it_resumes_in_a_new_qemu_with_all_its_data_and_bricks(rig):
     with shared_segment(rig) as (ours, theirs):
         hibernate(rig, "a")
@@ -167,7 +122,7 @@ def test_a_hibernation_that_fails_late_cuts_nothing_off_and_leaves_old_grants_vo
 
 
 def test_it_is_refused_if_the_swap_disk_does_not_take_the_pools_pages(rig):
-    with failing_writes(rig, "a", "swap"), pytest.raises(RefusedError, match="cannot hibernate"):
+    with failing_writes(rig, "a"), pytest.raises(RefusedError, match="cannot hibernate"):
         hibernate(rig, "a")
 
 

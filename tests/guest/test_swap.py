@@ -2,6 +2,7 @@
 """Every swapped byte comes back, on each kernel. The load checks all that it reads."""
 
 import shutil
+from contextlib import contextmanager
 
 import pytest
 
@@ -9,11 +10,13 @@ from memlego_plugin.sandbox import kernels
 from memlego_plugin.sandbox.load import Load
 from tests.guest.debug_kernel import DEBUG_KERNEL, OTHER_KERNELS, SANITIZERS_ARE_ON
 from tests.guest.rig import IDLE_CREDIT_MB, running
+from tests.guest.swap_disk import CONFINE, failing_writes, holding_next_write, with_format_node
 
 CEILING_MB = 128
 FITS_MB = 230
 """Spills out of the guest's RAM, but not out of the pool."""
 OVERFLOWS_MB = 340
+PAGE_OUT = "cd /run/cgroup/load; echo 0 >memory.high; echo max >memory.high"
 
 
 @pytest.fixture(scope="module", params=[*kernels.SERIES, *OTHER_KERNELS, DEBUG_KERNEL])
@@ -24,7 +27,10 @@ def host(request):
     guest = f"g:ram_mb={ram_mb},min_mb={ram_mb},swap_mb={CEILING_MB},swap_disk_mb=512,vcpus=2"
     guest += f",kernel={request.param}"
     release = kernels.fetch(request.param, print).release
-    with running(f"swap-{request.param}", ram_mb + 256, CEILING_MB, guest) as rig:
+    with (
+        with_format_node(),
+        running(f"swap-{request.param}", ram_mb + 256, CEILING_MB, guest) as rig,
+    ):
         yield rig
         rig.run("g", SANITIZERS_ARE_ON if is_debug else f"uname -r | grep -Fx {release}")
 
@@ -53,6 +59,16 @@ def verify(load, mb):
 
 def swap_areas(rig):
     return [line.split()[0] for line in rig.run("g", "cat /proc/swaps").splitlines()[1:]]
+
+
+@contextmanager
+def full_pool(rig):
+    rig.resize_pool(2)
+    try:
+        rig.until(lambda: rig.backed_mb("g") <= 2)
+        yield
+    finally:
+        rig.resize_pool(CEILING_MB)
 
 
 def test_the_daemon_is_small_and_locked_and_the_disk_is_held_exclusively(rig):
@@ -117,9 +133,7 @@ def test_with_no_room_in_the_pool_the_disk_is_written_and_read_in_large_pieces(r
         lines = rig.virsh("domblkstat", "g", "vdb").stdout.strip().splitlines()
         return {line.split()[1]: int(line.split()[2]) for line in lines}
 
-    rig.resize_pool(2)
-    try:
-        rig.until(lambda: rig.backed_mb("g") <= 2)
+    with full_pool(rig):
         before = requests()
         load.do(f"resize {FITS_MB + 20}")
         verify(load, FITS_MB + 20)
@@ -128,8 +142,40 @@ def test_with_no_room_in_the_pool_the_disk_is_written_and_read_in_large_pieces(r
         # Pages that were read ahead are written again before they are asked for.
         load.do("touch 2")
         verify(load, FITS_MB + 20)
-    finally:
-        rig.resize_pool(CEILING_MB)
+
+
+def test_pages_that_the_disk_refuses_stay_in_memory_until_it_takes_them(rig):
+    with full_pool(rig), Load(rig, "g", CONFINE) as load:
+        load.do("resize 1")
+        with failing_writes(rig, "g"):
+            rig.run("g", PAGE_OUT)
+            rig.until(lambda: "its pages stay in memory" in rig.run("g", "dmesg"))
+        # These push them out of the buffer.
+        load.do("resize 32")
+        verify(load, 32)
+
+
+def test_a_slow_write_of_a_freed_page_does_not_land_on_what_is_written_there_next(rig):
+    """Such as a hibernation image."""
+    disk, area = "/dev/memlego-swap", "bs=1M count=8"
+    is_waiting = "grep -q buffer_wait_for_write /proc/$(pidof dd)/stack"
+    with full_pool(rig):
+        rig.run("g", f"pkill -STOP -x memlego-guestd; swapoff {disk}; mkswap {disk} 8192")
+        try:
+            rig.run("g", f"swapon {disk}; dd if=/dev/urandom of=/run/image {area}")
+            with holding_next_write(rig, "g"):
+                with Load(rig, "g", CONFINE) as load:
+                    load.do("resize 1")
+                    rig.run("g", PAGE_OUT)
+                    rig.until(lambda: int(rig.run("g", "cat /sys/block/vdb/inflight").split()[1]))
+                    rig.run("g", f"swapoff {disk}")
+                rig.run("g", f"dd if=/run/image of={disk} {area} oflag=direct >/dev/null 2>&1 &")
+                rig.run("g", f"while pidof dd && ! {is_waiting}; do sleep 0.1; done")
+            rig.run("g", "while pidof dd; do sleep 0.1; done")
+            rig.run("g", f"dd if={disk} {area} iflag=direct | cmp - /run/image")
+        finally:
+            rig.run("g", f"rm -f /run/image; swapoff {disk} || true; mkswap {disk}; swapon {disk}")
+            rig.run("g", "pkill -CONT -x memlego-guestd")
 
 
 @pytest.mark.long

@@ -8,8 +8,6 @@
 /* Refilling smaller holes would blur the chunks' ages for little gain. */
 #define PARTIAL_COUNT	(MEMLEGO_CHUNK_PAGES * 7 / 8)
 #define SPARSE_COUNT	(MEMLEGO_CHUNK_PAGES * 3 / 4)
-/* The buffer's pages go to the disk as soon as there are this many. */
-#define BUFFER_BATCH	32
 #define COMPACTION_HEAD	MEMLEGO_HEADS
 
 /* Credit covers the round trip to the host, so it follows the rate of use. */
@@ -137,8 +135,7 @@ static u32 take_from(struct memlego_chunks *chunks, struct memlego_chunk *chunk)
 	spin_unlock_irqrestore(&chunk->lock, flags);
 	if (bit == MEMLEGO_CHUNK_PAGES)
 		return MEMLEGO_NO_WSLOT;
-	if (chunk != chunks->buffer)
-		percpu_counter_inc(&chunks->pages);
+	percpu_counter_inc(&chunks->pages);
 	return memlego_first_wslot(chunks, chunk) + bit;
 }
 
@@ -167,13 +164,7 @@ unlock:
 
 u32 memlego_wslot_take(struct memlego_chunks *chunks)
 {
-	u32 wslot = take_at(chunks, raw_smp_processor_id() % MEMLEGO_HEADS);
-
-	if (wslot != MEMLEGO_NO_WSLOT)
-		return wslot;
-	if (READ_ONCE(chunks->buffer->count) >= BUFFER_BATCH)
-		chunks->wake_evictor(chunks);
-	return take_from(chunks, chunks->buffer);
+	return take_at(chunks, raw_smp_processor_id() % MEMLEGO_HEADS);
 }
 
 u32 memlego_wslot_take_hole(struct memlego_chunks *chunks)
@@ -192,8 +183,6 @@ void memlego_wslot_put(struct memlego_chunks *chunks, u32 wslot)
 	WRITE_ONCE(chunk->count, chunk->count - 1);
 	is_to_move = !chunk->count || (chunk->count == PARTIAL_COUNT && !chunk->is_open);
 	spin_unlock_irqrestore(&chunk->lock, flags);
-	if (chunk == chunks->buffer)
-		return;
 	percpu_counter_dec(&chunks->pages);
 	if (!is_to_move)
 		return;
@@ -329,26 +318,21 @@ int memlego_chunks_init(struct memlego_chunks *chunks, void *base, unsigned int 
 {
 	unsigned int i;
 
-	chunks->all = vzalloc(array_size(count + 1, sizeof(*chunks->all)));
-	chunks->buffer_pages = vmalloc(MEMLEGO_CHUNK_PAGES * PAGE_SIZE);
-	if (!chunks->all || !chunks->buffer_pages ||
-	    percpu_counter_init(&chunks->pages, 0, GFP_KERNEL)) {
+	chunks->all = vzalloc(array_size(count, sizeof(*chunks->all)));
+	if (!chunks->all || percpu_counter_init(&chunks->pages, 0, GFP_KERNEL)) {
 		vfree(chunks->all);
-		vfree(chunks->buffer_pages);
 		return -ENOMEM;
 	}
 
 	chunks->base = base;
 	chunks->count = count;
-	chunks->buffer = &chunks->all[count];
-	chunks->buffer->is_open = true;
 	chunks->wake_evictor = wake_evictor;
 	chunks->credit_goal = CREDIT_MIN;
 	spin_lock_init(&chunks->lock);
 	INIT_LIST_HEAD(&chunks->credit);
 	INIT_LIST_HEAD(&chunks->in_use);
 	INIT_LIST_HEAD(&chunks->partial);
-	for (i = 0; i <= count; i++) {
+	for (i = 0; i < count; i++) {
 		INIT_LIST_HEAD(&chunks->all[i].age);
 		INIT_LIST_HEAD(&chunks->all[i].partial);
 		spin_lock_init(&chunks->all[i].lock);
@@ -359,6 +343,5 @@ int memlego_chunks_init(struct memlego_chunks *chunks, void *base, unsigned int 
 void memlego_chunks_exit(struct memlego_chunks *chunks)
 {
 	percpu_counter_destroy(&chunks->pages);
-	vfree(chunks->buffer_pages);
 	vfree(chunks->all);
 }

@@ -1,8 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * The chunks that swap holds, and which of their pages are taken. A page of a chunk is
- * called a window slot. After the window's chunks comes the buffer: one chunk of the
- * guest's own RAM, in which pages that the window cannot take wait for the disk.
+ * called a window slot.
  *
  * Nothing here sleeps, and all may be called in an interrupt.
  */
@@ -32,10 +31,10 @@ struct memlego_chunk {
 } ____cacheline_aligned_in_smp;
 
 struct memlego_chunks {
-	void *base, *buffer_pages;
-	struct memlego_chunk *all, *buffer;
-	unsigned int count;		/* of the window */
-	struct percpu_counter pages;	/* taken in the window */
+	void *base;
+	struct memlego_chunk *all;
+	unsigned int count;
+	struct percpu_counter pages;	/* taken */
 	void (*wake_evictor)(struct memlego_chunks *chunks);
 
 	/* For the rest. Only a chunk that fills up, thins out or empties needs it. */
@@ -56,16 +55,9 @@ int memlego_chunks_init(struct memlego_chunks *chunks, void *base, unsigned int 
 			void (*wake_evictor)(struct memlego_chunks *chunks));
 void memlego_chunks_exit(struct memlego_chunks *chunks);
 
-static inline bool memlego_wslot_is_buffer(const struct memlego_chunks *chunks, u32 wslot)
-{
-	return wslot / MEMLEGO_CHUNK_PAGES == chunks->count;
-}
-
 /* Its chunk stays for as long as the window slot is taken. */
 static inline void *memlego_wslot_address(const struct memlego_chunks *chunks, u32 wslot)
 {
-	if (memlego_wslot_is_buffer(chunks, wslot))
-		return chunks->buffer_pages + wslot % MEMLEGO_CHUNK_PAGES * PAGE_SIZE;
 	return chunks->base + (size_t)wslot * PAGE_SIZE;
 }
 
@@ -75,7 +67,7 @@ static inline u32 memlego_first_wslot(const struct memlego_chunks *chunks,
 	return (chunk - chunks->all) * MEMLEGO_CHUNK_PAGES;
 }
 
-/* In the window if there is credit, or else in the buffer. */
+/* MEMLEGO_NO_WSLOT if there is no room and no credit. */
 u32 memlego_wslot_take(struct memlego_chunks *chunks);
 /* In a chunk that is in use already, for a page of the victim. */
 u32 memlego_wslot_take_hole(struct memlego_chunks *chunks);

@@ -20,6 +20,12 @@ static u32 sector_slot(sector_t sector)
 
 static void swap_pass_down(struct memlego_swap *swap, struct bio *bio)
 {
+	bio_set_dev(bio, swap->lower.bdev);
+	submit_bio_noacct(bio);
+}
+
+static void swap_pass_down_page(struct memlego_swap *swap, struct bio *bio, u32 slot)
+{
 	if (bio_sectors(bio) > PAGE_SECTORS) {
 		/* The rest comes back here: it may be in the window. */
 		struct bio *first = bio_split(bio, PAGE_SECTORS, GFP_NOIO, &swap->splits);
@@ -28,10 +34,23 @@ static void swap_pass_down(struct memlego_swap *swap, struct bio *bio)
 		submit_bio_noacct(bio);
 		bio = first;
 	}
-	if (bio_op(bio) == REQ_OP_WRITE && (bio->bi_opf & REQ_SWAP))
-		atomic64_inc(&swap->store.written_through_pages);
-	bio_set_dev(bio, swap->lower.bdev);
-	submit_bio_noacct(bio);
+	if (op_is_write(bio_op(bio))) {
+		memlego_buffer_wait_for_write(&swap->store.buffer, slot);
+		if (bio->bi_opf & REQ_SWAP)
+			atomic64_inc(&swap->store.written_through_pages);
+	} else {
+		memlego_readahead_note_miss(&swap->readahead, slot);
+	}
+	swap_pass_down(swap, bio);
+}
+
+/* mkswap's header and a hibernation image are not swap, and must reach the disk. */
+static bool swap_write(struct memlego_swap *swap, u32 slot, struct page *page, bool is_swap)
+{
+	while (!memlego_store_write(&swap->store, slot, page, is_swap))
+		if (!is_swap || !memlego_buffer_wait_for_room(&swap->store.buffer))
+			return false;
+	return true;
 }
 
 static void swap_submit_bio(struct bio *bio)
@@ -53,15 +72,12 @@ static void swap_submit_bio(struct bio *bio)
 			bio_io_error(bio);
 			return;
 		}
-		/* mkswap's header and a hibernation image must reach the disk. */
 		if (op_is_write(bio_op(bio)))
-			done = memlego_store_write(&swap->store, slot, vec.bv_page,
-						   bio->bi_opf & REQ_SWAP);
+			done = swap_write(swap, slot, vec.bv_page, bio->bi_opf & REQ_SWAP);
 		else
-			done = memlego_store_read(&swap->store, slot, vec.bv_page) ||
-			       memlego_readahead_read(&swap->readahead, slot, vec.bv_page);
+			done = memlego_store_read(&swap->store, slot, vec.bv_page);
 		if (!done) {
-			swap_pass_down(swap, bio);
+			swap_pass_down_page(swap, bio, slot);
 			return;
 		}
 		bio_advance(bio, PAGE_SIZE);

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Background work: demotion to the disk, of the buffer's pages and of a crowded
- * window's, and compaction when swap-ins have left the chunks full of holes. It
- * runs when memory is shortest, so it allocates nothing.
+ * Background work: demotion of a crowded window's pages to the buffer, writing the
+ * buffer to the disk, and compaction when swap-ins have left the chunks full of holes.
+ * It runs when memory is shortest, so it allocates nothing.
  */
 
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
@@ -22,35 +22,51 @@ static void evictor_end_io(struct bio *bio)
 		complete(&evictor->done);
 }
 
-static bool evictor_write_batch(struct memlego_evictor *evictor, unsigned int count)
+/* One bio for each run of neighbouring swap slots. Returns how many. */
+static unsigned int evictor_make_bios(struct memlego_evictor *evictor,
+				      const struct memlego_buffer_write *writes, unsigned int count)
 {
-	struct blk_plug plug;
-	bool written = true;
-	unsigned int i;
+	unsigned int i, nr_bios = 0;
+	struct bio *bio = NULL;
 
-	atomic_set(&evictor->in_flight, count);
-	reinit_completion(&evictor->done);
-
-	blk_start_plug(&plug);
 	for (i = 0; i < count; i++) {
-		struct bio *bio = evictor->bios[i];
-
-		bio_init(bio, evictor->disk, &evictor->vecs[i], 1, REQ_OP_WRITE | REQ_SWAP);
-		bio->bi_iter.bi_sector = (sector_t)evictor->slots[i] << PAGE_SECTORS_SHIFT;
-		bio->bi_end_io = evictor_end_io;
-		bio->bi_private = evictor;
-		__bio_add_page(bio, evictor->pages[i], PAGE_SIZE, 0);
-		submit_bio(bio);
+		if (!i || writes[i].slot != writes[i - 1].slot + 1) {
+			bio = evictor->bios[nr_bios++];
+			bio_init(bio, evictor->disk, &evictor->vecs[i], count - i,
+				 REQ_OP_WRITE | REQ_SWAP);
+			bio->bi_iter.bi_sector = (sector_t)writes[i].slot << PAGE_SECTORS_SHIFT;
+			bio->bi_end_io = evictor_end_io;
+			bio->bi_private = evictor;
+		}
+		__bio_add_page(bio, writes[i].from->page, PAGE_SIZE, 0);
 	}
-	blk_finish_plug(&plug);
-	wait_for_completion_io(&evictor->done);
+	return nr_bios;
+}
 
-	for (i = 0; i < count; i++) {
+static bool evictor_write_batch(struct memlego_evictor *evictor)
+{
+	struct memlego_buffer *buffer = &evictor->store->buffer;
+	unsigned int i, count = memlego_buffer_begin_batch(buffer);
+	unsigned int nr_bios = evictor_make_bios(evictor, buffer->writes, count);
+	bool has_failed = false;
+	struct blk_plug plug;
+
+	atomic_set(&evictor->in_flight, nr_bios);
+	reinit_completion(&evictor->done);
+	blk_start_plug(&plug);
+	for (i = 0; i < nr_bios; i++)
+		submit_bio(evictor->bios[i]);
+	blk_finish_plug(&plug);
+	if (nr_bios)
+		wait_for_completion_io(&evictor->done);
+
+	for (i = 0; i < nr_bios; i++) {
 		if (evictor->bios[i]->bi_status)
-			written = false;
+			has_failed = true;
 		bio_uninit(evictor->bios[i]);
 	}
-	return written;
+	memlego_buffer_end_batch(buffer, has_failed);
+	return !has_failed;
 }
 
 /* One batch at a time, so that compaction gets its turn. */
@@ -58,16 +74,16 @@ static void evictor_demote(struct work_struct *work)
 {
 	struct memlego_evictor *evictor =
 		container_of(work, struct memlego_evictor, demote);
-	unsigned int count;
-	bool written;
+	struct memlego_store *store = evictor->store;
+	/* First, so that the window shrinks however much is written through. */
+	unsigned int demoted = memlego_store_demote(store, MEMLEGO_BATCH_LEAST);
 
-	count = memlego_store_begin_demotion(evictor->store, evictor->slots,
-					     evictor->pages, MEMLEGO_EVICT_BATCH);
-	if (!count)
+	if (!memlego_buffer_has_batch(&store->buffer)) {
+		if (demoted)
+			memlego_evictor_wake(evictor);
 		return;
-	written = evictor_write_batch(evictor, count);
-	memlego_store_end_demotion(evictor->store, evictor->slots, count, written);
-	if (written) {
+	}
+	if (evictor_write_batch(evictor)) {
 		memlego_evictor_wake(evictor);
 		return;
 	}
@@ -92,15 +108,12 @@ void memlego_evictor_wake(struct memlego_evictor *evictor)
 	queue_work(evictor->queue, &evictor->demote);
 }
 
-static void evictor_free_batch(struct memlego_evictor *evictor)
+static void evictor_free_bios(struct memlego_evictor *evictor)
 {
 	unsigned int i;
 
-	for (i = 0; i < MEMLEGO_EVICT_BATCH; i++) {
-		if (evictor->pages[i])
-			__free_page(evictor->pages[i]);
+	for (i = 0; i < MEMLEGO_BATCH_MOST; i++)
 		kfree(evictor->bios[i]);
-	}
 }
 
 int memlego_evictor_start(struct memlego_evictor *evictor,
@@ -108,16 +121,15 @@ int memlego_evictor_start(struct memlego_evictor *evictor,
 {
 	unsigned int i;
 
-	for (i = 0; i < MEMLEGO_EVICT_BATCH; i++) {
-		evictor->pages[i] = alloc_page(GFP_KERNEL);
+	for (i = 0; i < MEMLEGO_BATCH_MOST; i++) {
 		evictor->bios[i] = kmalloc(sizeof(struct bio), GFP_KERNEL);
-		if (!evictor->pages[i] || !evictor->bios[i])
-			goto free_batch;
+		if (!evictor->bios[i])
+			goto free_bios;
 	}
 	evictor->queue = alloc_ordered_workqueue("memlego-evict",
 						 WQ_MEM_RECLAIM | WQ_FREEZABLE);
 	if (!evictor->queue)
-		goto free_batch;
+		goto free_bios;
 
 	evictor->store = store;
 	evictor->disk = disk;
@@ -127,8 +139,8 @@ int memlego_evictor_start(struct memlego_evictor *evictor,
 	queue_delayed_work(evictor->queue, &evictor->maintain, MAINTAIN_PERIOD);
 	return 0;
 
-free_batch:
-	evictor_free_batch(evictor);
+free_bios:
+	evictor_free_bios(evictor);
 	return -ENOMEM;
 }
 
@@ -137,5 +149,5 @@ void memlego_evictor_stop(struct memlego_evictor *evictor)
 	cancel_delayed_work_sync(&evictor->maintain);
 	cancel_work_sync(&evictor->demote);
 	destroy_workqueue(evictor->queue);
-	evictor_free_batch(evictor);
+	evictor_free_bios(evictor);
 }

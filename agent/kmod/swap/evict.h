@@ -8,22 +8,17 @@
 #include "compat/block.h"
 #include "store.h"
 
-#define MEMLEGO_EVICT_BATCH 128
-
 struct memlego_evictor {
 	struct memlego_store *store;
 	struct block_device *disk;
-	/* Ordered, so the two works never overlap; they alone use the batch. */
+	/* Ordered, so the two works never overlap. */
 	struct workqueue_struct *queue;
 	struct work_struct demote;
 	struct delayed_work maintain;
 	unsigned int failed_writes;	/* batches */
 
-	u32 slots[MEMLEGO_EVICT_BATCH];
-	/* The window has no struct pages, so the disk reads from copies. */
-	struct page *pages[MEMLEGO_EVICT_BATCH];
-	struct bio *bios[MEMLEGO_EVICT_BATCH];
-	struct bio_vec vecs[MEMLEGO_EVICT_BATCH];
+	struct bio *bios[MEMLEGO_BATCH_MOST];
+	struct bio_vec vecs[MEMLEGO_BATCH_MOST];
 	atomic_t in_flight;
 	struct completion done;
 };

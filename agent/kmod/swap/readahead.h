@@ -8,12 +8,11 @@
 #define MEMLEGO_CLUSTERS	4
 #define MEMLEGO_CLUSTER_PAGES	32
 
-/* An aligned run of swap slots. Those of them that are tagged with its number are valid. */
+/* The read of an aligned run of swap slots. */
 struct memlego_cluster {
 	struct memlego_readahead *readahead;
-	enum { MEMLEGO_CLUSTER_EMPTY, MEMLEGO_CLUSTER_READING, MEMLEGO_CLUSTER_READY } state;
-	u32 first;
-	struct page *pages[MEMLEGO_CLUSTER_PAGES];
+	bool is_busy;
+	int indexes[MEMLEGO_CLUSTER_PAGES];	/* in the buffer; negative if not wanted */
 	struct bio *bio;
 	struct bio_vec vecs[MEMLEGO_CLUSTER_PAGES];
 };
@@ -22,18 +21,19 @@ struct memlego_readahead {
 	struct memlego_store *store;
 	struct block_device *disk;
 	u32 nr_slots;
+	struct page *scratch;		/* takes what lies between the wanted pages */
 	wait_queue_head_t idle;
 
 	spinlock_t lock;		/* for the rest */
 	u32 recent[MEMLEGO_CLUSTERS];	/* the last swap slots to be read from the disk */
-	unsigned int nr_misses, nr_clusters;
+	unsigned int nr_misses;
 	struct memlego_cluster clusters[MEMLEGO_CLUSTERS];
 };
 
 int memlego_readahead_init(struct memlego_readahead *readahead, struct memlego_store *store,
 			   struct block_device *disk, u32 nr_slots);
 void memlego_readahead_exit(struct memlego_readahead *readahead);
-/* For a page that is on the disk. False means that the caller must read it from there. */
-bool memlego_readahead_read(struct memlego_readahead *readahead, u32 slot, struct page *page);
+/* For a page that the caller is about to read from the disk. */
+void memlego_readahead_note_miss(struct memlego_readahead *readahead, u32 slot);
 
 #endif

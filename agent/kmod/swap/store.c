@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* The index of swapped pages, and the copies to and from the chunks that hold them. */
+/* The index of swapped pages, and the copies to and from the places that hold them. */
 
 #include <linux/hash.h>
 #include <linux/sched.h>
@@ -8,16 +8,12 @@
 #include "store.h"
 
 /*
- * While a swap slot is on its way to the disk it keeps its window slot, even if it is
- * freed. A new write to it then lands in that window slot, and so can never race
- * with the older write to the same sector.
+ * An entry of zero may be that of a page which the kernel is still writing to the disk, and
+ * which therefore cannot be read ahead.
  */
-#define ENTRY_DEMOTING	BIT(31)
-#define ENTRY_REWRITTEN	BIT(30)	/* since the demotion began */
-#define ENTRY_FREED	BIT(29)	/* likewise */
-#define ENTRY_STORED	BIT(28)	/* the number is its window slot */
-#define ENTRY_DEMOTED	BIT(27)	/* the number is its tag, or zero */
-#define ENTRY_NUMBER	(ENTRY_DEMOTED - 1)
+#define ENTRY_WINDOW	BIT(31)	/* the number is its window slot */
+#define ENTRY_BUFFER	BIT(30)	/* the number is where in the buffer it is, or last was */
+#define ENTRY_NUMBER	(ENTRY_BUFFER - 1)
 
 static spinlock_t *lock_of(struct memlego_store *store, u32 slot)
 {
@@ -32,59 +28,83 @@ static void *address_of(struct memlego_store *store, u32 slot)
 static void set_wslot(struct memlego_store *store, u32 slot, u32 wslot)
 {
 	WRITE_ONCE(store->owners[wslot], slot);
-	store->entries[slot] = ENTRY_STORED | wslot;
+	store->entries[slot] = ENTRY_WINDOW | wslot;
 }
 
-static void replace_entry(struct memlego_store *store, u32 slot, u32 entry)
+static void clear_entry(struct memlego_store *store, u32 slot)
 {
-	if (store->entries[slot] & ENTRY_STORED)
-		memlego_wslot_put(&store->chunks, store->entries[slot] & ENTRY_NUMBER);
-	store->entries[slot] = entry;
+	u32 entry = store->entries[slot];
+
+	if (entry & ENTRY_WINDOW)
+		memlego_wslot_put(&store->chunks, entry & ENTRY_NUMBER);
+	else if (entry & ENTRY_BUFFER)
+		memlego_buffer_forget(&store->buffer, slot, entry & ENTRY_NUMBER);
+	store->entries[slot] = 0;
 }
 
 bool memlego_store_read(struct memlego_store *store, u32 slot, struct page *page)
 {
 	unsigned long flags;
-	bool is_stored;
+	bool is_read;
+	u32 entry;
 
 	spin_lock_irqsave(lock_of(store, slot), flags);
-	is_stored = store->entries[slot] & ENTRY_STORED;
-	if (is_stored)
+	entry = store->entries[slot];
+	is_read = entry & ENTRY_WINDOW;
+	if (is_read)
 		memcpy(page_address(page), address_of(store, slot), PAGE_SIZE);
+	else if (entry & ENTRY_BUFFER)
+		is_read = memlego_buffer_read(&store->buffer, slot, entry & ENTRY_NUMBER,
+					      page_address(page));
 	spin_unlock_irqrestore(lock_of(store, slot), flags);
-	return is_stored;
+	return is_read;
 }
 
-static void add(struct memlego_store *store, u32 slot)
+static bool write_to_window(struct memlego_store *store, u32 slot, const void *from)
 {
 	u32 wslot = memlego_wslot_take(&store->chunks);
 
 	if (wslot == MEMLEGO_NO_WSLOT)
-		return;
+		return false;
 	set_wslot(store, slot, wslot);
-	if (memlego_wslot_is_buffer(&store->chunks, wslot))
-		atomic64_inc(&store->written_through_pages);
+	memcpy(address_of(store, slot), from, PAGE_SIZE);
+	return true;
 }
 
-/* A swap slot that has a window slot is always written there, whatever @may_add says. */
-bool memlego_store_write(struct memlego_store *store, u32 slot, struct page *page, bool may_add)
+static bool write_to_buffer(struct memlego_store *store, u32 slot, const void *from)
 {
-	u32 *entry = &store->entries[slot];
+	int index = memlego_buffer_write(&store->buffer, slot, from);
+
+	if (index < 0)
+		return false;
+	clear_entry(store, slot);
+	store->entries[slot] = ENTRY_BUFFER | index;
+	return true;
+}
+
+static bool write_through(struct memlego_store *store, u32 slot, const void *from)
+{
+	/* A disk that fails is tried again once a second, and not for each page. */
+	if (memlego_buffer_has_batch(&store->buffer) && !READ_ONCE(store->buffer.is_stalled))
+		store->chunks.wake_evictor(&store->chunks);
+	if (!memlego_buffer_has_room(&store->buffer) || !write_to_buffer(store, slot, from))
+		return false;
+	atomic64_inc(&store->written_through_pages);
+	return true;
+}
+
+/* Whether or not the new page is taken, the old one is forgotten. */
+bool memlego_store_write(struct memlego_store *store, u32 slot, struct page *page, bool may_take)
+{
 	unsigned long flags;
-	bool is_stored;
+	bool is_taken;
 
 	spin_lock_irqsave(lock_of(store, slot), flags);
-	if (*entry & ENTRY_DEMOTING)
-		*entry = (*entry & ~ENTRY_FREED) | ENTRY_REWRITTEN;
-	if (*entry & ENTRY_DEMOTED)
-		*entry = 0;
-	if (!*entry && may_add)
-		add(store, slot);
-	is_stored = *entry;
-	if (is_stored)
-		memcpy(address_of(store, slot), page_address(page), PAGE_SIZE);
+	clear_entry(store, slot);
+	is_taken = may_take && (write_to_window(store, slot, page_address(page)) ||
+				write_through(store, slot, page_address(page)));
 	spin_unlock_irqrestore(lock_of(store, slot), flags);
-	return is_stored;
+	return is_taken;
 }
 
 void memlego_store_free(struct memlego_store *store, u32 slot)
@@ -92,28 +112,23 @@ void memlego_store_free(struct memlego_store *store, u32 slot)
 	unsigned long flags;
 
 	spin_lock_irqsave(lock_of(store, slot), flags);
-	if (store->entries[slot] & ENTRY_DEMOTING)
-		store->entries[slot] |= ENTRY_FREED;
-	else
-		replace_entry(store, slot, 0);
+	clear_entry(store, slot);
 	spin_unlock_irqrestore(lock_of(store, slot), flags);
 }
 
-void memlego_store_set_tag(struct memlego_store *store, u32 slot, u32 tag)
+int memlego_store_begin_read(struct memlego_store *store, u32 slot)
 {
+	u32 *entry = &store->entries[slot];
 	unsigned long flags;
+	int index = -ENOENT;
 
 	spin_lock_irqsave(lock_of(store, slot), flags);
-	if (store->entries[slot] & ENTRY_DEMOTED)
-		store->entries[slot] = ENTRY_DEMOTED | tag;
+	if (*entry & ENTRY_BUFFER)
+		index = memlego_buffer_begin_read(&store->buffer, slot, *entry & ENTRY_NUMBER);
+	if (index >= 0)
+		*entry = ENTRY_BUFFER | index;
 	spin_unlock_irqrestore(lock_of(store, slot), flags);
-}
-
-u32 memlego_store_get_tag(struct memlego_store *store, u32 slot)
-{
-	u32 entry = READ_ONCE(store->entries[slot]);
-
-	return entry & ENTRY_DEMOTED ? entry & ENTRY_NUMBER : 0;
+	return index;
 }
 
 void memlego_store_get_state(struct memlego_store *store, struct memlego_state *state)
@@ -124,9 +139,9 @@ void memlego_store_get_state(struct memlego_store *store, struct memlego_state *
 }
 
 /* Under the lock of @slot, which was read from the owners without it. */
-static bool is_settled_in(struct memlego_store *store, u32 slot, u32 wslot)
+static bool is_in(struct memlego_store *store, u32 slot, u32 wslot)
 {
-	return store->entries[slot] == (ENTRY_STORED | wslot);
+	return store->entries[slot] == (ENTRY_WINDOW | wslot);
 }
 
 /* Returns false if no other chunk has a hole. */
@@ -136,7 +151,7 @@ static bool move_page(struct memlego_store *store, u32 wslot)
 	struct memlego_chunks *chunks = &store->chunks;
 
 	spin_lock_irq(lock_of(store, slot));
-	if (!is_settled_in(store, slot, wslot))
+	if (!is_in(store, slot, wslot))
 		goto unlock;
 	hole = memlego_wslot_take_hole(chunks);
 	if (hole == MEMLEGO_NO_WSLOT)
@@ -149,7 +164,6 @@ unlock:
 	return hole != MEMLEGO_NO_WSLOT;
 }
 
-/* No demotion may be under way. */
 void memlego_store_compact(struct memlego_store *store)
 {
 	unsigned int bit, below = store->chunks.count;
@@ -165,69 +179,33 @@ void memlego_store_compact(struct memlego_store *store)
 	}
 }
 
-static unsigned int copy_out(struct memlego_store *store, struct memlego_chunk *chunk, u32 *slots,
-			     struct page **pages, unsigned int most)
+static bool demote_page(struct memlego_store *store, u32 wslot)
 {
+	u32 slot = READ_ONCE(store->owners[wslot]);
+	bool has_moved;
+
+	spin_lock_irq(lock_of(store, slot));
+	has_moved = is_in(store, slot, wslot) &&
+		    write_to_buffer(store, slot, address_of(store, slot));
+	spin_unlock_irq(lock_of(store, slot));
+	return has_moved;
+}
+
+/* If the window is crowded, move pages of its oldest chunk to the buffer. Returns how many. */
+unsigned int memlego_store_demote(struct memlego_store *store, unsigned int most)
+{
+	struct memlego_chunk *victim = memlego_chunks_choose_oldest(&store->chunks);
 	unsigned int count = 0, bit;
 
-	for_each_set_bit(bit, chunk->taken, MEMLEGO_CHUNK_PAGES) {
-		u32 wslot = memlego_first_wslot(&store->chunks, chunk) + bit;
-		u32 slot = READ_ONCE(store->owners[wslot]);
-
-		spin_lock_irq(lock_of(store, slot));
-		if (is_settled_in(store, slot, wslot)) {
-			store->entries[slot] |= ENTRY_DEMOTING;
-			memcpy(page_address(pages[count]), address_of(store, slot), PAGE_SIZE);
-			slots[count++] = slot;
-		}
-		spin_unlock_irq(lock_of(store, slot));
+	if (!victim)
+		return 0;
+	for_each_set_bit(bit, victim->taken, MEMLEGO_CHUNK_PAGES) {
+		count += demote_page(store, memlego_first_wslot(&store->chunks, victim) + bit);
 		if (count == most)
 			break;
 	}
+	atomic64_add(count, &store->demoted_pages);
 	return count;
-}
-
-/*
- * Copy up to @most pages into @pages, for the caller to write to @slots on the disk: the
- * buffer's, and if the window is crowded, those of its oldest chunk. Returns how many.
- */
-unsigned int memlego_store_begin_demotion(struct memlego_store *store, u32 *slots,
-					  struct page **pages, unsigned int most)
-{
-	struct memlego_chunk *victim = memlego_chunks_choose_oldest(&store->chunks);
-	unsigned int count;
-
-	count = copy_out(store, store->chunks.buffer, slots, pages, victim ? most / 2 : most);
-	if (victim)
-		count += copy_out(store, victim, slots + count, pages + count, most - count);
-	return count;
-}
-
-static void end_demotion(struct memlego_store *store, u32 slot, bool written)
-{
-	u32 entry = store->entries[slot];
-
-	if (entry & ENTRY_FREED) {
-		replace_entry(store, slot, 0);
-	} else if (written && !(entry & ENTRY_REWRITTEN)) {
-		if (!memlego_wslot_is_buffer(&store->chunks, entry & ENTRY_NUMBER))
-			atomic64_inc(&store->demoted_pages);
-		replace_entry(store, slot, ENTRY_DEMOTED);
-	} else {
-		store->entries[slot] &= ENTRY_STORED | ENTRY_NUMBER;
-	}
-}
-
-void memlego_store_end_demotion(struct memlego_store *store, const u32 *slots,
-				unsigned int count, bool written)
-{
-	unsigned int i;
-
-	for (i = 0; i < count; i++) {
-		spin_lock_irq(lock_of(store, slots[i]));
-		end_demotion(store, slots[i], written);
-		spin_unlock_irq(lock_of(store, slots[i]));
-	}
 }
 
 int memlego_store_init(struct memlego_store *store, void *base, unsigned int nr_chunks,
@@ -235,24 +213,30 @@ int memlego_store_init(struct memlego_store *store, void *base, unsigned int nr_
 {
 	unsigned int i;
 
-	BUILD_BUG_ON((MEMLEGO_MAX_CHUNKS + 1) * MEMLEGO_CHUNK_PAGES > ENTRY_NUMBER);
+	BUILD_BUG_ON(MEMLEGO_MAX_CHUNKS * MEMLEGO_CHUNK_PAGES > ENTRY_NUMBER);
 
 	store->entries = vzalloc(array_size(nr_slots, sizeof(u32)));
-	store->owners = vzalloc(array3_size(nr_chunks + 1, MEMLEGO_CHUNK_PAGES, sizeof(u32)));
-	if (!store->entries || !store->owners ||
-	    memlego_chunks_init(&store->chunks, base, nr_chunks, wake_evictor)) {
-		vfree(store->owners);
-		vfree(store->entries);
-		return -ENOMEM;
-	}
+	store->owners = vzalloc(array3_size(nr_chunks, MEMLEGO_CHUNK_PAGES, sizeof(u32)));
+	if (!store->entries || !store->owners || memlego_buffer_init(&store->buffer))
+		goto free;
+	if (memlego_chunks_init(&store->chunks, base, nr_chunks, wake_evictor))
+		goto exit_buffer;
 	for (i = 0; i < MEMLEGO_SLOT_LOCKS; i++)
 		spin_lock_init(&store->locks[i].lock);
 	return 0;
+
+exit_buffer:
+	memlego_buffer_exit(&store->buffer);
+free:
+	vfree(store->owners);
+	vfree(store->entries);
+	return -ENOMEM;
 }
 
 void memlego_store_exit(struct memlego_store *store)
 {
 	memlego_chunks_exit(&store->chunks);
+	memlego_buffer_exit(&store->buffer);
 	vfree(store->owners);
 	vfree(store->entries);
 }

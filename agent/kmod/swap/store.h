@@ -2,19 +2,22 @@
 #ifndef MEMLEGO_STORE_H
 #define MEMLEGO_STORE_H
 
+#include "buffer.h"
 #include "chunks.h"
 
 #define MEMLEGO_SLOT_LOCKS 256
 
 /*
- * Which swap slots are in a chunk, and where. A swap slot that is in none is at its
- * own offset on the disk.
+ * Which swap slots are in the window or the buffer, and where. A swap slot that is in
+ * neither is at its own offset on the disk.
  *
  * A swap slot's lock covers its entry and the copy of its page. It nests inside the
- * swap core's locks and outside the chunks'. Older kernels free slots in interrupts.
+ * swap core's locks and outside those of the chunks and the buffer. Older kernels free
+ * slots in interrupts.
  */
 struct memlego_store {
 	struct memlego_chunks chunks;
+	struct memlego_buffer buffer;
 	u32 *entries;			/* for each swap slot */
 	u32 *owners;			/* window slot to swap slot */
 	atomic64_t written_through_pages, demoted_pages;
@@ -30,21 +33,13 @@ void memlego_store_get_state(struct memlego_store *store, struct memlego_state *
 
 /* I/O. None of these sleeps. False means that the page is the disk's affair. */
 bool memlego_store_read(struct memlego_store *store, u32 slot, struct page *page);
-bool memlego_store_write(struct memlego_store *store, u32 slot, struct page *page, bool may_add);
+bool memlego_store_write(struct memlego_store *store, u32 slot, struct page *page, bool may_take);
 void memlego_store_free(struct memlego_store *store, u32 slot);
-
-/*
- * Only a swap slot whose write to the disk is known to have ended takes a tag, and it
- * keeps that until it is written or freed. A tag is small, and not zero.
- */
-void memlego_store_set_tag(struct memlego_store *store, u32 slot, u32 tag);
-u32 memlego_store_get_tag(struct memlego_store *store, u32 slot);
+/* See memlego_buffer_begin_read(). */
+int memlego_store_begin_read(struct memlego_store *store, u32 slot);
 
 /* Eviction, by one thread at a time. */
 void memlego_store_compact(struct memlego_store *store);
-unsigned int memlego_store_begin_demotion(struct memlego_store *store, u32 *slots,
-					  struct page **pages, unsigned int most);
-void memlego_store_end_demotion(struct memlego_store *store, const u32 *slots,
-				unsigned int count, bool written);
+unsigned int memlego_store_demote(struct memlego_store *store, unsigned int most);
 
 #endif
