@@ -7,6 +7,7 @@ The disk baselines run in four tunings each, and the best of the four counts.
 
 from contextlib import ExitStack
 from dataclasses import replace
+from operator import sub
 from statistics import median
 
 from memlego_plugin.sandbox.load import Load, start_redis
@@ -20,6 +21,10 @@ POOL_MB = 256
 WORK_MB = 330
 BUDGET_MB = RAM_MB + POOL_MB + 80
 
+_CGROUPS = """
+mount -t cgroup2 cgroup /sys/fs/cgroup
+echo +memory >/sys/fs/cgroup/cgroup.subtree_control
+"""
 # The work is confined to what it would have in the small guest; the rest is zram's.
 _ZRAM = f"""
 modprobe zram
@@ -27,13 +32,22 @@ echo 1G >/sys/block/zram0/disksize
 echo {POOL_MB}M >/sys/block/zram0/mem_limit
 mkswap /dev/zram0
 swapon /dev/zram0
-mount -t cgroup2 cgroup /sys/fs/cgroup
-echo +memory >/sys/fs/cgroup/cgroup.subtree_control
+{_CGROUPS}
 mkdir /sys/fs/cgroup/work
 awk '/MemAvailable/ {{ print $2 - {POOL_MB} * 1024 "K" }}' /proc/meminfo \
     >/sys/fs/cgroup/work/memory.max
 """
-
+# A process that reaches a limit of its own reclaims only its own pages.
+_OWN_LIMIT = """
+cd /sys/fs/cgroup
+mkdir $$
+echo 80M >$$/memory.max
+echo $$ >$$/cgroup.procs
+"""
+_FLUSHES_AND_PAGES = """
+awk '$1 == "TLB:" { print $2 + $3 }' /proc/interrupts
+awk '$1 == "pswpout" { print $2 }' /proc/vmstat
+"""
 
 BASELINES = {
     "disk": disks("disk", f"ram_mb={RAM_MB},swap_disk_mb=1024"),
@@ -81,8 +95,13 @@ def _against_baselines(results, scratch, accel, kernel):
 
 
 def _on_two_vcpus(results, scratch, accel, kernel):
-    """Two processes, each with half of the work. zram shows how far the guest's kernel scales."""
-    ones, work = [POOL, *BASELINES["zram"]], "two processes"
+    """Two processes, each with half of the work.
+
+    Before it writes out a page of a process that runs on the other vCPU, Linux flushes that
+    vCPU's TLB. zram shows what that costs any swap device, and own limits avoid it.
+    """
+    limited = replace(POOL, name="pool, own limits", script=_CGROUPS, prelude=_OWN_LIMIT)
+    ones, work = [POOL, *BASELINES["zram"], limited], "two processes"
     twos = [replace(s, name=f"{s.name}, two vCPUs", guest=f"{s.guest},vcpus=2") for s in ones]
     setups = ones + twos
     with turns.running(setups, BUDGET_MB, scratch, accel, kernel) as boxes, ExitStack() as stack:
@@ -96,17 +115,23 @@ def _on_two_vcpus(results, scratch, accel, kernel):
                 load.begin(command)
             return sum(load.finish().per_second for load in loads[setup])
 
+        def counters(setup):
+            return map(int, boxes[setup].run("g", _FLUSHES_AND_PAGES).split())
+
         for setup in setups:
             for command in (f"resize {WORK_MB // 2}", "touch 4"):
                 together(setup, command)
         for setup in turns.shuffled(setups, turns.ROUNDS):
+            before = counters(setup)
             with Meter(boxes[setup], 1) as meter:
                 rate = together(setup, f"touch {turns.TURN_S}")
-            results.add(work, setup.name, rate, meter.peak_mb)
+            flushes, pages = map(sub, counters(setup), before)
+            results.add(work, setup.name, rate, meter.peak_mb, flushes_a_page=flushes / pages)
         for setup in setups:
             together(setup, "verify")
     results.compare("two_vcpus_vs_one", work, twos[0].name, [ones[0].name], 1.6)
     results.compare("two_vcpus_vs_one_zram", work, twos[1].name, [ones[1].name])
+    results.compare("two_vcpus_vs_one_own_limits", work, twos[2].name, [ones[2].name])
 
 
 def _with_a_full_pool(results, scratch, accel, kernel):
