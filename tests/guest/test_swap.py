@@ -214,9 +214,13 @@ def test_chunks_move_to_disk_when_the_host_asks(rig, load):
     rig.cli("domain", "set", "g", "--swap-mb", str(CEILING_MB))
 
 
-def test_without_the_agent_it_writes_through_and_a_new_one_takes_it_up(rig, load):
+def test_without_the_agent_the_disk_takes_the_rest_and_a_new_agent_takes_it_up(rig, load):
+    def on_disk_mb():
+        """A window that is near its limit already makes room for itself by demotion."""
+        return counter(rig, "written_through_mb") + counter(rig, "demoted_mb")
+
     load.do(f"resize {FITS_MB}")
-    written_mb = counter(rig, "written_through_mb")
+    before_mb = on_disk_mb()
     load.begin("touch 3")
     rig.kill(rig.paths.agent_pid)
     load.finish()
@@ -224,7 +228,7 @@ def test_without_the_agent_it_writes_through_and_a_new_one_takes_it_up(rig, load
     load.begin("touch 5")
     rig.mend()
     load.finish()
-    assert counter(rig, "written_through_mb") > written_mb + 30
+    assert on_disk_mb() > before_mb + 30
     verify(load, OVERFLOWS_MB)
 
 
