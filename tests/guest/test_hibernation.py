@@ -176,13 +176,16 @@ def test_the_resume_device_follows_the_swap_area(host):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("mode", ["reboot", "test_resume"])
-def test_it_resumes_in_the_same_qemu_and_takes_the_same_region_up_again(rig, mode):
+def test_it_resumes_in_the_same_qemu_and_takes_the_same_region_up_again(rig, load):
     qemu = rig.qemu("a")
-    with shared_segment(rig) as (ours, theirs):
-        script = f"echo {mode} >disk; echo disk >state; echo platform >disk"
-        rig.run("a", f"cd /sys/power; {script}", timeout_s=180)
-        assert_cut_off(rig, ours, theirs)
+    # In that mode, Linux 6.1 finds any swap area busy, even a plain one.
+    has_test_resume = not rig.run("a", "uname -r").startswith("6.1.")
+    for mode in ["reboot", *["test_resume"] * has_test_resume]:
+        use_every_brick(rig, load)
+        with shared_segment(rig) as (ours, theirs):
+            script = f"echo {mode} >disk; echo disk >state; echo platform >disk"
+            rig.run("a", f"cd /sys/power; {script}", timeout_s=180)
+            assert_cut_off(rig, ours, theirs)
     assert rig.qemu("a") == qemu
 
 
