@@ -72,6 +72,7 @@ class Pair:
             self._switch_module(wants_module)
         tuning = f"{_UNTUNED}\n{NICS.get(arm, '')}\n"
         if wants_module:
+            tuning += f"until [ -e {_LEAST_KB} ]; do sleep 0.1; done\n"
             tuning += f"echo {2048 * (arm == STATIC)} >{_LEAST_KB}"
         for name in GUESTS[:2]:
             self._sandbox.run(name, tuning)
@@ -86,7 +87,8 @@ class Pair:
 
     def _switch_module(self, on):
         off = "/etc/memlego-guestd.off"
-        script = f"rm {off}" if on else f"touch {off}; pkill -x memlego-guestd; rmmod memlego"
+        unload = "pkill -x memlego-guestd; until rmmod memlego; do sleep 0.1; done"
+        script = f"rm {off}" if on else f"touch {off}; {unload}"
         for name in GUESTS[:2]:
             self._sandbox.run(name, script)
         self._has_module = on

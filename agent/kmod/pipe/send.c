@@ -30,6 +30,12 @@
 #define SMALL_BYTES	(BATCH_BYTES / 4)
 #define FULL_BYTES	(BATCH_BYTES - SZ_4K)
 
+/*
+ * TCP makes its segments as large as it sends in 1 s >> 10, to spare the queues of switches.
+ * Where guests wait for CPUs that is a few packets, and small segments keep it slow.
+ */
+#define PACING_SHIFT	6
+
 #define PLAIN_GSO (SKB_GSO_TCPV4 | SKB_GSO_TCPV6 | SKB_GSO_TCP_ECN | SKB_GSO_TCP_FIXEDID | \
 		   SKB_GSO_DODGY)
 
@@ -140,6 +146,7 @@ static bool put_frame(struct memlego_peer *peer, struct sk_buff *skb)
 
 	if (!room)
 		return false;
+	sk_pacing_shift_update(skb->sk, PACING_SHIFT);
 	skb_tx_timestamp(skb);
 	if (dev_nit_active(skb->dev))
 		dev_queue_xmit_nit(skb, skb->dev);
