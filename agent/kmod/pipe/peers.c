@@ -162,6 +162,7 @@ struct memlego_pipes *memlego_pipes_create(struct memlego_region *region)
 		peer->rx.sleeps = get_random_u32();
 		memlego_send_init(peer);
 	}
+	skb_queue_head_init(&pipes->corks);
 	hrtimer_setup(&pipes->doorbell_timer, memlego_send_doorbells, CLOCK_MONOTONIC,
 		      HRTIMER_MODE_REL);
 	netif_napi_add(pipes->napi_dev, &pipes->napi, memlego_receive_poll);
@@ -182,7 +183,7 @@ void memlego_pipes_destroy(struct memlego_pipes *pipes)
 		memlego_busy_poll_stop(&pipes->busy_poll);
 	netif_napi_del(&pipes->napi);
 	hrtimer_cancel(&pipes->doorbell_timer);
-	consume_skb(pipes->cork);
+	skb_queue_purge(&pipes->corks);
 	for (i = 0; i < MEMLEGO_FRAGS; i++)
 		if (pipes->frags[i].page)
 			put_page(pipes->frags[i].page);

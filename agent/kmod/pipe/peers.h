@@ -66,7 +66,7 @@ struct memlego_pipes {
 	struct memlego_busy_poll busy_poll;
 	struct hrtimer doorbell_timer;
 	unsigned long doorbells_owed;	/* a bit for each slot */
-	struct sk_buff *cork;		/* sent, and completed by that timer */
+	struct sk_buff_head corks;	/* sent, and completed by that timer */
 
 	struct net_device *napi_dev;
 	struct napi_struct napi;

@@ -29,6 +29,7 @@
 #define BATCH_MAX_US	10000U
 #define SMALL_BYTES	(BATCH_BYTES / 4)
 #define FULL_BYTES	(BATCH_BYTES - SZ_4K)
+#define CORKED_BYTES	(2 * BATCH_BYTES)
 
 /*
  * TCP makes its segments as large as it sends in 1 s >> 10, to spare the queues of switches.
@@ -61,15 +62,15 @@ enum hrtimer_restart memlego_send_doorbells(struct hrtimer *timer)
 {
 	struct memlego_pipes *pipes = container_of(timer, struct memlego_pipes, doorbell_timer);
 	unsigned long owed = xchg(&pipes->doorbells_owed, 0);
-	struct sk_buff *cork = xchg(&pipes->cork, NULL);
-	unsigned int slot;
+	unsigned int slot, corks = skb_queue_len_lockless(&pipes->corks);
 
 	for_each_set_bit(slot, &owed, MEMLEGO_SLOTS) {
 		WRITE_ONCE(pipes->peers[slot].rung_at, ktime_get());
 		ring_doorbell(&pipes->peers[slot]);
 	}
-	if (cork)
-		dev_consume_skb_any(cork);
+	/* Whoever adds one meanwhile starts the timer again. */
+	while (corks--)
+		dev_consume_skb_any(skb_dequeue(&pipes->corks));
 	return HRTIMER_NORESTART;
 }
 
@@ -173,23 +174,23 @@ static bool is_worth_waiting(struct memlego_peer *peer)
 }
 
 /*
- * TCP joins small writes only while an earlier segment is still with the NIC. So
- * one of a stream completes a little late. Returns what can be freed now, if any.
+ * TCP joins small writes only while more of its earlier segments is still with the NIC than
+ * it has joined. So those of a stream complete a little late. Returns @skb if it can go now.
  */
 static struct sk_buff *cork(struct memlego_peer *peer, struct sk_buff *skb)
 {
 	u64 rtts_us;
 
 	if (skb->len >= FULL_BYTES || !is_streaming(peer) ||
-	    !skb->sk || !sk_fullsock(skb->sk) || !sk_is_tcp(skb->sk))
+	    !skb->sk || !sk_fullsock(skb->sk) || !sk_is_tcp(skb->sk) ||
+	    sk_wmem_alloc_get(skb->sk) > CORKED_BYTES)
 		return skb;
 	/* Where the peer must wait for a CPU, hurrying it would only cost more switches. */
 	rtts_us = (u64)BATCH_RTTS * tcp_min_rtt(tcp_sk(skb->sk));
 	peer->batch_ns = NSEC_PER_USEC * clamp_t(u64, rtts_us, BATCH_MIN_US, BATCH_MAX_US);
-	skb = xchg(&peer->pipes->cork, skb);
-	if (!skb)
-		start_timer(peer);
-	return skb;
+	skb_queue_tail(&peer->pipes->corks, skb);
+	start_timer(peer);
+	return NULL;
 }
 
 static unsigned int send_frame(struct memlego_peer *peer, u32 membership, struct sk_buff *skb)
