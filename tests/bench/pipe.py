@@ -27,6 +27,8 @@ OUTSIDER_ROUNDS = 6
 TURN_S = 2
 SWEEP_S = 0.7
 SIZES = (64, 512, 4096, 16384, 65536)
+# In writes of 512 bytes.
+REQUEST_SIZES = (6144, 25600, 102400)
 FILE_MB = 128
 REQUESTS = 6000
 # The emulated host does only this part of those.
@@ -196,6 +198,8 @@ def _measure(pair, arm):
     pair.traffic(arm, "nodelay", 64, SWEEP_S)
     for size in SIZES[:-1]:
         pair.traffic(arm, "stream", size, SWEEP_S)
+    for size in REQUEST_SIZES:
+        pair.traffic(arm, "request", size, SWEEP_S)
     if arm == PIPE:
         for size in (64, 4096):
             pair.traffic(arm, "channel", size, 1)
@@ -217,8 +221,10 @@ def _add_figures(results):
         tcp = max(rate(f"{kind} 64", *paths) for kind in ("stream", "nodelay"))
         results.figure(figure, rate("channel 64", PIPE) / tcp, arms, target)
     sweep = ["nodelay 64", *(f"stream {size}" for size in SIZES)]
-    worst = min(rate(work, PIPE) / rate(work, *NICS) for work in sweep)
-    results.figure("worst_vs_virtio", worst, arms, 0.95)
+    requests = [f"request {size}" for size in REQUEST_SIZES]
+    for figure, works in (("worst_vs_virtio", sweep), ("worst_request_vs_virtio", requests)):
+        worst = min(rate(work, PIPE) / rate(work, *NICS) for work in works)
+        results.figure(figure, worst, arms, 0.95)
     results.compare("elastic_vs_static", large, PIPE, [STATIC], target=0.95)
     results.compare("outsider", f"{large} to the outsider", PIPE, ["virtio-net"], target=0.97)
     for figure, work in (("redis", "redis"), ("http", "http MiB")):

@@ -164,7 +164,7 @@ struct memlego_pipes *memlego_pipes_create(struct memlego_region *region)
 	}
 	skb_queue_head_init(&pipes->corks);
 	hrtimer_setup(&pipes->doorbell_timer, memlego_send_doorbells, CLOCK_MONOTONIC,
-		      HRTIMER_MODE_REL);
+		      HRTIMER_MODE_ABS);
 	netif_napi_add(pipes->napi_dev, &pipes->napi, memlego_receive_poll);
 	napi_enable(&pipes->napi);
 	if (!memlego_busy_poll_start(pipes))

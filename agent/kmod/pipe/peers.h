@@ -40,6 +40,7 @@ struct memlego_peer {
 	struct sk_buff_head backlog;
 	u32 membership;			/* that the backlog is meant for */
 	unsigned int unanswered;	/* frames sent since one came that was no bare ACK */
+	ktime_t unanswered_since;
 	unsigned int batch_frames, batch_bytes, batch_ns;
 	ktime_t rung_at;
 	u32 peak_unread;		/* since the last maintenance */

@@ -74,12 +74,19 @@ enum hrtimer_restart memlego_send_doorbells(struct hrtimer *timer)
 	return HRTIMER_NORESTART;
 }
 
+/*
+ * What looks like a stream may be a request in many pieces, whose sender is about to wait for
+ * the answer. So a batch lasts at most a quarter of the time for which there has been none.
+ */
 static void start_timer(struct memlego_peer *peer)
 {
 	struct hrtimer *timer = &peer->pipes->doorbell_timer;
+	ktime_t now = ktime_get();
+	ktime_t due = now + min_t(u64, peer->batch_ns, (now - peer->unanswered_since) / 4);
 
-	if (!hrtimer_is_queued(timer))
-		hrtimer_start(timer, peer->batch_ns, HRTIMER_MODE_REL);
+	/* All peers share it. */
+	if (!hrtimer_is_queued(timer) || ktime_before(due, hrtimer_get_expires(timer)))
+		hrtimer_start(timer, due, HRTIMER_MODE_ABS);
 }
 
 static bool is_streaming(const struct memlego_peer *peer)
@@ -159,6 +166,8 @@ static bool put_frame(struct memlego_peer *peer, struct sk_buff *skb)
 
 	peer->tx_packets++;
 	peer->tx_bytes += skb->len;
+	if (!READ_ONCE(peer->unanswered))
+		peer->unanswered_since = ktime_get();
 	WRITE_ONCE(peer->unanswered, peer->unanswered + 1);
 	peer->peak_unread = max(peer->peak_unread, peer->tx.head - peer->tx.tail);
 	notify(peer, skb->len);

@@ -31,6 +31,7 @@ static const struct {
 	{ "stream", stream_send, stream_serve },	/* TCP, one write a message */
 	{ "nodelay", nodelay_send, stream_serve },	/* the same without Nagle's algorithm */
 	{ "echo", echo_send, echo_serve },		/* TCP round trips */
+	{ "request", request_send, request_serve },	/* written in pieces, and answered */
 	{ "check", check_send, check_serve },		/* a slow stream, with every byte checked */
 	{ "udp", udp_send, udp_serve },
 	{ "channel", channel_send, channel_serve },	/* libmemlego's */

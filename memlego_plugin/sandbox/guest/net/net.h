@@ -21,6 +21,8 @@ void stream_send(const struct job *job);
 void nodelay_send(const struct job *job);
 uint64_t echo_serve(const struct job *job);
 void echo_send(const struct job *job);
+uint64_t request_serve(const struct job *job);
+void request_send(const struct job *job);
 uint64_t check_serve(const struct job *job);
 void check_send(const struct job *job);
 uint64_t udp_serve(const struct job *job);

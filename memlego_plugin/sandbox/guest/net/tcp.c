@@ -10,6 +10,7 @@
 #include "net.h"
 
 #define READ_BYTES	(128 << 10)
+#define PIECE_BYTES	512
 #define CHECK_PAUSE_US	20000
 
 static void without_delay(int fd)
@@ -58,6 +59,27 @@ uint64_t echo_serve(const struct job *job)
 	without_delay(job->fd);
 	for (; get(job->fd, buffer, job->size); count++)
 		put(job->fd, buffer, job->size);
+	return count;
+}
+
+void request_send(const struct job *job)
+{
+	without_delay(job->fd);
+	while (now() < job->until) {
+		for (uint32_t at = 0; at < job->size; at += PIECE_BYTES)
+			put(job->fd, buffer, job->size - at < PIECE_BYTES ? job->size - at : PIECE_BYTES);
+		if (!get(job->fd, buffer, 1))
+			errx(EXIT_FAILURE, "the server has gone");
+	}
+}
+
+uint64_t request_serve(const struct job *job)
+{
+	uint64_t count = 0;
+
+	without_delay(job->fd);
+	for (; get(job->fd, buffer, job->size); count++)
+		put(job->fd, buffer, 1);
 	return count;
 }
 
