@@ -69,7 +69,7 @@ def build(series: str, progress: cache.Progress) -> Image:
             file.chmod(0o444)
 
     sources = [f for tree in (SOURCES, _GUEST) for f in tree.rglob("*") if f.is_file()]
-    version = cache.fingerprint([kernel.release, str(debian)], [*sources, Path(__file__)])
+    version = cache.fingerprint([str(kernel.vmlinuz), str(debian)], [*sources, Path(__file__)])
     return Image(cache.built(f"image-{series}", version, assemble))
 
 
