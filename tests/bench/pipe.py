@@ -23,7 +23,7 @@ RAM_MB = 320
 GUESTS = ("client", "server", "outsider")
 BUDGET_MB = len(GUESTS) * (RAM_MB + DEFAULT_OVERHEAD_MB) + DEFAULT_GROUP_MB
 ROUNDS = 3
-OUTSIDER_ROUNDS = 6
+OUTSIDER_ROUNDS = 12
 TURN_S = 2
 SWEEP_S = 0.7
 SIZES = (64, 512, 4096, 16384, 65536)
@@ -95,9 +95,9 @@ class Pair:
             self._sandbox.run(name, script)
         self._has_module = on
 
-    def warm_up(self, arm):
+    def warm_up(self, arm, to="server"):
         """An emulator first has to translate a module that has just been loaded."""
-        self._run(f"memlego-net stream {{}} {SIZES[-1]} {SWEEP_S}", arm)
+        self._run(f"memlego-net stream {{}} {SIZES[-1]} {SWEEP_S}", arm, to)
 
     def traffic(self, arm, kind, size, seconds=TURN_S, to="server"):
         # There a round trip takes 10 ms, and TCP needs many of them to get up to speed.
@@ -183,6 +183,7 @@ def _take_turns(pair):
     for index in range(OUTSIDER_ROUNDS):
         for arm in (PIPE, "virtio-net")[:: (-1) ** index]:
             pair.become(arm)
+            pair.warm_up(arm, to="outsider")
             pair.traffic(arm, "stream", SIZES[-1], to="outsider")
 
 
