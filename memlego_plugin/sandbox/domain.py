@@ -14,6 +14,10 @@ from memlego_plugin.sandbox.plan import GuestPlan
 _EMULATED_FEATURES = ("ssse3", "sse4.1", "sse4.2", "popcnt", "aes", "rdrand")
 # Translated code counts as QEMU's overhead, and by default may grow to a GiB.
 _CODE_CACHE_MB = 24
+# If a machine has a slot for only one CPU, QEMU emulates locked instructions as plain ones. They
+# are virtio's barriers against QEMU's own threads, so the guest can then miss an interrupt, and
+# wait for its disk for ever.
+_LEAST_EMULATED_SLOTS = 2
 
 
 def ram_disk(guest: GuestPlan) -> Path:
@@ -25,6 +29,7 @@ def build(guest: GuestPlan, index: int, accel: str) -> str:
     # With burst, Linux would set 64 MiB aside for bounce buffers that virtio does not use.
     command_line = "console=ttyS0 quiet panic=0 swiotlb=noforce" + " psi=0" * (not guest.psi)
     features = E.features(E.acpi(), E.apic())
+    slots = guest.vcpus
     if accel == "kvm":
         cpu = E.cpu(mode="host-passthrough")
     else:
@@ -35,7 +40,8 @@ def build(guest: GuestPlan, index: int, accel: str) -> str:
         command_line += " mitigations=off no_timer_check tsc=reliable"
         # Before 8.1, QEMU can keep code that one vCPU translates while another patches it, and a
         # booting kernel patches much. The guest's rcS starts the other vCPUs.
-        command_line += " maxcpus=1" * (guest.vcpus > 1)
+        command_line += f" maxcpus=1 nr_cpus={guest.vcpus}"
+        slots = max(slots, _LEAST_EMULATED_SLOTS)
 
     disks = [("root", home / "root.qcow2", {"type": "qcow2"})]
     if guest.swap_disk_mb and guest.swap_disk_in_ram:
@@ -47,7 +53,7 @@ def build(guest: GuestPlan, index: int, accel: str) -> str:
     domain = E.domain(
         E.name(guest.name),
         E.memory(str(guest.ram_mb), unit="MiB"),
-        E.vcpu(str(guest.vcpus)),
+        E.vcpu(str(slots), current=str(guest.vcpus)),
         E.os(
             E.type("hvm", arch="x86_64", machine=guest.machine),
             E.kernel(str(home / "vmlinuz")),
